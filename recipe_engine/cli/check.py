@@ -1,0 +1,14 @@
+"""Report every error in a recipe at once. Loads no weights, uses no network and writes nothing."""
+
+from argparse import Namespace
+
+from recipe_engine.cli.arguments import Parser, recipe_from
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_recipe()
+
+
+def execute(arguments: Namespace) -> None:
+    recipe_from(arguments, needs_inputs=False)
+    print(f"{arguments.recipe}: no errors.")

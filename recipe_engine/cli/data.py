@@ -1,0 +1,81 @@
+"""Show what the model is taught, without loading the model."""
+
+import itertools
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from recipe_engine.cli.arguments import Parser, recipe_from
+from recipe_engine.errors import RecipeError, suggest
+
+NOT_TAUGHT = -100
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_recipe()
+    parser.add_argument("--json", action="store_true", help="print every example's input_ids and labels, a line each")
+    parser.add_argument("--examples", type=int, default=3, metavar="N", help="how many to show as text (default: 3)")
+    parser.add_argument("--slot", default="dataset", help="which data set, such as validation_dataset")
+
+
+def execute(arguments: Namespace) -> None:
+    with redirect_stdout(sys.stderr):  # A component's own prints must not end up among the results.
+        dataset, tokenizer = _build(arguments)
+    if arguments.json:
+        for input_ids, labels in _examples(dataset):
+            print(json.dumps({"input_ids": input_ids, "labels": labels}))
+        return
+    lengths, taught = [], 0
+    for number, (input_ids, labels) in enumerate(_examples(dataset), 1):
+        lengths.append(len(input_ids))
+        taught += sum(label != NOT_TAUGHT for label in labels[1:])
+        if number <= arguments.examples:
+            print(f"--- example {number}: {len(input_ids)} tokens, the taught ones between ⟦ and ⟧")
+            print(_marked(input_ids, labels, tokenizer))
+    print(f"--- {len(lengths):,} examples, {sum(lengths):,} tokens, {taught:,} of them taught")
+    if lengths:
+        lengths.sort()
+        marks = {"shortest": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "longest": 1}
+        shown = (f"{name} {lengths[round(share * (len(lengths) - 1))]:,}" for name, share in marks.items())
+        print(f"tokens per example: {', '.join(shown)}")
+
+
+def _build(arguments: Namespace) -> tuple[Any, Any]:
+    recipe = recipe_from(arguments, needs_inputs=True)
+
+    from recipe_engine.assemble import Assembler
+    from recipe_engine.mesh import choose_mesh
+    from recipe_engine.rng import Generators
+
+    parts = Assembler(recipe, choose_mesh("cpu", "fp32"), recipe.output_dir or Path("outputs"))
+    slots = ["dataset", *parts.validation_slots]
+    if arguments.slot not in slots:
+        hint = suggest(arguments.slot, slots, f"It has {', '.join(slots)}.")
+        raise RecipeError(f"--slot: the recipe has no data set {arguments.slot}.{hint}")
+    Generators().seed(recipe.seed)
+    tokenizer = parts.build("tokenizer")
+    return parts.build(arguments.slot), tokenizer
+
+
+def _examples(dataset: Any) -> Iterator[tuple[list[int], list[int]]]:
+    for index in range(len(dataset)):
+        example = dataset[index]
+        if not isinstance(example, Mapping) or "input_ids" not in example:
+            raise RecipeError(
+                f"{type(dataset).__name__} gives examples without input_ids, so there is no text to show."
+            )
+        input_ids, labels = example["input_ids"], example.get("labels", example["input_ids"])
+        yield [int(token) for token in input_ids], [int(label) for label in labels]
+
+
+def _marked(input_ids: list[int], labels: list[int], tokenizer: Any) -> str:
+    pieces = []
+    for is_taught, pairs in itertools.groupby(zip(input_ids, labels, strict=True), lambda pair: pair[1] != NOT_TAUGHT):
+        tokens = [token for token, _ in pairs]
+        text = tokenizer.decode(tokens) if tokenizer else str(tokens)
+        pieces.append(f"⟦{text}⟧" if is_taught else text)
+    return "".join(pieces)

@@ -1,0 +1,163 @@
+"""A whole recipe, from its file to a `Recipe` or to every reason why not."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from recipe_engine.bundled import find_recipe
+from recipe_engine.config.checker import Checker
+from recipe_engine.config.interpolation import interpolate
+from recipe_engine.config.layers import Override, merge_layers
+from recipe_engine.config.secrets import find_secrets
+from recipe_engine.config.slots import GROUPS, SCALARS, SLOTS, known_slots, slot_at
+from recipe_engine.config.spec import Recipe, Spec
+from recipe_engine.config.tree import Findings, Node, from_python
+from recipe_engine.config.values import ValueReader
+from recipe_engine.errors import RecipeError, suggest
+
+log = logging.getLogger(__name__)
+
+
+def load_recipe(path: str | Path, overrides: Mapping[str, Any] | None = None) -> Recipe:
+    """Read and check a recipe without building anything.
+
+    Args:
+        path: A recipe file, or the name of a bundled recipe.
+        overrides: Values by dotted key, such as `{"swap.prefetch": 1}`. None removes a key.
+
+    Raises:
+        RecipeError: With every problem found.
+    """
+    return check_recipe(path, python_overrides(overrides), Findings(), needs_inputs=False)
+
+
+def python_overrides(overrides: Mapping[str, Any] | None) -> list[Override]:
+    return [(key, from_python(value, f"override {key}")) for key, value in (overrides or {}).items()]
+
+
+def check_recipe(path: str | Path, overrides: Sequence[Override], findings: Findings, needs_inputs: bool) -> Recipe:
+    """As `load_recipe`. With `needs_inputs`, a missing data file is an error rather than a warning."""
+    try:
+        recipe = _check(find_recipe(path), overrides, findings)
+    except RecipeError as error:
+        raise RecipeError(*findings.errors, *error.problems) from error
+    (findings.errors if needs_inputs else findings.warnings).extend(findings.missing_inputs)
+    for warning in findings.warnings:
+        log.warning(warning)
+    if findings.errors:
+        raise RecipeError(*findings.errors)
+    return recipe
+
+
+def _check(path: Path, overrides: Sequence[Override], findings: Findings) -> Recipe:
+    typed, folders = merge_layers(path, overrides, findings)
+    root = interpolate(typed, findings)
+    scalars = _read_scalars(root, findings)
+    # A run's own recipe resumes that run, wherever its folder has been moved.
+    is_saved = path.name == "recipe.yaml" and path.with_name("summary.json").is_file()
+    if is_saved and all(key != "output_dir" for key, _ in overrides):
+        scalars["output_dir"] = path.parent
+    extra_folders = [Path(folder).expanduser().resolve() for folder in scalars.pop("import_paths")]
+    checker = Checker([Path.cwd(), *folders, *extra_folders], findings)
+    specs, turned_off, faulty = _check_slots(root, checker, findings)
+    import_paths = list(dict.fromkeys([*checker.importer.used_folders, *extra_folders]))
+    secrets = find_secrets(typed, root)
+    recipe = Recipe(path, import_paths=import_paths, specs=specs, turned_off=turned_off, secrets=secrets, **scalars)
+    for spec in specs.values():
+        if spec.path not in faulty and hasattr(spec.target, "check_options"):
+            findings.errors += map(spec.place, spec.target.check_options(spec.defaults | spec.options, recipe))
+    if faulty <= specs.keys():  # What a target that failed to import would provide is unknown.
+        _check_combination(specs, findings)
+    return recipe
+
+
+def _read_scalars(root: Node, findings: Findings) -> dict[str, Any]:
+    reader = ValueReader([], findings, lambda node, path: findings.refuse(node, f"{path} takes no _target_."))
+    scalars = {}
+    for name, (annotation, default) in SCALARS.items():
+        node, errors = root.children.get(name), len(findings.errors)
+        value = default if node is None or node.is_null or node.broken else reader.read(node, annotation, name)[1]
+        scalars[name] = value if len(findings.errors) == errors else default
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device := scalars["device"]):
+        hint = suggest(device, ["auto", "cpu", "cuda", "mps"])
+        findings.refuse(root.children["device"], f"device must be auto, cpu, mps, cuda or cuda:N, not {device}.{hint}")
+    return scalars
+
+
+def _check_slots(root: Node, checker: Checker, findings: Findings) -> tuple[dict[str, Spec], set[str], set[str]]:
+    """The specs, the slots that are off, and the slots with errors."""
+    named = dict(_named_slots(root, findings))
+    specs, turned_off, faulty = {}, set(), set()
+    for path in dict.fromkeys([*SLOTS, *named, *known_slots()]):
+        slot, node = slot_at(path), named.get(path)
+        assert slot
+        if node and node.is_null and node.value == "":
+            findings.warn(node, f"{path} is empty, which means null. Write `{{}}` for its defaults, or `null`.")
+        is_null = node is not None and (node.is_null or node.plain is False)
+        if node is None or is_null:
+            if slot.presence == "required":
+                findings.refuse(node or root, f"{path} is missing. Every recipe needs one ({slot.purpose}).")
+                continue
+            is_on = slot.presence == "always" or (slot.presence == "default" and not is_null)
+            if not is_on:
+                turned_off.add(path)
+                if slot.when_off is None:
+                    continue
+            node = from_python({} if is_on else slot.when_off, root.origin)
+        errors = len(findings.errors)
+        if not node.broken and (spec := checker.check_slot(node, path, slot)):
+            specs[path] = spec
+        if len(findings.errors) > errors or any(part.broken for _, part in node.walk()):
+            faulty.add(path)
+    return specs, turned_off, faulty
+
+
+def _named_slots(root: Node, findings: Findings) -> Iterator[tuple[str, Node]]:
+    for key, node in root.children.items():
+        if key in GROUPS:
+            yield from _group_entries(key, node, findings)
+        elif "." not in key and re.fullmatch(r"[\w-]+", key) and slot_at(key):
+            yield key, node
+        elif key not in SCALARS:
+            # Removing what is absent does nothing, but it may be a misspelling.
+            report = findings.warn if node.is_null else findings.refuse
+            report(node, f"{key} is not a key of a recipe.{_where_it_belongs(key, root)}")
+
+
+def _group_entries(key: str, group: Node, findings: Findings) -> Iterator[tuple[str, Node]]:
+    known = GROUPS[key].known
+    if group.is_null:
+        yield from ((f"{key}.{name}", group) for name in known)
+    elif not isinstance(group.value, dict) or "_target_" in group.value:
+        findings.refuse(group, f"{key} must be a mapping of names of your choice, each with its own _target_.")
+    else:
+        for name, node in group.value.items():
+            if name in known or "_target_" in node.children or node.is_null or node.plain is False:
+                yield f"{key}.{name}", node
+            elif not node.broken:
+                findings.refuse(node, f"{key}.{name} needs a _target_.{suggest(name, known)}")
+
+
+def _where_it_belongs(key: str, root: Node) -> str:
+    if "." in key:
+        return " In a file, nest the names on separate lines instead of joining them with dots."
+    for path in known_slots():
+        if path.endswith(f".{key}"):
+            return f" Did you mean {path}?"
+    for name, node in root.children.items():
+        if key in node.children:
+            return f" Did you mean {name}.{key}?"
+    return suggest(key, [*SLOTS, *GROUPS, *SCALARS, "_base_"], "`recipe-run list` shows the keys.")
+
+
+def _check_combination(specs: Mapping[str, Spec], findings: Findings) -> None:
+    providers = {trait: path for path, spec in specs.items() for trait in getattr(spec.target, "provides", ())}
+    for path, spec in specs.items():
+        for trait, reason in getattr(spec.target, "needs", {}).items():
+            if trait not in providers:
+                findings.refuse(spec.node, f"{path} needs {trait}: {reason}")
+        for trait, reason in getattr(spec.target, "conflicts", {}).items():
+            if providers.get(trait, path) != path:
+                findings.refuse(spec.node, f"{path} cannot be used with {providers[trait]}: {reason}")

@@ -1,0 +1,129 @@
+"""YAML text to a tree, with the real cause named for the slips that YAML misreads or reports obscurely."""
+
+import codecs
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import yaml
+
+from recipe_engine.config.tree import Findings, Node
+from recipe_engine.errors import RecipeError
+
+_QUOTE = "Put the value in quotes"
+_SLIPS = [
+    (r"^\s*\xa0|:\xa0", "this line has a no-break space, as text pasted from a web page does. Retype its spaces."),
+    (r"^ *\t", "this line is indented with a tab. Use spaces."),
+    (r"^\s*[A-Za-z_][\w.]*:[^\s/\\]", "a space is missing after the colon. Write `key: value`."),
+    (r"(^|[:,\[-]\s*)\*", f"YAML reads a leading * as a reference to an anchor. {_QUOTE}."),
+    (r"[\[{].*\$\{", f"inside [] or {{}}, ${{...}} confuses YAML. {_QUOTE}."),
+    (r"(^|:\s+)\{[{%]|(^|:\s+)\{\w+\}", f"YAML reads a leading {{ as the start of a mapping. {_QUOTE}."),
+    (r'".*\\', "inside double quotes a backslash starts an escape. Use single quotes."),
+    (r":\s+[^\s'\"{\[#][^#]*:(\s|$)", f"YAML reads the second colon as the start of a mapping. {_QUOTE}."),
+]
+
+
+def name_slip(line: str) -> str | None:
+    return next((cause for pattern, cause in _SLIPS if re.search(pattern, line)), None)
+
+
+def read_file(path: Path, findings: Findings) -> Node:
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except OSError as error:
+        raise RecipeError(f"{path}: cannot be read: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise RecipeError(f"{path}:{line}: this is not UTF-8 text. Save the recipe as UTF-8.") from error
+    root = _Reader(text, lambda line: f"{path}:{line + 1}", findings).read()
+    if not isinstance(root.value, dict):
+        cause = name_slip(text) or "a recipe is a mapping of `key: value` lines. `recipe-run new llama_sft` makes one."
+        raise RecipeError(f"{root.origin}: {cause}")
+    return root
+
+
+def read_value(text: str, origin: str, findings: Findings) -> Node:
+    """One value from the command line."""
+    if not text.strip():
+        return Node(text, origin, quoted=True)
+    try:
+        node = _Reader(text, lambda line: origin, findings).read()
+    except RecipeError as error:
+        findings.errors += error.problems
+        return Node(text, origin, broken=True)
+    # A shell has comments of its own, so a # that arrives here was meant as text.
+    if isinstance(node.value, str) and not node.quoted and re.search(r"(^|\s)#", text):
+        findings.refuse(node, f"YAML reads # as the start of a comment. {_QUOTE} inside the shell's: \"'{text}'\".")
+        node.broken = True
+    return node
+
+
+class _Reader:
+    def __init__(self, text: str, origin: Callable[[int], str], findings: Findings) -> None:
+        self.text = text
+        self.lines = [*text.splitlines(), ""]
+        self.origin = origin
+        self.findings = findings
+
+    def read(self) -> Node:
+        try:
+            root = yaml.compose(self.text, yaml.SafeLoader)
+            return self.convert(root, root.start_mark.line) if root else Node("", self.origin(0))
+        except yaml.MarkedYAMLError as error:
+            raise RecipeError(self.explain(error)) from error
+        except yaml.reader.ReaderError as error:
+            origin = self.origin(self.text.count("\n", 0, error.position))
+            raise RecipeError(f"{origin}: there is a control character here. Delete it.") from error
+        except RecursionError as error:
+            raise RecipeError(f"{self.origin(0)}: an anchor contains itself, or values nest without end.") from error
+
+    def explain(self, error: yaml.MarkedYAMLError) -> str:
+        last = len(self.lines) - 1
+        line = min(error.problem_mark.line if error.problem_mark else 0, last)
+        opened = min(error.context_mark.line, last) if error.context_mark else line
+        # YAML often notices a slip only on the line after it.
+        for suspect in (line, max(line - 1, 0), opened):
+            if cause := name_slip(self.lines[suspect]):
+                return f"{self.origin(suspect)}: {cause}"
+        context = f" ({error.context} from line {opened + 1})" if error.context and opened != line else ""
+        return f"{self.origin(line)}: this is not valid YAML: {error.problem}{context}. Check indentation and quotes."
+
+    def convert(self, source: yaml.Node, line: int) -> Node:
+        node = Node("", self.origin(line))
+        if isinstance(source, yaml.MappingNode):
+            self.fill_mapping(node, source)
+        elif isinstance(source, yaml.SequenceNode):
+            node.value = [self.convert(item, item.start_mark.line) for item in source.value]
+        elif isinstance(source, yaml.ScalarNode):
+            node.value = source.value
+            node.quoted = bool(source.style) or self.text.startswith("!!str", source.start_mark.index)
+            comment = self.lines[source.end_mark.line][source.end_mark.column :].strip()
+            if not source.value and not node.quoted and comment.startswith("#"):
+                self.refuse(node, f"YAML reads `{comment}` as a comment, which leaves no value. {_QUOTE}.")
+        if not re.fullmatch(r"tag:yaml\.org,2002:\w+", source.tag):
+            self.refuse(node, f"YAML reads {source.tag} as a tag. {_QUOTE}, or name code with _target_.")
+        return node
+
+    def fill_mapping(self, node: Node, source: yaml.MappingNode) -> None:
+        own: dict[str, Node] = {}
+        merged: dict[str, Node] = {}
+        for key, value in source.value:
+            child = self.convert(value, key.start_mark.line)
+            if not isinstance(key, yaml.ScalarNode) or (source.flow_style and child.value == "" and not child.quoted):
+                typed = self.text[source.start_mark.index : source.end_mark.index]
+                self.refuse(node, f"YAML reads {typed} as a mapping. {_QUOTE} if it is text, or write `key: value`.")
+            elif key.value == "<<":
+                for anchor in child.value if isinstance(child.value, list) else [child]:
+                    merged = anchor.children | merged
+            elif "\xa0" in key.value:
+                self.refuse(child, _SLIPS[0][1])
+            elif key.value in own:
+                self.refuse(child, f"{key.value} is already set at {own[key.value].origin}. Keep one of the two.")
+            else:
+                own[key.value] = child
+        node.value = merged | own
+
+    def refuse(self, node: Node, message: str) -> None:
+        self.findings.refuse(node, message)
+        node.broken = True

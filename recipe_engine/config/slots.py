@@ -1,0 +1,175 @@
+"""The top-level keys of a recipe: what each is for, its default target, and the values offered to that target."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+COMMON_OFFERS = ("recipe", "seed", "mesh", "output_dir")
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A place for one component.
+
+    Attributes:
+        offers: Runtime values that the target gets if its signature names them, besides `COMMON_OFFERS`.
+        methods: What the component must have.
+        presence: "optional" is off unless named, "default" is on unless null, and "always" cannot be turned off.
+        when_off: The node that stands in while the slot is off, so that the loop need not ask.
+        free_on_resume: Changing it cannot change the trained weights.
+    """
+
+    purpose: str
+    target: str | None
+    offers: tuple[str, ...] = ()
+    methods: tuple[str, ...] = ()
+    presence: Literal["required", "optional", "default", "always"] = "optional"
+    when_off: Mapping[str, Any] | None = None
+    free_on_resume: bool = False
+
+
+@dataclass(frozen=True)
+class Group:
+    """A mapping of named components of one kind. Known names have a default target."""
+
+    other: Slot
+    known: Mapping[str, Slot] = field(default_factory=dict)
+
+
+def _ours(name: str) -> str:
+    return f"recipe_components.{name}"
+
+
+_TRANSFORM = Slot("changes the model", None, ("weights", "tokenizer"), ("stage", "apply", "after_load"))
+_CALLBACK = Slot(
+    "acts between steps",
+    None,
+    ("model", "tokenizer", "optimizer", "total_steps"),
+    ("on_start", "after_step", "on_close"),
+    free_on_resume=True,
+)
+_LOGGER = Slot("records metrics", None, ("total_steps",), ("log",), free_on_resume=True)
+_DATASET = Slot(
+    "the training examples", _ours("data.ChatDataset"), ("tokenizer",), ("__len__", "__getitem__"), "required"
+)
+
+SLOTS: dict[str, Slot] = {
+    "recipe": Slot("the loop", "recipe_engine.BaseRecipe", (), ("setup", "train"), "always"),
+    "model": Slot("what is trained", _ours("models.CausalLM"), ("tokenizer",), presence="required"),
+    "tokenizer": Slot("the model's own unless named", _ours("models.Tokenizer"), presence="always"),
+    "peft": replace(_TRANSFORM, purpose="trains an adapter, not the whole model", target=_ours("adapters.LoRA")),
+    "activation_checkpointing": replace(
+        _TRANSFORM,
+        purpose="recomputes blocks to save memory",
+        target=_ours("models.ActivationCheckpointing"),
+        free_on_resume=True,
+    ),
+    "swap": replace(
+        _TRANSFORM, purpose="keeps only a few blocks in memory", target=_ours("swap.LayerSwap"), free_on_resume=True
+    ),
+    "dataset": _DATASET,
+    "validation_dataset": replace(
+        _DATASET,
+        purpose="held-out examples; more as validation_dataset_<name>",
+        presence="optional",
+        free_on_resume=True,
+    ),
+    "dataloader": Slot(
+        "orders examples and makes micro-batches",
+        _ours("data.PackedLoader"),
+        ("dataset", "tokenizer", "training"),
+        ("__len__", "read"),
+        "always",
+    ),
+    "objective": Slot(
+        "what is minimised",
+        _ours("objectives.NextToken"),
+        ("model", "tokenizer"),
+        ("count", "prepare", "loss"),
+        "always",
+    ),
+    "param_groups": Slot("optimizer settings by pattern", _ours("optim.ParamGroups"), ("model",), (), "always"),
+    "optimizer": Slot(
+        "updates the weights",
+        "torch.optim.AdamW",
+        ("params", "model", "total_steps"),
+        ("step", "zero_grad"),
+        "required",
+    ),
+    "lr_scheduler": Slot(
+        "the learning rate over time",
+        _ours("schedule.LRSchedule"),
+        ("optimizer", "total_steps"),
+        ("step",),
+        when_off={"_target_": _ours("schedule.ConstantLR")},
+    ),
+    "clip_grad_norm": replace(
+        _CALLBACK,
+        purpose="limits the gradient's norm",
+        target=_ours("callbacks.ClipGradNorm"),
+        when_off={"_target_": _ours("callbacks.GradNorm")},
+        free_on_resume=False,
+    ),
+    "executor": Slot(
+        "passes micro-batches through the model",
+        _ours("execution.SequentialExecutor"),
+        ("model", "objective", "around_microbatch"),
+        ("forward_backward", "evaluate"),
+        "always",
+    ),
+    "step_scheduler": Slot(
+        "batch sizes, length and intervals",
+        _ours("schedule.StepScheduler"),
+        ("dataloader",),
+        ("steps", "due"),
+        "always",
+    ),
+    "checkpoint": Slot(
+        "saves and resumes", _ours("checkpoint.Checkpointer"), (), ("save", "restore"), "default", free_on_resume=True
+    ),
+}
+
+GROUPS: dict[str, Group] = {
+    "transforms": Group(
+        _TRANSFORM, {"freeze": replace(_TRANSFORM, purpose="freezes by pattern", target=_ours("models.Freeze"))}
+    ),
+    "callbacks": Group(
+        _CALLBACK,
+        {
+            "export": replace(
+                _CALLBACK, purpose="writes model/", target=_ours("checkpoint.ModelExport"), presence="default"
+            )
+        },
+    ),
+    "loggers": Group(
+        _LOGGER,
+        {
+            "jsonl": replace(_LOGGER, purpose="writes the logs", target=_ours("loggers.JSONL"), presence="default"),
+            "console": replace(_LOGGER, purpose="shows progress", target=_ours("loggers.Console"), presence="default"),
+        },
+    ),
+}
+
+# name: (type, default)
+SCALARS: dict[str, tuple[Any, Any]] = {
+    "seed": (Annotated[int, Field(ge=0, lt=2**63)], 42),
+    "output_dir": (Path | None, None),
+    "device": (str, "auto"),
+    "precision": (Literal["auto", "fp32", "bf16", "fp16"], "auto"),
+    "import_paths": (list[Path], []),
+}
+
+
+def known_slots() -> dict[str, Slot]:
+    grouped = {f"{key}.{name}": slot for key, group in GROUPS.items() for name, slot in group.known.items()}
+    return SLOTS | grouped
+
+
+def slot_at(path: str) -> Slot | None:
+    group, _, name = path.partition(".")
+    if group in GROUPS and name:
+        return GROUPS[group].known.get(name, GROUPS[group].other)
+    return SLOTS.get("validation_dataset" if path.startswith("validation_dataset_") else path)

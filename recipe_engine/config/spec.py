@@ -1,0 +1,93 @@
+"""A checked recipe, and the checked `_target_` nodes that it is made of."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from recipe_engine.config.signatures import REQUIRED, Signature
+from recipe_engine.config.targets import raised_at
+from recipe_engine.config.tree import Node
+from recipe_engine.errors import OptionError, RecipeError, first_line
+
+
+@dataclass
+class Spec:
+    """A target with its checked options, not yet built.
+
+    Attributes:
+        options: The options that the recipe sets, converted to the signature's types.
+        written: The same, as plain data.
+    """
+
+    path: str
+    node: Node
+    target_name: str
+    target: Callable[..., Any]
+    signature: Signature
+    is_partial: bool = False
+    options: dict[str, Any] = field(default_factory=dict)
+    written: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return {name: item.default for name, item in self.signature.options.items() if item.default is not REQUIRED}
+
+    def build(self, offers: Mapping[str, Any], built: dict[str, Any]) -> Any:
+        """Call the target with its options and the offers that it names. `built` gets every part, by recipe path."""
+        # A partial's first argument is left for whoever calls it.
+        wanted = list(self.signature.options)[self.is_partial :]
+        arguments = {name: offers[name] for name in wanted if name in offers}
+        arguments |= map_specs(self.options, lambda spec: spec.build(offers, built))
+        if self.is_partial:
+            return partial(self.target, **arguments) if arguments else self.target
+        with self.blamed():
+            built[self.path] = self.target(**arguments)
+        return built[self.path]
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Give a refusal by this component its place in the recipe."""
+        try:
+            yield
+        except OptionError as error:
+            raise RecipeError(self.place(error)) from error
+        except ValueError as error:  # How torch and most libraries refuse an argument.
+            complaint = f"was refused: {first_line(error)} ({raised_at(error)})."
+            raise RecipeError(self.place(OptionError("", complaint))) from error
+
+    def place(self, error: OptionError) -> str:
+        key = tuple(error.option.split("."))
+        node = self.node.find(key) or self.node.find(key[:1]) or self.node
+        return f"{node.origin}: {self.path}{'.' if error.option else ''}{error.option} {error.complaint}"
+
+
+def map_specs(value: Any, convert: Callable[[Spec], Any]) -> Any:
+    if isinstance(value, Spec):
+        return convert(value)
+    if type(value) is dict:
+        return {name: map_specs(item, convert) for name, item in value.items()}
+    return [map_specs(item, convert) for item in value] if type(value) is list else value
+
+
+@dataclass
+class Recipe:
+    """A recipe that has passed every check.
+
+    Attributes:
+        specs: The components that are on, by recipe path: "model", "callbacks.export".
+        turned_off: The paths of slots that are off, whether or not a stand-in fills them.
+        secrets: Values that are never saved, each with the environment variable that stands for it.
+    """
+
+    path: Path
+    seed: int
+    output_dir: Path | None
+    device: str
+    precision: str
+    import_paths: list[Path]
+    specs: dict[str, Spec]
+    turned_off: set[str]
+    secrets: dict[str, str]

@@ -1,0 +1,116 @@
+"""From `package.module.Name` or `file.py:Name` to the object that it names."""
+
+import hashlib
+import importlib
+import importlib.util
+import pkgutil
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from recipe_engine.errors import RecipeError, first_line, suggest
+
+
+class Importer:
+    """Imports targets, with `folders` importable beside the installed packages.
+
+    Attributes:
+        used_folders: Those that supplied a target, which a saved recipe needs in order to run from elsewhere.
+    """
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self.folders = list(dict.fromkeys(folders))
+        self.used_folders: list[Path] = []
+        # Last, so that a stray tokenize.py beside a recipe cannot shadow a library.
+        sys.path.extend(str(folder) for folder in self.folders if str(folder) not in sys.path)
+        importlib.invalidate_caches()
+
+    def resolve(self, name: str) -> Any:
+        source, colon, attribute = name.rpartition(":")
+        if colon and source.endswith(".py"):
+            found, attributes = self._load_file(source), attribute.split(".")
+        else:
+            found, attributes = self._load_module(name)
+        for attribute in attributes:
+            if not hasattr(found, attribute):
+                hint = suggest(attribute, _members(found))
+                raise RecipeError(f"{source if colon else found.__name__} has no {attribute}.{hint}")
+            found = getattr(found, attribute)
+        if not callable(found):
+            raise RecipeError(f"{name} is not a class or a function.")
+        return found
+
+    def _load_module(self, name: str) -> tuple[Any, list[str]]:
+        """The longest importable start of a dotted path, and the names after it."""
+        parts = name.split(".")
+        if len(parts) < 2 or not all(part.isidentifier() for part in parts):
+            raise RecipeError(f"`{name}` is neither a dotted path, such as torch.optim.AdamW, nor file.py:Name.")
+        module, depth = None, 0
+        while depth < len(parts) - 1:
+            dotted = ".".join(parts[: depth + 1])
+            try:
+                module = importlib.import_module(dotted)
+            except Exception as error:
+                if isinstance(error, ModuleNotFoundError) and error.name == dotted:
+                    break
+                raise _import_failure(dotted, error) from error
+            depth += 1
+        if module is None:
+            hint = suggest(parts[0], (info.name for info in pkgutil.iter_modules()))
+            raise RecipeError(f"there is no module {parts[0]}.{hint} Install it, or put it beside the recipe.")
+        if not parts[0].startswith(("recipe_engine", "recipe_components")):
+            self._find(parts[0], f"{parts[0]}.py")
+        return module, parts[depth:]
+
+    def _find(self, *names: str) -> Path | None:
+        for folder in self.folders:
+            for path in (folder / Path(name).expanduser() for name in names):
+                if path.exists():
+                    self.used_folders += [] if folder in self.used_folders else [folder]
+                    return path.resolve()
+        return None
+
+    def _load_file(self, source: str) -> ModuleType:
+        path = self._find(source)
+        if path is None:
+            hint = suggest(source, (file.name for folder in self.folders for file in folder.glob("*.py")))
+            raise RecipeError(f"there is no file {source} in the working directory or beside the recipe.{hint}")
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))
+        # Its own name lets a spawned data worker import it again; a name that is taken gets a suffix.
+        name = path.stem
+        rival = importlib.util.find_spec(name) if name.isidentifier() else None
+        if rival is None or rival.origin != str(path):
+            name += "_" + hashlib.sha256(bytes(path)).hexdigest()[:8]
+        if name not in sys.modules:
+            spec = importlib.util.spec_from_file_location(name, path)
+            assert spec and spec.loader
+            sys.modules[name] = importlib.util.module_from_spec(spec)
+            try:
+                spec.loader.exec_module(sys.modules[name])
+            except Exception as error:
+                del sys.modules[name]
+                raise _import_failure(source, error) from error
+        return sys.modules[name]
+
+
+def _members(owner: Any) -> list[str]:
+    submodules = [info.name for info in pkgutil.iter_modules(getattr(owner, "__path__", []))]
+    return [name for name in (*submodules, *dir(owner)) if not name.startswith("_")]
+
+
+def raised_at(error: BaseException) -> str:
+    if isinstance(error, SyntaxError):
+        return f"{error.filename}:{error.lineno}"
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{frame.filename}:{frame.lineno}"
+
+
+def _import_failure(source: str, error: Exception) -> RecipeError:
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        return RecipeError(f"{source} was found, but it needs {error.name}, which is not installed. Install that.")
+    cause = f"{type(error).__name__}: {first_line(error)}"
+    return RecipeError(f"{source} was found, but importing it failed at {raised_at(error)} with {cause}.")

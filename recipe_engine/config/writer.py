@@ -1,0 +1,62 @@
+"""A checked recipe as YAML that loads to the same recipe from any folder."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from recipe_engine.config.interpolation import escape
+from recipe_engine.config.slots import GROUPS, slot_at
+from recipe_engine.config.spec import Recipe, Spec, map_specs
+from recipe_engine.config.tree import parse_plain
+
+
+def to_yaml(recipe: Recipe) -> str:
+    document: dict[str, Any] = {"seed": recipe.seed, "device": recipe.device, "precision": recipe.precision}
+    if recipe.output_dir:
+        document["output_dir"] = str(recipe.output_dir)
+    if recipe.import_paths:
+        document["import_paths"] = [str(folder) for folder in recipe.import_paths]
+    nodes = {path: _as_data(spec) for path, spec in recipe.specs.items() if path not in recipe.turned_off}
+    nulls = [path for path in sorted(recipe.turned_off) if (slot := slot_at(path)) and slot.presence == "default"]
+    for path, node in (nodes | dict.fromkeys(nulls)).items():
+        group, _, name = path.partition(".")
+        if group in GROUPS:
+            document.setdefault(group, {})[name] = node
+        else:
+            document[path] = node
+    return yaml.dump(_protected(document, recipe.secrets), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _as_data(spec: Spec) -> dict[str, Any]:
+    marks = {"_partial_": True} if spec.is_partial else {}
+    return {"_target_": spec.target_name, **marks, **map_specs(spec.written, _as_data)}
+
+
+def _protected(value: Any, secrets: Mapping[str, str]) -> Any:
+    """The value with its `${` escaped and its secrets replaced by environment variables."""
+    if isinstance(value, dict):
+        return {name: _protected(item, secrets) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_protected(item, secrets) for item in value]
+    if isinstance(value, int) and str(value) in secrets:
+        value = str(value)
+    if not isinstance(value, str):
+        return value
+    text = escape(value)
+    for secret, variable in secrets.items():
+        pattern = re.escape(escape(secret))
+        if len(secret) < 8:  # So short that it may stand inside other text by chance.
+            pattern = f"^{pattern}$|(?<=:){pattern}(?=@)"
+        text = re.sub(pattern, f"${{oc.env:{variable}}}", text)
+    return text
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        needs_quotes = parse_plain(text) != text or text == "???"
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style="'" if needs_quotes else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)

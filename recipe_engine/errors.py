@@ -1,0 +1,52 @@
+"""The errors that reach a user as a message rather than as a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class RecipeError(Exception):
+    """A recipe, its data or its checkpoint was refused. Each problem says where, what, and what to do."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+        self.problems = list(dict.fromkeys(problems))
+
+    def __str__(self) -> str:
+        return "\n".join(self.problems)
+
+
+class OptionError(RecipeError):
+    """A component refuses one of its options; the engine adds the file and line that set it.
+
+    Args:
+        option: The argument at fault, or "" for the component as a whole.
+        complaint: The rest of a sentence that starts with the option's name.
+    """
+
+    def __init__(self, option: str, complaint: str) -> None:
+        super().__init__(f"{option} {complaint}".strip())
+        self.args = (option, complaint)
+        self.option = option
+        self.complaint = complaint
+
+
+class TrainingError(Exception):
+    """Training cannot go on, for a reason that a traceback would not make clearer."""
+
+
+def suggest(word: str, choices: Iterable[str], otherwise: str = "") -> str:
+    """A sentence, with a leading space, that names the nearest spelling."""
+    by_lowercase = {choice.lower(): choice for choice in choices}
+    nearest = get_close_matches(word.lower(), by_lowercase, n=1)
+    return f" Did you mean {by_lowercase[nearest[0]]}?" if nearest else f" {otherwise}".rstrip()
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+
+
+def some(names: Iterable[str], limit: int = 3) -> str:
+    """The first few names, and how many more there are."""
+    listed = list(names)
+    rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + rest

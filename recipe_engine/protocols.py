@@ -1,0 +1,154 @@
+"""What the engine asks of components. Models, optimizers, LR schedulers and datasets keep torch's own interfaces."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from recipe_engine.metrics import Metrics
+    from recipe_engine.recipe import BaseRecipe
+
+Batch = Any
+Action = Literal["log", "validate", "save"]
+
+
+class Objective(Protocol):
+    """What is minimised."""
+
+    def count(self, batch: Batch) -> int:
+        """The tokens or samples that the loss sums over, known before the forward pass."""
+
+    def prepare(self, batch: Batch) -> tuple[dict[str, Any], Any]:
+        """The model's keyword arguments and the target. The executor moves both to the device."""
+
+    def loss(self, output: Any, target: Any) -> tuple[Tensor, dict[str, Any]]:
+        """The summed loss, and named sums to log: as totals if named `num_...`, else divided by the count."""
+
+
+class Executor(Protocol):
+    """How micro-batches pass through the model."""
+
+    def forward_backward(self, batches: list[Batch]) -> Metrics:
+        """Leave the gradient of the step's mean loss on the parameters."""
+
+    def evaluate(self, batches: Iterable[Batch]) -> Metrics: ...
+
+
+class Stage(IntEnum):
+    """The order in which transforms are applied."""
+
+    QUANTIZE = 1
+    ADAPT = 2
+    SPLIT = 3
+    PARTITION = 4
+    RECOMPUTE = 5
+    COMPILE = 6
+    PLACE = 7
+
+
+class Transform(Protocol):
+    """A change to the model. It may be a `Callback` too."""
+
+    stage: Stage
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        """Change the structure. The weights may still be on the meta device."""
+
+    def after_load(self, model: nn.Module) -> None:
+        """Set values, now that the weights are there."""
+        return None
+
+
+class Callback:
+    """Hooks into the loop. Transforms are called by stage, then clipping, then the rest in the recipe's order."""
+
+    def on_start(self, run: BaseRecipe) -> None:
+        """Everything is built, and restored if the run resumes."""
+
+    def before_step(self, run: BaseRecipe) -> None:
+        """`run.step` already names the step that is about to be taken."""
+
+    def around_microbatch(self, run: BaseRecipe, is_last: bool) -> AbstractContextManager[Any]:
+        """A context around one training micro-batch's forward and backward pass."""
+        return nullcontext()
+
+    def after_backward(self, run: BaseRecipe) -> None:
+        """The step's gradients are complete, and the optimizer has not used them yet."""
+
+    def after_step(self, run: BaseRecipe) -> None:
+        """The weights are updated, and the step is not logged yet."""
+
+    def before_save(self, run: BaseRecipe) -> None:
+        """A checkpoint is about to be written."""
+
+    def on_close(self, run: BaseRecipe) -> None:
+        """The run ends, by `run.error` if that is not None."""
+
+
+class Logger(Protocol):
+    def log(self, split: str, step: int, values: Mapping[str, Any]) -> None:
+        """Record the values of "training", "validation" or "validation_<name>"."""
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """Anything built from the recipe that has these methods is checkpointed under its recipe path."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+@runtime_checkable
+class DeferredModel(Protocol):
+    """A model on the meta device, whose weights are read only once the transforms have placed them."""
+
+    module: nn.Module
+    weights: Any
+
+    def load(self, model: nn.Module) -> None:
+        """Fill every tensor of the transformed model that is still on meta."""
+
+
+class Span(NamedTuple):
+    """The examples of one micro-batch, as positions in the order of an epoch (from 1)."""
+
+    epoch: int
+    start: int
+    stop: int
+
+
+class Loader(Protocol):
+    def __len__(self) -> int:
+        """The examples in one epoch."""
+
+    def read(self, spans: Iterable[Span]) -> Iterator[Batch]:
+        """One micro-batch for each span, whose examples depend on the seed and the span alone."""
+
+
+class StepScheduler(Protocol):
+    step: int
+    epoch: int
+    total_steps: int
+    stop_reason: str | None
+
+    def steps(self, dataloader: Loader) -> Iterator[list[Batch]]: ...
+
+    def validation_batches(self, slot: str, dataloader: Loader) -> Iterator[Batch]: ...
+
+    def due(self) -> Iterator[Action]: ...
+
+    def request(self, action: Action) -> None: ...
+
+    def stop(self, reason: str) -> None: ...
+
+
+class Checkpointer(Protocol):
+    def save(self, step: int, parts: Mapping[str, Stateful]) -> None: ...
+
+    def restore(self, parts: Mapping[str, Stateful]) -> None: ...

@@ -1,0 +1,114 @@
+"""The one training loop. It knows no feature: each is a component that the recipe names."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from recipe_engine.assemble import Assembler
+from recipe_engine.callbacks import Callbacks
+from recipe_engine.config.spec import Recipe
+from recipe_engine.mesh import Mesh
+from recipe_engine.metrics import Metrics
+from recipe_engine.protocols import Action, Batch, Checkpointer, Executor, Loader, Logger, Objective, StepScheduler
+from recipe_engine.rng import Generators
+from recipe_engine.run_folder import RunFolder
+
+
+class BaseRecipe:
+    """Builds a recipe's components and trains. Callbacks get it as `run`; the `recipe` slot names a subclass."""
+
+    recipe: Recipe
+    mesh: Mesh
+    output_dir: Path
+    tokenizer: Any
+    dataloader: Loader
+    validation_dataloaders: dict[str, Loader]
+    step_scheduler: StepScheduler
+    model: torch.nn.Module
+    objective: Objective
+    optimizer: torch.optim.Optimizer
+    lr_scheduler: torch.optim.lr_scheduler.LRScheduler
+    executor: Executor
+    checkpointer: Checkpointer | None
+    loggers: list[Logger]
+    error: BaseException | None = None
+
+    @property
+    def step(self) -> int:
+        """The step under way or last taken, from 1."""
+        return self.step_scheduler.step
+
+    def setup(self, parts: Assembler, folder: RunFolder) -> None:
+        self.recipe, self.mesh, self.output_dir = parts.recipe, parts.mesh, folder.path
+        self.generators = Generators(self.mesh.device)
+        self.callbacks = Callbacks(self)
+        self.metrics = Metrics()
+
+        # Data comes first: its errors need not wait for the model, and it gives the number of steps.
+        self.generators.seed(self.recipe.seed)
+        self.tokenizer = parts.build("tokenizer")
+        self.dataloader = parts.build_dataloader("dataset")
+        self.validation_dataloaders = {slot: parts.build_dataloader(slot) for slot in parts.validation_slots}
+        folder.check_data(parts.data_hashes())
+        self.step_scheduler = parts.build("step_scheduler", dataloader=self.dataloader)
+        parts.offers["total_steps"] = self.step_scheduler.total_steps
+
+        self.model = parts.build_model()
+        self.objective = parts.build("objective")
+        self.optimizer = parts.build_optimizer()
+        self.lr_scheduler = parts.build_lr_scheduler()
+        self.executor = parts.build("executor", around_microbatch=self.callbacks.around_microbatch)
+        self.checkpointer = parts.build("checkpoint")
+        parts.build("clip_grad_norm")
+        parts.build_group("callbacks")
+        self.loggers = [folder, *parts.build_group("loggers")]
+        self.callbacks.members = parts.callbacks()
+        self.stateful = parts.stateful() | {"rng": self.generators, "summary": folder}
+
+        # Seeded again, so that training's draws do not depend on what the building drew.
+        self.generators.seed(self.recipe.seed)
+        if self.checkpointer:
+            self.checkpointer.restore(self.stateful)
+
+    def train(self) -> None:
+        with self.callbacks.running():
+            self.perform(self.step_scheduler.due())
+            for batches in self.step_scheduler.steps(self.dataloader):
+                self.train_step(batches)
+                self.perform(self.step_scheduler.due())
+
+    def train_step(self, batches: list[Batch]) -> None:
+        self.callbacks.before_step()
+        self.metrics.add(self.executor.forward_backward(batches))
+        self.callbacks.after_backward()
+        self.optimizer.step()
+        self.metrics.record({"lr": self.optimizer.param_groups[0].get("lr")})
+        self.lr_scheduler.step()
+        self.optimizer.zero_grad()
+        self.callbacks.after_step()
+
+    def perform(self, actions: Iterable[Action]) -> None:
+        for action in actions:
+            {"log": self.log_step, "validate": self.validate, "save": self.save}[action]()
+        # The next step's clock starts here, so that it includes the wait for its data.
+        self.metrics = Metrics()
+
+    def log_step(self) -> None:
+        self.log("training", self.metrics.as_training() | {"mem": self.mesh.peak_memory_gib()})
+
+    def validate(self) -> None:
+        with self.generators.preserved():
+            for slot, dataloader in self.validation_dataloaders.items():
+                metrics = self.executor.evaluate(self.step_scheduler.validation_batches(slot, dataloader))
+                self.log(slot.replace("_dataset", "", 1), metrics.as_validation())
+
+    def save(self) -> None:
+        if self.checkpointer:
+            self.callbacks.before_save()
+            self.checkpointer.save(self.step, self.stateful)
+
+    def log(self, split: str, values: Mapping[str, Any]) -> None:
+        for logger in self.loggers:
+            logger.log(split, self.step, {"epoch": self.step_scheduler.epoch, **values})
