@@ -1,0 +1,59 @@
+"""Adapters in peft's own folder format."""
+
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from recipe_components.models.hub import hub_errors
+from recipe_engine.errors import OptionError, first_line, some
+
+# peft's files name tensors as its wrapper model does. We adapt the model in place, so that its names stay stable.
+_PREFIX = "base_model.model."
+
+
+def has_adapter(model: Any) -> bool:
+    return bool(getattr(model, "peft_config", None))
+
+
+def read_adapter_config(name: str) -> Any:
+    from peft import LoraConfig, PeftConfig
+
+    with hub_errors("adapter_path", name):
+        config = PeftConfig.from_pretrained(name)
+    if type(config) is not LoraConfig:
+        raise OptionError("adapter_path", f"holds a {type(config).__name__}, and only LoRA and DoRA can be continued.")
+    if config.init_lora_weights not in (True, False, "gaussian"):
+        remedy = "Convert it to a plain LoRA with peft first."
+        raise OptionError("adapter_path", f"was made with {config.init_lora_weights}, which alters the base. {remedy}")
+    config.inference_mode = False
+    return config
+
+
+def load_adapter_weights(model: Any, name: str) -> None:
+    from peft import load_peft_weights, set_peft_model_state_dict
+
+    try:
+        with hub_errors("adapter_path", name):
+            stored = load_peft_weights(name, device="cpu")
+        result = set_peft_model_state_dict(model, {key.removeprefix(_PREFIX): value for key, value in stored.items()})
+    except (RuntimeError, KeyError, SafetensorError) as error:
+        detail = " ".join(str(error).splitlines()[1:2]).strip() or first_line(error)
+        raise OptionError("adapter_path", f"does not fit this model: {detail}") from error
+    if misfits := [*result.unexpected_keys, *(key for key in result.missing_keys if "lora_" in key)]:
+        raise OptionError("adapter_path", f"does not fit this model: only one of the two has {some(misfits)}.")
+
+
+def save_adapter(model: Any, folder: Path, base_model: Path | None) -> None:
+    from peft import get_peft_model_state_dict
+
+    tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
+    named = {_PREFIX + key: value.detach().cpu().contiguous() for key, value in tensors.items()}
+    save_file(named, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    config = deepcopy(model.peft_config["default"])
+    config.inference_mode = True
+    if base_model:
+        config.base_model_name_or_path = str(base_model)
+    config.save_pretrained(folder)

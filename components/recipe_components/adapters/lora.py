@@ -1,0 +1,153 @@
+"""LoRA and DoRA, through peft."""
+
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt
+from torch import nn
+
+from recipe_components.adapters.files import load_adapter_weights, read_adapter_config
+from recipe_components.models.names import matches, no_match, select, stock_name
+from recipe_components.models.placement import value_of
+from recipe_engine.config.spec import Recipe
+from recipe_engine.config.values import NameOrPath
+from recipe_engine.errors import OptionError
+from recipe_engine.mesh import DTYPES
+from recipe_engine.protocols import Stage, Transform
+from recipe_engine.rng import Generators, derive_seed
+
+_ALL_LINEAR = "all-linear"
+
+
+class LoRA(Transform):
+    """Freeze the model and train a low-rank update to some of its layers.
+
+    Args:
+        rank: 16 by default.
+        alpha: The update is scaled by alpha / rank. Twice the rank by default.
+        dropout: On the adapter's input. 0 by default.
+        target_modules: Patterns for the layers to adapt. By default, every linear layer but the head.
+        modules_to_save: Modules to train in full and save with the adapter, such as `lm_head`.
+        use_dora: Also learn the length of each weight row (DoRA).
+        adapter_path: An adapter to start from, in a folder or on the hub. It supplies the options above; any that
+            the recipe also sets, except dropout, must agree with it.
+        dtype: The type of the adapter's weights. In bf16, small updates are rounded away.
+    """
+
+    stage = Stage.ADAPT
+    provides = ("frozen weights",)
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        seed: int,
+        rank: PositiveInt | None = None,
+        alpha: PositiveInt | PositiveFloat | None = None,
+        dropout: Annotated[float, Field(ge=0, lt=1)] | None = None,
+        target_modules: Annotated[list[str], Field(min_length=1)] | str | None = None,
+        modules_to_save: list[str] | None = None,
+        use_dora: bool | None = None,
+        adapter_path: NameOrPath | None = None,
+        dtype: Literal["fp32", "bf16"] = "fp32",
+    ) -> None:
+        from peft import LoraConfig
+
+        self.seed = seed
+        self.dtype = DTYPES[dtype]
+        self.adapter_path = adapter_path
+        targets = [target_modules] if isinstance(target_modules, str) else target_modules
+        self.targets = [] if targets in (None, [_ALL_LINEAR]) else list(targets or ())
+        if adapter_path:
+            self.config = read_adapter_config(adapter_path)
+            _require_agreement(self.config, rank=rank, alpha=alpha, use_dora=use_dora, modules_to_save=modules_to_save)
+        else:
+            rank = rank or 16
+            self.config = LoraConfig(
+                r=rank, lora_alpha=alpha or 2 * rank, use_dora=bool(use_dora), modules_to_save=modules_to_save
+            )
+        if dropout is not None:
+            self.config.lora_dropout = dropout
+        self.config.revision = recipe.specs["model"].options.get("revision")
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        from peft import inject_adapter_in_model
+
+        names = [name for name, _ in model.named_modules()]
+        select(self.config.modules_to_save or (), names, "modules_to_save")
+        if not self.adapter_path:
+            self.config.target_modules = _for_peft(self.targets, model) or _ALL_LINEAR
+            self.config.fan_in_fan_out = any(type(module).__name__ == "Conv1D" for module in model.modules())
+        if type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")):
+            self.config.task_type = "CAUSAL_LM"
+        self.config.base_model_name_or_path = getattr(model, "name_or_path", None) or None
+        try:
+            inject_adapter_in_model(self.config, model)
+        except ValueError:
+            select(self.targets, names, "target_modules")
+            raise
+        self._check_targets(names, [stock_name(name) for name in _lora_layers(model)])
+        return model
+
+    def _check_targets(self, names: list[str], adapted: list[str]) -> None:
+        """peft adapts the targets that it finds and says nothing of the rest."""
+        for target in self.targets:
+            # peft turns the name of an expert's matrix into the fused parameter that holds it.
+            is_fused = self.config.target_parameters and target not in self.config.target_modules
+            if any(matches(target, name) for name in adapted) or (is_fused and target.isidentifier()):
+                continue
+            if not any(matches(target, name) for name in names):
+                raise no_match(target, names, "target_modules")
+            raise OptionError("target_modules", f"has `{target}`, where no adapter was or could be put.")
+
+    @torch.no_grad()
+    def after_load(self, model: nn.Module) -> None:
+        layers = _lora_layers(model)
+        if self.adapter_path:
+            load_adapter_weights(model, self.adapter_path)
+        else:
+            for name, layer in layers.items():
+                self._initialise(name, layer)
+        for name, parameter in model.named_parameters():
+            if "lora_" in name:
+                parameter.data = parameter.data.to(self.dtype)
+
+    def _initialise(self, name: str, layer: Any) -> None:
+        base = layer.get_base_layer()
+        device = next(base.parameters()).device
+        generators = Generators(device)
+        with generators.preserved():
+            generators.seed(derive_seed(self.seed, name))
+            layer.reset_lora_parameters("default", True)
+        for magnitude in layer.lora_magnitude_vector.values():
+            # The update starts at zero, so each length starts as that of the base weight's row.
+            weight = value_of(base.weight).to(device, torch.float32)
+            rows = weight.T if getattr(layer, "fan_in_fan_out", False) else weight.flatten(1)
+            magnitude.weight.copy_(torch.linalg.norm(rows, dim=1).view_as(magnitude.weight))
+
+
+def _lora_layers(model: nn.Module) -> dict[str, Any]:
+    from peft.tuners.lora import LoraLayer
+
+    return {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
+
+
+def _for_peft(patterns: list[str], model: nn.Module) -> set[str]:
+    """peft matches only the end of a layer's name, so any other pattern is spelt out as the layers that it covers."""
+    layers = [
+        name
+        for name, module in model.named_modules()
+        if isinstance(weight := getattr(module, "weight", None), nn.Parameter) and weight.ndim >= 2
+    ]
+    targets = set()
+    for pattern in patterns:
+        covered = [name for name in layers if matches(pattern, name)]
+        is_ending = all(f".{name}".endswith(f".{pattern}") for name in covered)
+        targets.update([pattern] if is_ending else covered)
+    return targets
+
+
+def _require_agreement(config: Any, **options: Any) -> None:
+    for option, value in options.items():
+        stored = getattr(config, {"rank": "r", "alpha": "lora_alpha"}.get(option, option))
+        if value is not None and value != stored:
+            raise OptionError(option, f"is {value}, but the adapter to start from has {stored}. Remove it.")

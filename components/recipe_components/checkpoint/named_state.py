@@ -1,0 +1,47 @@
+"""A model's and an optimizer's state, keyed by parameter name rather than by position."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from recipe_engine.errors import RecipeError, some
+
+
+def changing_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """What training can change. Frozen weights are not saved: they are read from their source again."""
+    persistent = model.state_dict(keep_vars=True).keys()
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in persistent}
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad} | buffers
+
+
+@torch.no_grad()
+def load_model(model: nn.Module, saved: Mapping[str, Tensor], source: str) -> None:
+    tensors = changing_tensors(model)
+    misfits = sorted(tensors.keys() ^ saved.keys())
+    if misfits := misfits or [name for name in tensors if tensors[name].shape != saved[name].shape]:
+        raise RecipeError(f"{source} is of another model: it differs in {some(misfits)}. Give another --output_dir.")
+    for name, tensor in tensors.items():
+        tensor.copy_(saved[name])
+
+
+def optimizer_state(optimizer: Any, model: nn.Module) -> dict[str, Any]:
+    return _rekeyed(optimizer.state_dict(), dict(enumerate(_names(optimizer, model))))
+
+
+def load_optimizer(optimizer: Any, model: nn.Module, saved: dict[str, Any]) -> None:
+    optimizer.load_state_dict(_rekeyed(saved, {name: index for index, name in enumerate(_names(optimizer, model))}))
+
+
+def _names(optimizer: Any, model: nn.Module) -> list[str]:
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    members = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return [names.get(parameter, f"#{index}") for index, parameter in enumerate(members)]
+
+
+def _rekeyed(state: dict[str, Any], keys: Mapping[Any, Any]) -> dict[str, Any]:
+    if not {"state", "param_groups"} <= state.keys():  # An optimizer with a layout of its own is saved as it is.
+        return state
+    groups = [group | {"params": [keys[key] for key in group["params"]]} for group in state["param_groups"]]
+    return state | {"state": {keys.get(key, key): item for key, item in state["state"].items()}, "param_groups": groups}

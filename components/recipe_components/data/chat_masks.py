@@ -1,0 +1,137 @@
+"""Where the replies lie in a rendered conversation, found by rendering it again with one reply swapped for a mark.
+
+This needs nothing of the template, and no text in a message can mislead it, since the text is never searched.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+from recipe_components.data.examples import BadRow
+from recipe_engine.errors import first_line
+
+Message = dict[str, Any]
+
+_MARK = "\ue000reply\ue001"
+_OTHER_TEMPLATE = "Name another template with tokenizer.chat_template."
+
+
+@dataclass(frozen=True)
+class MarkedText:
+    """Text, and the ranges of its characters that are taught."""
+
+    text: str
+    spans: list[tuple[int, int]]
+
+
+class ChatMasks:
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        tokens = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        longest_first = sorted(tokens | set(tokenizer.all_special_tokens), key=len, reverse=True)
+        self.control_token = re.compile("|".join(map(re.escape, longest_first)) or r"(?!)")
+        self.leading_control_token = re.compile(rf"\s*({self.control_token.pattern})")
+
+    def mark(self, messages: list[Message], taught: Sequence[int], tools: list[Any] | None = None) -> MarkedText:
+        """Render the conversation. Each message whose index is in `taught` is taught through its stop token."""
+        text = self._render(messages, tools)
+        self._check_nothing_is_dropped(text, messages, tools)
+        spans, ending = [], ""
+        for index in taught:
+            head, tail = self._around(messages, index, tools)
+            start = self._start(text, head, messages[:index], tools)
+            end, ending = self._end(text, tail, start, messages, index, tools)
+            spans.append((start, end))
+            if any(call["function"]["name"] not in text[start:end] for call in messages[index].get("tool_calls", ())):
+                raise BadRow(
+                    f"the chat template ignores tool_calls, which would teach an empty reply. {_OTHER_TEMPLATE}"
+                )
+        return MarkedText(text + ending, spans)
+
+    def _render(self, messages: list[Message], tools: list[Any] | None, for_reply: bool = False) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, tools=tools, tokenize=False, add_generation_prompt=for_reply
+            )
+        except Exception as error:  # A template may raise anything.
+            raise BadRow(f"the chat template refuses this conversation: {first_line(error)}.") from error
+
+    def _check_nothing_is_dropped(self, text: str, messages: list[Message], tools: list[Any] | None) -> None:
+        if tools and text == self._render(messages, None):
+            raise BadRow(f"the chat template ignores `tools`, so the model would not see them. {_OTHER_TEMPLATE}")
+        for role, index in {message["role"]: index for index, message in enumerate(messages)}.items():
+            content = messages[index]["content"].strip()
+            # Short text may be there by chance, and a template may rightly rewrite text, so ask with the mark.
+            if role == "assistant" or not content or (len(content) > 20 and content in text):
+                continue
+            marked = [*messages[:index], messages[index] | {"content": _MARK}, *messages[index + 1 :]]
+            if "\ue000" not in (rendered := self._render(marked, tools)) and "\\ue000" not in rendered:
+                raise BadRow(f'the chat template leaves out messages from "{role}". Remove them. {_OTHER_TEMPLATE}')
+
+    def _around(self, messages: list[Message], index: int, tools: list[Any] | None) -> tuple[str, str]:
+        """What the template writes before and after a plain reply in this place."""
+        marked = [*messages[:index], {"role": "assistant", "content": _MARK}]
+        try:
+            pieces = self._render([*marked, *messages[index + 1 :]], tools).split(_MARK)
+        except BadRow:  # Some templates accept a tool's result only after its call.
+            pieces = self._render(marked, tools).split(_MARK)
+        if len(pieces) != 2:
+            fault = "drops or rewrites" if len(pieces) == 1 else "repeats"
+            raise BadRow(f"the chat template {fault} the reply in message {index + 1}. {_OTHER_TEMPLATE}")
+        return pieces[0], pieces[1]
+
+    def _start(self, text: str, head: str, earlier: list[Message], tools: list[Any] | None) -> int:
+        """Where the model takes over: after the prompt that it is given in use, or else after the role's header."""
+        prompt = self._render(earlier, tools, for_reply=True) if earlier else head
+        if prompt == head and text.startswith(head):
+            return len(head)
+        if earlier and text.startswith(prompt) and prompt != self._render(earlier, tools):
+            return len(prompt)
+        shared = len(_shared_start(text, head))
+        if head[shared:].strip():
+            raise BadRow(
+                f"the chat template gives no way to tell where reply {len(earlier) + 1} starts. {_OTHER_TEMPLATE}"
+            )
+        return shared
+
+    def _end(
+        self, text: str, tail: str, start: int, messages: list[Message], index: int, tools: list[Any] | None
+    ) -> tuple[int, str]:
+        """The end of the reply's stop token, and any text to append so that it has one."""
+        is_last = index == len(messages) - 1
+        reply_end = len(text) - len(tail)
+        if not text.endswith(tail) or reply_end < start or (messages[index].get("tool_calls") and not tail):
+            # A tool call may end in a token of its own, or change how the next message is written.
+            own = self._render(messages[: index + 1], tools)
+            stops = list(self.control_token.finditer(own, start))
+            if stops and not own[stops[-1].end() :].strip() and text.startswith(own[: stops[-1].end()]):
+                return stops[-1].end(), ""
+            if not (is_last and not tail):
+                raise BadRow(f"the chat template gives no way to tell where reply {index + 1} ends. {_OTHER_TEMPLATE}")
+        # Before a later message, the search must not run on into that message's text.
+        closing = tail if is_last else self._between_turns(tools)
+        stop = self.leading_control_token.match(tail) or self.control_token.search(_shared_start(tail, closing))
+        if stop:
+            return reply_end + stop.end(), ""
+        if not is_last:
+            raise BadRow(
+                "the chat template puts no control token after a reply, so the model could not learn to stop. "
+                f"Set train_on: last_reply. {_OTHER_TEMPLATE}"
+            )
+        # The turn ends only with the next role's marker, or with nothing at all.
+        between = self._between_turns(tools)
+        marker = self.leading_control_token.match(between.removeprefix(tail))
+        ending = marker[0] if marker else self.tokenizer.eos_token
+        if not ending:
+            raise BadRow(f"neither the chat template nor the tokenizer has a token to end a reply. {_OTHER_TEMPLATE}")
+        return len(text) + len(ending), ending
+
+    def _between_turns(self, tools: list[Any] | None) -> str:
+        turns = [{"role": role, "content": _MARK} for role in ("user", "assistant", "user")]
+        return [*self._render(turns, tools).split(_MARK), "", ""][2]
+
+
+def _shared_start(first: str, second: str) -> str:
+    return "".join(pair[0] for pair in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))

@@ -1,0 +1,32 @@
+"""Dynamic loss scaling, which keeps small fp16 gradients from rounding to zero."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_STEPS_BEFORE_GROWTH = 2000
+_SMALLEST = 2.0**-8
+
+
+@dataclass
+class LossScale:
+    """Always a power of two, so that scaling and unscaling round nothing."""
+
+    value: float = 2.0**16
+    good_steps: int = 0
+
+    def unscale(self, parameters: Iterable[Tensor], loss: Tensor) -> bool:
+        """Divide the gradients by the scale. False if they overflowed and a lower scale, now set, may help."""
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        is_finite = torch.stack([gradient.isfinite().all() for gradient in gradients]).all()
+        if not is_finite and loss.isfinite() and self.value > _SMALLEST:
+            self.value, self.good_steps = self.value / 2, 0
+            return False
+        for gradient in gradients:
+            gradient /= self.value
+        self.good_steps += 1
+        if self.good_steps == _STEPS_BEFORE_GROWTH:
+            self.value, self.good_steps = self.value * 2, 0
+        return True

@@ -1,0 +1,65 @@
+"""Progress for a person: a bar on a terminal, plain lines in a pipe."""
+
+import sys
+from collections.abc import Mapping
+from datetime import timedelta
+from time import monotonic
+from typing import Any
+
+import rich.console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from recipe_components.loggers.reports import closing_report, opening_report, resume_command
+from recipe_engine.protocols import Callback
+from recipe_engine.recipe import BaseRecipe
+
+
+class Console(Callback):
+    """Show a summary before the first step, progress on stderr, and at the end what to run next."""
+
+    def __init__(self, total_steps: int) -> None:
+        self.total_steps = total_steps
+        self.bar: Progress | None = None
+        self.validation: dict[str, list[float]] = {}
+
+    def on_start(self, run: BaseRecipe) -> None:
+        _say(opening_report(run))
+        self.first_step, self.started = run.step, monotonic()
+        if sys.stderr.isatty():
+            columns = MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}")
+            console = rich.console.Console(file=sys.stderr, soft_wrap=True)
+            self.bar = Progress(*columns, console=console, refresh_per_second=2, redirect_stdout=sys.stdout.isatty())
+            self.task = self.bar.add_task("starting", total=self.total_steps, completed=run.step)
+            self.bar.start()
+
+    def before_step(self, run: BaseRecipe) -> None:
+        if run.step == self.first_step + 1:  # The first validation says nothing about the time left.
+            self.started = monotonic()
+
+    def log(self, split: str, step: int, values: Mapping[str, Any]) -> None:
+        if split != "training":
+            self.validation.setdefault(split, []).append(values["val_loss"])
+            _say(f"step {step}: {split} loss {values['val_loss']:.5f} over {values['num_label_tokens']:,} targets")
+            return
+        if "loss" not in values:
+            return
+        left = timedelta(
+            seconds=round((monotonic() - self.started) / (step - self.first_step) * (self.total_steps - step))
+        )
+        status = f"loss {values['loss']:.4f}  {values['tps']:,.0f} tok/s  {values['mem']:.2f} GiB  {left} left"
+        if self.bar:
+            self.bar.update(self.task, completed=step, description=status)
+        else:
+            _say(f"step {step}/{self.total_steps}  {status}")
+
+    def on_close(self, run: BaseRecipe) -> None:
+        if self.bar:
+            self.bar.stop()
+        if run.error is None:
+            print(closing_report(run, self.validation), flush=True)
+        elif any(run.output_dir.glob("checkpoints/step_*")):
+            _say(f"To go on from the last checkpoint: {resume_command(run)}")
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,77 @@
+"""What the console says before the first step and after the last."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from recipe_engine.recipe import BaseRecipe
+
+
+def opening_report(run: BaseRecipe) -> str:
+    total = sum(parameter.numel() for parameter in run.model.parameters())
+    trainable = sum(parameter.numel() for parameter in run.model.parameters() if parameter.requires_grad)
+    name = getattr(run.model, "name_or_path", None)
+    chosen = [
+        f"{value} (auto)" if asked == "auto" else str(value)
+        for value, asked in ((run.mesh.device, run.recipe.device), (run.mesh.precision, run.recipe.precision))
+    ]
+    rows = {
+        "model": type(run.model).__name__ + (f" from {name}" if name else ""),
+        "parameters": f"{total:,}, of which {trainable:,} ({trainable / total:.2%}) are trained",
+        "device": f"{chosen[0]}, precision {chosen[1]}",
+        "steps": _batch_arithmetic(run.step_scheduler, len(run.dataloader)),
+        "output": _shortened(run.output_dir),
+    }
+    return "\n".join(f"{label:<12}{text}" for label, text in rows.items())
+
+
+def closing_report(run: BaseRecipe, validation: Mapping[str, Sequence[float]]) -> str:
+    total = run.step_scheduler.total_steps
+    if run.step < total:
+        lines = [f"Stopped at step {run.step} of {total}: {run.step_scheduler.stop_reason}."]
+    else:
+        lines = [f"Finished {total} steps."]
+    lines += [f"{split} loss: {seen[0]:.4f} -> {seen[-1]:.4f}" for split, seen in validation.items() if len(seen) > 1]
+    result = run.output_dir / "model"
+    if result.is_dir():
+        lines.append(f"The result is in {_shortened(result)}")
+        if getattr(run.tokenizer, "chat_template", None) and hasattr(run.model, "generate"):
+            lines.append(f"Try it, in Python:\n{_trial(result)}")
+    if run.checkpointer and run.step < total:
+        lines.append(f"Go on: {resume_command(run)}")
+    elif run.checkpointer:
+        longer = f"--step_scheduler.max_steps {2 * total}"
+        has_epochs = run.recipe.specs["step_scheduler"].options.get("num_epochs")
+        lines.append(
+            f"Train for longer: {resume_command(run)} {longer}{' --step_scheduler.num_epochs null' * bool(has_epochs)}"
+        )
+    return "\n".join(lines)
+
+
+def resume_command(run: BaseRecipe) -> str:
+    return f"recipe-run {shlex.quote(_shortened(run.output_dir / 'recipe.yaml'))}"
+
+
+def _trial(result: Path) -> str:
+    return (
+        "  from transformers import pipeline\n"
+        f"  chat = pipeline('text-generation', {_shortened(result)!r})\n"
+        "  print(chat([{'role': 'user', 'content': 'YOUR PROMPT'}])[0]['generated_text'][-1]['content'])"
+    )
+
+
+def _batch_arithmetic(scheduler: Any, examples: int) -> str:
+    if not hasattr(scheduler, "steps_per_epoch"):
+        return f"{scheduler.total_steps:,}"
+    whole, rest = divmod(scheduler.global_batch_size, scheduler.local_batch_size)
+    cut = f"{whole} x {scheduler.local_batch_size}" + (f" + {rest}" if rest else "")
+    epochs = scheduler.total_steps / scheduler.steps_per_epoch
+    return (
+        f"{scheduler.total_steps:,}, each of {scheduler.global_batch_size} examples in micro-batches of {cut}; "
+        f"{epochs:.2f} epochs of {examples:,}"
+    )
+
+
+def _shortened(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -1,0 +1,73 @@
+"""Tokenizers: a model's own, or one that needs no files."""
+
+from pathlib import Path
+from typing import Any
+
+from recipe_components.models.hub import fetch, hub_errors
+from recipe_engine.config.spec import Recipe
+from recipe_engine.config.values import NameOrPath
+from recipe_engine.errors import OptionError
+
+_NAME = "pretrained_model_name_or_path"
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_CHATML = (
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def Tokenizer(
+    recipe: Recipe,
+    pretrained_model_name_or_path: NameOrPath | None = None,
+    revision: str | None = None,
+    cache_dir: Path | None = None,
+    trust_remote_code: bool | None = None,
+) -> Any:
+    """A Hugging Face tokenizer. Unless one is named, it is the model's, or None for a model that has none.
+
+    Args:
+        pretrained_model_name_or_path: A tokenizer on the hub, or a folder.
+        revision: A branch, tag or commit. The model's own tokenizer follows the model's.
+        cache_dir: Where downloads are kept. By default, where the model's are.
+        trust_remote_code: Let the repository run its own code. The model's own tokenizer follows the model's.
+    """
+    model = recipe.specs["model"]
+    own = {"revision": revision, "cache_dir": cache_dir, "trust_remote_code": trust_remote_code}
+    inherited = ["cache_dir"] if pretrained_model_name_or_path else list(own)
+    hub = {key: model.options.get(key) if value is None and key in inherited else value for key, value in own.items()}
+    hub["trust_remote_code"] = bool(hub["trust_remote_code"])  # None would make transformers ask on the terminal.
+    if pretrained_model_name_or_path:
+        tokenizer = _load(pretrained_model_name_or_path, _NAME, hub)
+        if tokenizer is None:
+            raise OptionError(_NAME, f"names {pretrained_model_name_or_path}, which has no tokenizer files.")
+        return tokenizer
+    for option in (_NAME, "config"):
+        if isinstance(name := model.options.get(option), str):
+            with model.blamed():
+                return _load(name, option, hub)
+    return None
+
+
+def _load(name: str, option: str, hub: dict[str, Any]) -> Any:
+    from transformers import AutoTokenizer
+
+    with hub_errors(option, name):
+        # Given a folder with only a config, transformers makes up an empty tokenizer.
+        if Path(name).is_dir() and not any(fetch(name, filename, hub) for filename in _TOKENIZER_FILES):
+            return None
+        return AutoTokenizer.from_pretrained(name, **hub)
+
+
+def ByteTokenizer() -> Any:
+    """259 tokens: one for each byte, and three control tokens for its ChatML template. For models from a config."""
+    import tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    pieces = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    core.add_special_tokens(pieces[:3])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<|endoftext|>", eos_token="<|im_end|>", chat_template=_CHATML
+    )

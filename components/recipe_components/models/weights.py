@@ -1,0 +1,35 @@
+"""Where the values of a model that was built on meta come from."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from recipe_components.models.names import stock_name
+from recipe_components.models.placement import materialize
+from recipe_components.models.tensor_files import StoredTensor
+
+
+class Weights(Protocol):
+    """Values by their names in the unchanged model, one at a time and in any order."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str) -> Tensor: ...
+
+    def locate(self, name: str) -> StoredTensor | None:
+        """Where the value lies in a file, if it lies there as it is."""
+
+
+def load_weights(model: nn.Module, weights: Weights, device: torch.device) -> None:
+    """Fill the parameters that are on meta. Those that a transform added are NaN until its `after_load`."""
+    for name, parameter in model.named_parameters():
+        if not parameter.is_meta:
+            continue
+        if stock_name(name) in weights:
+            materialize(parameter, weights.read(stock_name(name)).to(device, parameter.dtype))
+        else:
+            materialize(parameter, torch.full_like(parameter, torch.nan, device=device))
+    for name, buffer in model.named_buffers():
+        if stock_name(name) in weights:
+            buffer.copy_(weights.read(stock_name(name)))

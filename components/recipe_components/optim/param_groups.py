@@ -1,0 +1,74 @@
+"""Optimizer settings that differ between parameters."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from recipe_components.models.names import select
+from recipe_engine.config.spec import Recipe
+from recipe_engine.errors import OptionError, suggest
+
+
+class ParamGroups:
+    """Sorts the trainable parameters into the optimizer's groups. The logged `lr` is that of the unmatched ones.
+
+    Args:
+        decay_norms_and_biases: Whether parameters with fewer than two dimensions get weight decay.
+        groups: Under names of your choice, `patterns` and the optimizer options that differ for them. A parameter
+            joins the first group that matches it.
+    """
+
+    def __init__(
+        self, model: nn.Module, recipe: Recipe, decay_norms_and_biases: bool = False, **groups: dict[str, Any]
+    ) -> None:
+        every_name = model.named_parameters(remove_duplicate=False)
+        trainable = {name: parameter for name, parameter in every_name if parameter.requires_grad}
+        left = dict.fromkeys(trainable.values())
+        sorted_out = []
+        for name, group in groups.items():
+            matched = select(_patterns(group), trainable, f"{name}.patterns")
+            members = [parameter for parameter in dict.fromkeys(trainable[key] for key in matched) if parameter in left]
+            if not members:
+                raise OptionError(name, "matches only parameters that earlier groups have taken. Put it before them.")
+            for parameter in members:
+                del left[parameter]
+            sorted_out.append((members, {key: value for key, value in group.items() if key != "patterns"}))
+        optimizer = recipe.specs["optimizer"].signature
+        spares_vectors = not decay_norms_and_biases and ("weight_decay" in optimizer.options or optimizer.others)
+        self.groups: list[dict[str, Any]] = []
+        for members, options in [(list(left), {}), *sorted_out]:
+            is_split = spares_vectors and "weight_decay" not in options
+            self._add([parameter for parameter in members if not is_split or parameter.ndim >= 2], options)
+            self._add(
+                [parameter for parameter in members if is_split and parameter.ndim < 2], options, weight_decay=0.0
+            )
+
+    def _add(self, members: list[nn.Parameter], options: dict[str, Any], **more: Any) -> None:
+        if members:
+            self.groups.append({"params": members, **options, **more})
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return iter(self.groups)
+
+    @staticmethod
+    def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
+        """torch checks nothing that is set on a group."""
+        optimizer = recipe.specs.get("optimizer")
+        for name, group in options.items():
+            if not isinstance(group, dict) or optimizer is None:
+                continue
+            if not _patterns(group):
+                yield OptionError(name, "needs `patterns`, the parameters that it is for.")
+            known = [*optimizer.defaults, "patterns"]
+            for key, value in group.items():
+                is_amount = type(value) in (int, float) and value >= 0
+                if key not in known and optimizer.signature.others is None:
+                    yield OptionError(f"{name}.{key}", f"is not an option of the optimizer.{suggest(key, known)}")
+                elif key in ("lr", "weight_decay", "eps", "momentum") and not is_amount:
+                    yield OptionError(f"{name}.{key}", f"must be a number, 0 or more, not {value}.")
+
+
+def _patterns(group: Mapping[str, Any]) -> list[str]:
+    patterns = group.get("patterns") or []
+    return [str(pattern) for pattern in (patterns if isinstance(patterns, list) else [patterns])]

@@ -1,0 +1,138 @@
+"""Which examples make each step, and what is due after it."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import PositiveInt
+
+from recipe_engine.config.spec import Recipe
+from recipe_engine.errors import OptionError, RecipeError, suggest
+from recipe_engine.protocols import Action, Batch, Loader, Span
+
+
+class StepScheduler:
+    """Cuts epochs into steps and steps into micro-batches. An epoch's short last step is kept.
+
+    Args:
+        global_batch_size: Examples per optimizer step.
+        local_batch_size: Examples per forward pass. It changes memory and speed, not the mathematics.
+        max_steps: The run's length, repeating the data as needed. With `num_epochs` too, the first reached ends it.
+        num_epochs: The run's length in passes over the data. With neither limit, one.
+        max_steps_this_run: Save and stop after this many steps of this process, leaving the schedule as it is.
+        val_every_steps: Validation also runs before the first step and after the last.
+        ckpt_every_steps: A checkpoint is also saved at the end and at a stop.
+        val_batch_size: Examples per forward pass in validation: one number, or one for each validation slot.
+            By default, `local_batch_size`.
+    """
+
+    free_on_resume = (
+        "local_batch_size",
+        "max_steps",
+        "num_epochs",
+        "max_steps_this_run",
+        "val_every_steps",
+        "ckpt_every_steps",
+        "val_batch_size",
+    )
+
+    def __init__(
+        self,
+        dataloader: Loader,
+        global_batch_size: PositiveInt = 8,
+        local_batch_size: PositiveInt = 1,
+        max_steps: PositiveInt | None = None,
+        num_epochs: PositiveInt | None = None,
+        max_steps_this_run: PositiveInt | None = None,
+        val_every_steps: PositiveInt | None = None,
+        ckpt_every_steps: PositiveInt | None = None,
+        val_batch_size: PositiveInt | dict[str, PositiveInt] | None = None,
+    ) -> None:
+        self.num_examples = len(dataloader)
+        self.global_batch_size = global_batch_size
+        self.local_batch_size = min(local_batch_size, global_batch_size)
+        self.val_batch_size = val_batch_size
+        self.max_steps_this_run = max_steps_this_run
+        self.intervals = {"validate": val_every_steps, "save": ckpt_every_steps}
+        self.steps_per_epoch = math.ceil(self.num_examples / global_batch_size)
+        limits = [max_steps, num_epochs and num_epochs * self.steps_per_epoch]
+        self.total_steps = min((limit for limit in limits if limit), default=self.steps_per_epoch)
+        self.step = 0
+        self.stop_reason: str | None = None
+        self.requested: set[Action] = set()
+        self.last_done: dict[Action, int] = {"log": 0, "validate": -1, "save": 0}
+
+    @property
+    def epoch(self) -> int:
+        """That of the current step, from 1."""
+        return math.ceil(self.step / self.steps_per_epoch)
+
+    def steps(self, dataloader: Loader) -> Iterator[list[Batch]]:
+        first = self.step + 1
+        remaining = range(first, self.total_steps + 1)
+        batches = dataloader.read(span for step in remaining for span in self._spans(step))
+        for step in remaining:
+            if self.stop_reason:
+                return
+            micro_batches = list(itertools.islice(batches, len(self._spans(step))))
+            self.step = step
+            if step - first + 1 == self.max_steps_this_run:
+                self.stop(f"max_steps_this_run ({self.max_steps_this_run}) was reached")
+            yield micro_batches
+
+    def validation_batches(self, slot: str, dataloader: Loader) -> Iterator[Batch]:
+        size = self.val_batch_size.get(slot) if isinstance(self.val_batch_size, dict) else self.val_batch_size
+        return dataloader.read(_cut(Span(1, 0, len(dataloader)), size or self.local_batch_size))
+
+    def due(self) -> Iterator[Action]:
+        """Each action is decided only after the one before it, which may have asked for a stop."""
+        for action in self.last_done:
+            if self.last_done[action] != self.step and (action in self.requested or self._is_scheduled(action)):
+                self.last_done[action] = self.step
+                yield action
+            self.requested.discard(action)
+
+    def request(self, action: Action) -> None:
+        """Validate or save after the current step."""
+        self.requested.add(action)
+
+    def stop(self, reason: str) -> None:
+        """Save and end the run after the current step."""
+        self.stop_reason = self.stop_reason or reason
+
+    def state_dict(self) -> dict[str, int]:
+        return {"step": self.step, "last_validated": self.last_done["validate"]}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self.step = state["step"]
+        if self.step > self.total_steps:
+            raise RecipeError(
+                f"step_scheduler: the run is already at step {self.step}, past its new end at {self.total_steps}. "
+                "Raise max_steps or num_epochs, or give another --output_dir."
+            )
+        self.last_done = {"log": self.step, "validate": state["last_validated"], "save": self.step}
+
+    def _spans(self, step: int) -> list[Span]:
+        epoch, position = divmod(step - 1, self.steps_per_epoch)
+        start = position * self.global_batch_size
+        stop = min(start + self.global_batch_size, self.num_examples)
+        return _cut(Span(epoch + 1, start, stop), self.local_batch_size)
+
+    def _is_scheduled(self, action: Action) -> bool:
+        if action == "log" or self.step in (0, self.total_steps) or (action == "save" and self.stop_reason):
+            return True
+        interval = self.intervals[action]
+        return interval is not None and self.step % interval == 0
+
+    @staticmethod
+    def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
+        slots = [path for path in recipe.specs if path.startswith("validation_dataset")]
+        for name in options["val_batch_size"] if isinstance(options["val_batch_size"], dict) else ():
+            if name not in slots:
+                hint = suggest(name, slots, f"The recipe has {', '.join(slots) or 'none'}.")
+                yield OptionError(f"val_batch_size.{name}", f"names no validation set.{hint}")
+
+
+def _cut(span: Span, size: int) -> list[Span]:
+    return [Span(span.epoch, start, min(start + size, span.stop)) for start in range(span.start, span.stop, size)]

@@ -1,0 +1,79 @@
+"""How bytes reach the compute device, and how that is ordered against the work queued there."""
+
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor
+
+Stream = Literal["compute", "copy"]
+
+
+class Backend(Protocol):
+    """Two queues of device work. An event stands for all that its stream had been given when it was recorded.
+
+    Attributes:
+        is_threadsafe: Whether a second thread may queue copies.
+    """
+
+    is_threadsafe: bool
+
+    def staging_buffer(self, nbytes: int) -> Tensor: ...
+
+    def copy(self, source: Tensor, destination: Tensor) -> None:
+        """Queue a copy, with any cast, on the copy stream."""
+
+    def record(self, stream: Stream) -> Any: ...
+
+    def wait(self, stream: Stream, event: Any) -> None:
+        """Hold back what `stream` is given from now on until the event has passed."""
+
+    def host_wait(self, event: Any) -> None: ...
+
+
+class InOrderBackend:
+    """For a device that does its work in the order given, as a CPU does, so that there is nothing to wait for."""
+
+    def __init__(self, is_threadsafe: bool) -> None:
+        self.is_threadsafe = is_threadsafe
+
+    def staging_buffer(self, nbytes: int) -> Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8)
+
+    def copy(self, source: Tensor, destination: Tensor) -> None:
+        destination.copy_(source)
+
+    def record(self, stream: Stream) -> None:
+        return None
+
+    def wait(self, stream: Stream, event: None) -> None:
+        return None
+
+    def host_wait(self, event: None) -> None:
+        return None
+
+
+class CudaBackend:
+    is_threadsafe = True
+
+    def __init__(self, device: torch.device) -> None:
+        self.streams = {"compute": torch.cuda.current_stream(device), "copy": torch.cuda.Stream(device)}
+
+    def staging_buffer(self, nbytes: int) -> Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
+
+    def copy(self, source: Tensor, destination: Tensor) -> None:
+        with torch.cuda.stream(self.streams["copy"]):
+            destination.copy_(source, non_blocking=True)
+
+    def record(self, stream: Stream) -> torch.cuda.Event:
+        return self.streams[stream].record_event()
+
+    def wait(self, stream: Stream, event: torch.cuda.Event) -> None:
+        self.streams[stream].wait_event(event)
+
+    def host_wait(self, event: torch.cuda.Event) -> None:
+        event.synchronize()
+
+
+def backend_for(device: torch.device) -> Backend:
+    return CudaBackend(device) if device.type == "cuda" else InOrderBackend(is_threadsafe=device.type == "cpu")

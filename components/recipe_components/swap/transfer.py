@@ -1,0 +1,40 @@
+"""Moves stored tensors to the device through two small staging buffers."""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from recipe_components.models.tensor_files import StoredTensor, bytes_of
+from recipe_components.swap.backends import Backend
+
+STAGING_BYTES = 8 * 2**20
+
+
+class Transfer:
+    """For one thread at a time. While one buffer is copied to the device, the other is read into."""
+
+    def __init__(self, backend: Backend, staging_bytes: int = STAGING_BYTES) -> None:
+        self.backend = backend
+        self.staging_bytes = staging_bytes
+        self.staging = deque((backend.staging_buffer(staging_bytes), backend.record("copy")) for _ in range(2))
+
+    def run(self, pairs: Iterable[tuple[StoredTensor, Tensor]], free: Any) -> Any:
+        """Fill each destination once the event `free` has passed. Returns the event after which all are filled."""
+        self.backend.wait("copy", free)
+        for stored, destination in pairs:
+            offset = stored.offset
+            for part in destination.view(-1).split(self.staging_bytes // stored.dtype.itemsize):
+                offset += self._move(stored, offset, part)
+        return self.backend.record("copy")
+
+    def _move(self, stored: StoredTensor, offset: int, part: Tensor) -> int:
+        buffer, last_use = self.staging[0]
+        self.backend.host_wait(last_use)
+        chunk = buffer[: part.numel() * stored.dtype.itemsize]
+        stored.file.read_into(offset, bytes_of(chunk))
+        self.backend.copy(chunk.view(stored.dtype), part)
+        self.staging[0] = buffer, self.backend.record("copy")
+        self.staging.rotate()
+        return chunk.numel()
