@@ -31,6 +31,8 @@ def published_folder(path: Path) -> Iterator[Path]:
     try:
         yield draft
         for written in (*draft.rglob("*"), draft):
+            if written.is_file():  # safetensors makes its files private, whatever the umask says.
+                written.chmod(draft.stat().st_mode & 0o666)
             sync(written)
         if path.exists():
             shutil.rmtree(replaced, ignore_errors=True)

@@ -33,6 +33,7 @@ class BaseRecipe:
     executor: Executor
     checkpointer: Checkpointer | None
     loggers: list[Logger]
+    stateful: dict[str, Any]
     error: BaseException | None = None
 
     @property

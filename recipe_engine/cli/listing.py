@@ -18,6 +18,6 @@ def execute(arguments: Namespace) -> None:
         headline = path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
         print(f"  {name:<26}{headline}")
     print("\nComponents (each key of a recipe, and the _target_ that it has unless you name another)")
-    for path, slot in known_slots().items():
-        print(f"  {path:<26}{slot.target:<50}{slot.purpose}")
+    for key, slot in known_slots().items():
+        print(f"  {key:<26}{slot.target:<50}{slot.purpose}")
     print(f"\nSettings\n  {', '.join(SCALARS)}")

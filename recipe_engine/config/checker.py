@@ -36,6 +36,9 @@ class Checker:
         if spec and inspect.isclass(spec.target) and (lacking := lacking_methods(spec.target, slot)):
             self.findings.refuse(node.value.get("_target_", node), f"{path} {lacking}")
             return None
+        for name, annotation in slot.ranges.items():
+            if spec and type(spec.written.get(name)) in (int, float):
+                ValueReader([], self.findings).read(node.value[name], annotation, f"{path}.{name}")
         return spec
 
     def check_node(self, node: Node, path: str, offers: Sequence[str], default: str | None = None) -> Spec | None:
@@ -97,7 +100,7 @@ def lacking_methods(component: object, slot: Slot) -> str | None:
     if not lacking:
         return None
     name = getattr(component, "__name__", type(component).__name__)
-    return f"cannot be a {name}, which has no {', '.join(lacking)}. See docs/components.md for what this slot needs."
+    return f"cannot be {name}, which has no {', '.join(lacking)}. See docs/components.md for what this slot needs."
 
 
 def _short(spec: Spec) -> str:

@@ -25,6 +25,12 @@ def interpolate(root: Node, findings: Findings) -> Node:
         if node.plain == "???" and not node.quoted:
             findings.refuse(node, f"{'.'.join(key)} has no value yet. Give one, as in --{'.'.join(key)} VALUE.")
             node.broken = True
+        elif isinstance(node.value, str) and "${" in node.value:
+            try:  # One at a time, since one that does not parse would stop all the others.
+                OmegaConf.create([node.value])
+            except OmegaConfBaseException as error:
+                findings.refuse(node, f"{'.'.join(key)}: {_explain(error, root)}")
+                node.value, node.broken = "", True
     # OmegaConf sees text alone, so that `1.10` stays `1.10` wherever it is copied.
     return _resolved(root, (), root, OmegaConf.create(root.texts()), findings)
 

@@ -74,7 +74,7 @@ def _check(path: Path, overrides: Sequence[Override], findings: Findings) -> Rec
 
 
 def _read_scalars(root: Node, findings: Findings) -> dict[str, Any]:
-    reader = ValueReader([], findings, lambda node, path: findings.refuse(node, f"{path} takes no _target_."))
+    reader = ValueReader([], findings)
     scalars = {}
     for name, (annotation, default) in SCALARS.items():
         node, errors = root.children.get(name), len(findings.errors)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, NonNegativeFloat
 
 COMMON_OFFERS = ("recipe", "seed", "mesh", "output_dir")
 
@@ -19,6 +19,7 @@ class Slot:
         methods: What the component must have.
         presence: "optional" is off unless named, "default" is on unless null, and "always" cannot be turned off.
         when_off: The node that stands in while the slot is off, so that the loop need not ask.
+        ranges: Limits on common options, for third-party targets whose signatures state none.
         free_on_resume: Changing it cannot change the trained weights.
     """
 
@@ -28,6 +29,7 @@ class Slot:
     methods: tuple[str, ...] = ()
     presence: Literal["required", "optional", "default", "always"] = "optional"
     when_off: Mapping[str, Any] | None = None
+    ranges: Mapping[str, Any] = field(default_factory=dict)
     free_on_resume: bool = False
 
 
@@ -98,6 +100,7 @@ SLOTS: dict[str, Slot] = {
         ("params", "model", "total_steps"),
         ("step", "zero_grad"),
         "required",
+        ranges=dict.fromkeys(("lr", "weight_decay", "momentum"), NonNegativeFloat),
     ),
     "lr_scheduler": Slot(
         "the learning rate over time",

@@ -28,7 +28,9 @@ class ValueReader:
         nested: Checks a `_target_` node inside a value, and returns what stands for it.
     """
 
-    def __init__(self, folders: Sequence[Path], findings: Findings, nested: Callable[[Node, str], Any]) -> None:
+    def __init__(
+        self, folders: Sequence[Path], findings: Findings, nested: Callable[[Node, str], Any] | None = None
+    ) -> None:
         self.folders = folders
         self.findings = findings
         self.nested = nested
@@ -57,7 +59,7 @@ class ValueReader:
             node = node.with_value({"_target_": node, "_partial_": Node("true", node.origin)})
         if isinstance(node.value, str):
             return self._scalar(node, choices, kinds, path)
-        if "_target_" in node.children:
+        if self.nested and "_target_" in node.children:
             self.nested_count += 1
             return self.nested(node, path)
         items = {
@@ -135,7 +137,9 @@ def _complaint(problem: Any, node: Node, annotation: Any) -> str:
 
 def _adapter(annotation: Any) -> TypeAdapter[Any]:
     try:
-        return TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True, extra="forbid"))
+        return TypeAdapter(
+            annotation, config=ConfigDict(arbitrary_types_allowed=True, extra="forbid", allow_inf_nan=False)
+        )
     except PydanticUserError:  # A model or a dataclass brings its own configuration.
         return TypeAdapter(annotation)
 

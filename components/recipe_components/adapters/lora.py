@@ -60,6 +60,8 @@ class LoRA(Transform):
         if adapter_path:
             self.config = read_adapter_config(adapter_path)
             _require_agreement(self.config, rank=rank, alpha=alpha, use_dora=use_dora, modules_to_save=modules_to_save)
+            if self.targets and set(self.targets) != self.config.target_modules:
+                raise OptionError("target_modules", "differs from that of the adapter to start from. Remove it.")
         else:
             rank = rank or 16
             self.config = LoraConfig(
@@ -138,7 +140,7 @@ def _for_peft(patterns: list[str], model: nn.Module) -> set[str]:
         for name, module in model.named_modules()
         if isinstance(weight := getattr(module, "weight", None), nn.Parameter) and weight.ndim >= 2
     ]
-    targets = set()
+    targets: set[str] = set()
     for pattern in patterns:
         covered = [name for name in layers if matches(pattern, name)]
         is_ending = all(f".{name}".endswith(f".{pattern}") for name in covered)

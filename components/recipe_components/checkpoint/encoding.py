@@ -53,13 +53,13 @@ class _Encoder:
         if isinstance(value, Mapping):
             pairs = [[self.encode(key, path), self.encode(item, f"{path}/{key}")] for key, item in value.items()]
             return {"counter" if isinstance(value, Counter) else "dict": pairs}
-        if isinstance(value, (list, deque, *_COLLECTIONS.values())):
+        if isinstance(value, list | deque | tuple | set | frozenset):
             items = [self.encode(item, f"{path}/{index}") for index, item in enumerate(value)]
             if isinstance(value, deque):
                 return {"deque": [items, value.maxlen]}
             return next(({kind: items} for kind, cls in _COLLECTIONS.items() if isinstance(value, cls)), items)
         raise TrainingError(
-            f"{path} is a {type(value).__name__}, which a checkpoint cannot hold. "
+            f"{path} has the type {type(value).__name__}, which a checkpoint cannot hold. "
             "Have state_dict return tensors, arrays, numbers, text, and lists and mappings of those."
         )
 

@@ -76,7 +76,7 @@ def _stream(model: Any, folder: Path) -> None:
         shards[-1][stock_name(name)] = tensor
         seen.add(tensor)
         size, total = size + tensor.nbytes, total + tensor.nbytes
-    files = {}
+    files: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         filename = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
         values = {name: value_of(tensor).cpu().contiguous() for name, tensor in shard.items()}

@@ -127,7 +127,7 @@ def _build_on_meta(config: Any, dtype: torch.dtype, attention: str | None, hub: 
     """Parameters on meta, buffers real: many buffers, such as rotary frequencies, are in no file."""
     from transformers import AutoModelForCausalLM
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     options = {"attn_implementation": attention} if attention else {}

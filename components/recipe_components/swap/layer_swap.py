@@ -17,6 +17,7 @@ from recipe_components.models.placement import mark_offloaded, materialize
 from recipe_components.models.tensor_files import StoredTensor, WorkingFile
 from recipe_components.models.weights import Weights
 from recipe_components.swap.backends import backend_for
+from recipe_components.swap.heap import HeapTrimmer
 from recipe_components.swap.window import SwappedWeight, Usage, Window
 from recipe_engine.errors import OptionError
 from recipe_engine.mesh import Mesh
@@ -53,6 +54,7 @@ class LayerSwap(Transform, Callback):
         self.device = mesh.device
         self.weights = weights
         self.prefetch = prefetch
+        self.heap = HeapTrimmer()
         self.working_dir = (working_dir or output_dir).expanduser()
 
     def apply(self, model: nn.Module) -> nn.Module:
@@ -93,8 +95,12 @@ class LayerSwap(Transform, Callback):
         except OSError as error:
             raise OptionError("working_dir", f"cannot be written to: {error.strerror}.") from error
 
+    def _enter(self, index: int, direction: int) -> None:
+        self.heap.trim_if_grown()
+        self.window.acquire(index, direction)
+
     def _before_forward(self, index: int, block: nn.Module, args: Any) -> None:
-        self.window.acquire(index, 1)
+        self._enter(index, 1)
 
     def _after_forward(self, index: int, block: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         # Hooks on tensors, because recomputation runs a block again without firing its module hooks. An input that
@@ -102,7 +108,7 @@ class LayerSwap(Transform, Callback):
         inputs = {id(leaf) for leaf in tree_leaves((args, kwargs))}
         for leaf in tree_leaves(output):
             if isinstance(leaf, Tensor) and leaf.grad_fn is not None and id(leaf) not in inputs:
-                leaf.register_hook(lambda gradient: self.window.acquire(index, -1))
+                leaf.register_hook(lambda gradient: self._enter(index, -1))
 
     def before_step(self, run: BaseRecipe) -> None:
         self.window.usage = Usage()

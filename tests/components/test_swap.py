@@ -1,0 +1,150 @@
+import random
+import threading
+import time
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from recipe_components.models.tensor_files import TensorFile, WorkingFile
+from recipe_components.swap.backends import backend_for
+from recipe_components.swap.transfer import Transfer
+from recipe_engine import Callback, RecipeError
+from recipe_engine.errors import TrainingError
+from tests.helpers import ARCHITECTURES, assert_identical, folder_contents
+
+
+@pytest.fixture
+def lora(recipe):
+    """LoRA with dropout, and validation between the steps."""
+    rows = recipe.with_name("rows.jsonl")
+    return {"peft": {"rank": 4, "dropout": 0.2}, "validation_dataset__path": rows, "step_scheduler__val_every_steps": 1}
+
+
+def adapter(run):
+    return load_file(run.folder / "model/adapter_model.safetensors")
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma2", "gpt2", "mixtral"])
+def test_swapping_and_recomputing_leave_every_gradient_and_the_adapter_unchanged(train, lora, architecture):
+    if architecture == "mixtral":  # peft has no dropout for fused experts.
+        lora |= {"peft": {"rank": 4}, "model__config__attention_dropout": 0.2}
+    resident = train(architecture, **lora)
+    for recompute in (False, True):
+        for swap in (None, {"prefetch": 0}, {"prefetch": 1}, {"prefetch": 2}):
+            other = train(architecture, swap=swap, activation_checkpointing=recompute, **lora)
+            assert_identical(other.gradients, resident.gradients)
+            assert_identical(adapter(other), adapter(resident))
+            assert [line["val_loss"] for line in other.validation] == [line["val_loss"] for line in resident.validation]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"precision": "bf16"},
+        {"precision": "fp16"},
+        {"peft__use_dora": True},
+        {"peft__target_modules": ["layers.2.mlp"]},
+        {"peft__modules_to_save": ["input_layernorm"]},
+        {"transforms__freeze__patterns": ["layers.1"]},
+        {"model": {"pretrained_model_name_or_path": None, "config": {"model_type": "gpt2", **ARCHITECTURES["gpt2"]}}},
+    ],
+    ids=str,
+)
+def test_swapping_is_exact_in_other_settings(train, lora, change):
+    assert_identical(train(**lora, **change, swap__prefetch=1).gradients, train(**lora, **change).gradients)
+
+
+def test_swapping_is_exact_from_sharded_bf16_files_and_never_writes_to_them(train, lora, saved_model):
+    folder = saved_model("qwen3", torch.bfloat16, "20KB")
+    before = folder_contents(folder)
+    lora["model__pretrained_model_name_or_path"] = folder
+    assert len(before) > 5
+    assert_identical(train(**lora, swap__prefetch=9).gradients, train(**lora).gradients)
+    assert folder_contents(folder) == before
+
+
+@pytest.mark.parametrize("prefetch", [0, 1])
+def test_swapping_is_exact_for_a_plain_module_whose_blocks_hand_a_tensor_through(train, prefetch):
+    own = {"model": {"_target_": "tests.parts.HandsThrough"}, "transforms__freeze__patterns": ["frozen"]}
+    assert_identical(train(**own, swap__prefetch=prefetch).gradients, train(**own).gradients)
+
+
+def test_slow_background_reads_change_nothing(train, lora, monkeypatch):
+    resident, read, threads, delays = train(**lora), TensorFile.read_into, set(), random.Random(0)
+
+    def slow_read(self, offset, buffer):
+        threads.add(threading.current_thread().name)
+        time.sleep(delays.random() / 1000)
+        read(self, offset, buffer)
+
+    monkeypatch.setattr(TensorFile, "read_into", slow_read)
+    assert_identical(train(**lora, swap__prefetch=2).gradients, resident.gradients)
+    assert any(name.startswith("swap-reader") for name in threads)
+
+
+class CountBlocksInMemory(Callback):
+    def on_start(self, run):
+        self.counts = set()
+        run.blocks_in_memory = self.counts
+        weights = [block.mlp.up_proj.base_layer.weight for block in run.model.model.layers]
+        for block in run.model.model.layers:
+            block.mlp.register_forward_hook(lambda *_: self.counts.add(sum(not w.isnan().any() for w in weights)))
+
+
+@pytest.mark.parametrize("prefetch", [0, 1])
+def test_only_the_window_is_in_memory_and_the_traffic_is_logged(train, prefetch):
+    ours = train(peft=True, swap__prefetch=prefetch, callbacks__count={"_target_": CountBlocksInMemory})
+    assert max(ours.run.blocks_in_memory) == prefetch + 1
+    block_bytes = 4 * (2 * 32 * 32 + 2 * 16 * 32 + 3 * 32 * 48 + 2 * 32)
+    # Two micro-batches pass up and down four blocks, and find the window full at each turn.
+    assert ours.training[1]["swap/read_bytes"] == 2 * 2 * (4 - (prefetch + 1)) * block_bytes
+    assert ours.training[1]["swap/stall_s"] > 0
+    assert ours.training[1]["swap/hit_rate"] == 0.25 if prefetch == 0 else ours.training[1]["swap/hit_rate"] >= 0.5
+
+
+def test_a_partly_frozen_swapped_model_is_exported_whole(train, monkeypatch):
+    monkeypatch.setattr("recipe_components.checkpoint.export._STREAMED_SHARD_BYTES", 100_000)
+    frozen = {"transforms__freeze__patterns": ["layers.[0-2]"]}
+    runs = train("mixtral", **frozen, swap__prefetch=0), train("mixtral", **frozen)
+    assert (runs[0].folder / "model/model.safetensors.index.json").exists()
+    assert_identical(*(AutoModelForCausalLM.from_pretrained(run.folder / "model").state_dict() for run in runs))
+
+
+def test_swap_with_no_frozen_block_is_refused(train):
+    with pytest.raises(RecipeError, match="swap has nothing to do"):
+        train(swap=True, transforms__freeze__patterns=["embed_tokens"])
+
+
+class ShortenFile(Callback):
+    def after_step(self, run):
+        (run.output_dir.parent / "copy/model.safetensors").write_bytes(b"")
+
+
+def test_a_failed_background_read_ends_the_run_with_its_cause(train, saved_model):
+    AutoModelForCausalLM.from_pretrained(saved_model()).save_pretrained("copy")
+    with pytest.raises(TrainingError, match=r"model\.safetensors has become shorter"):
+        train(model__pretrained_model_name_or_path="copy", peft=True, swap=True, callbacks__x={"_target_": ShortenFile})
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_tensor_larger_than_the_staging_buffer_arrives_whole_and_cast(tmp_path, device):
+    value, destination = torch.randn(37, 11).bfloat16(), torch.empty(37, 11, device=device)
+    backend = backend_for(torch.device(device))
+    pairs = [(WorkingFile(tmp_path).append(value), destination)]
+    backend.host_wait(Transfer(backend, staging_bytes=64).run(pairs, backend.record("compute")))
+    assert torch.equal(destination.cpu(), value.float())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_swapping_is_exact_on_cuda(train, lora, precision, recompute):
+    # Eager attention, because the fused kernels sum their gradients in no fixed order.
+    lora |= {"device": "cuda", "precision": precision, "model__attn_implementation": "eager"}
+    resident = train(**lora)
+    for prefetch in (0, 1, 2):
+        assert_identical(
+            train(**lora, swap__prefetch=prefetch, activation_checkpointing=recompute).gradients, resident.gradients
+        )

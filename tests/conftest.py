@@ -1,0 +1,107 @@
+import functools
+import itertools
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import recipe_engine
+from recipe_components.models import ByteTokenizer
+from recipe_engine.cli import main
+from tests.helpers import ARCHITECTURES, read_jsonl, tokenize_by_hand, write_jsonl
+from tests.parts import Recorder
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+PAIRS = [(f"What is {n} times {n * 7}?", f"It is {n * n * 7}" + "!" * (n * 5 % 13)) for n in range(1, 8)]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("there is no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return ByteTokenizer()
+
+
+@pytest.fixture(scope="session")
+def examples(tokenizer):
+    """The seven examples of the `recipe` fixture."""
+    return [tokenize_by_hand(tokenizer, *pair) for pair in PAIRS]
+
+
+@pytest.fixture(scope="session")
+def saved_model(tmp_path_factory):
+    """The folder of a tiny model that stock transformers saved."""
+
+    @functools.cache
+    def save(architecture="llama", dtype=torch.float32, shard_size="1GB"):
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **ARCHITECTURES[architecture]))
+        with torch.no_grad():
+            for parameter in model.parameters():  # So that no two norms or biases are alike.
+                parameter += 0.05 * torch.randn_like(parameter)
+        folder = tmp_path_factory.mktemp(architecture)
+        model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+        return folder
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def recipe(tmp_path_factory, saved_model):
+    """Full fine-tuning of the tiny Llama on seven examples in file order: steps of 4, 3 and 4."""
+    folder = tmp_path_factory.mktemp("recipe")
+    write_jsonl(folder / "rows.jsonl", [{"question": question, "answer": answer} for question, answer in PAIRS])
+    (folder / "tiny.yaml").write_text(f"""
+device: cpu
+model: {{pretrained_model_name_or_path: {saved_model()}}}
+tokenizer: {{_target_: recipe_components.models.ByteTokenizer}}
+dataset: {{path: rows.jsonl}}
+dataloader: {{shuffle: false}}
+optimizer: {{_target_: torch.optim.AdamW, lr: 1e-2}}
+step_scheduler: {{global_batch_size: 4, local_batch_size: 2, max_steps: 3}}
+callbacks: {{recorder: {{_target_: tests.parts.Recorder}}}}
+""")
+    return folder / "tiny.yaml"
+
+
+@pytest.fixture
+def train(recipe, saved_model, tmp_path):
+    """Runs `recipe` with overrides, in which `__` may stand for a dot."""
+    numbers = itertools.count()
+
+    def run(architecture=None, **overrides):
+        settings = {"output_dir": tmp_path / f"run{next(numbers)}"}
+        if architecture:
+            settings["model.pretrained_model_name_or_path"] = saved_model(architecture)
+        settings |= {key.replace("__", "."): value for key, value in overrides.items()}
+        Recorder.latest = None
+        result = recipe_engine.run(recipe, settings)
+        logs = {path.stem: read_jsonl(path) for path in result.output_dir.glob("*.jsonl")}
+        recorded = vars(Recorder.latest) if Recorder.latest else {}
+        return SimpleNamespace(folder=result.output_dir, summary=result.summary, **logs, **recorded)
+
+    return run
+
+
+@pytest.fixture
+def cli(capsys):
+    """The command line, in this process."""
+
+    def run(*words):
+        capsys.readouterr()
+        status = main([str(word) for word in words])
+        output = capsys.readouterr()
+        return SimpleNamespace(status=status, out=output.out, err=output.err)
+
+    return run

@@ -1,0 +1,58 @@
+import json
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parent.parent
+
+_SMALL = {"vocab_size": 259, "hidden_size": 32, "num_hidden_layers": 4, "bos_token_id": 1, "eos_token_id": 2}
+_LLAMA_LIKE = _SMALL | {"intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
+ARCHITECTURES = {
+    "llama": _LLAMA_LIKE | {"tie_word_embeddings": True},
+    "qwen3": _LLAMA_LIKE | {"head_dim": 8},
+    "gemma2": _LLAMA_LIKE | {"head_dim": 8, "sliding_window": 16, "final_logit_softcapping": 2.0},
+    "mixtral": _LLAMA_LIKE | {"num_local_experts": 12, "num_experts_per_tok": 2},
+    "gpt2": _SMALL | {"n_head": 4, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+    "bloom": _SMALL | {"n_head": 4},
+}
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def chat(*contents):
+    """Messages that alternate between user and assistant."""
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(contents)]
+
+
+def assert_identical(actual, expected):
+    assert expected
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def folder_contents(folder):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
+
+
+def tokenize_by_hand(tokenizer, question, answer):
+    """Input ids and labels under ChatML, without our data code."""
+    prompt = tokenizer.apply_chat_template(chat(question), add_generation_prompt=True, tokenize=False)
+    asked, answered, after = (
+        tokenizer.encode(text, add_special_tokens=False) for text in (prompt, f"{answer}<|im_end|>", "\n")
+    )
+    return torch.tensor([asked + answered + after]), torch.tensor(
+        [[-100] * len(asked) + answered + [-100] * len(after)]
+    )
+
+
+def stock_loss(model, examples):
+    """The mean over taught tokens, from one forward pass for each example and transformers' own loss."""
+    counts = [int((labels[:, 1:] != -100).sum()) for _, labels in examples]
+    losses = [model(input_ids=input_ids, labels=labels).loss for input_ids, labels in examples]
+    return sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)

@@ -1,0 +1,137 @@
+"""Components that the tests name by dotted path."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import torch
+
+from recipe_engine import Callback, Stage, Transform
+
+
+class Recorder(Callback):
+    """Keeps the trainable weights and each step's gradients."""
+
+    latest = None
+
+    def on_start(self, run):
+        Recorder.latest = self
+        self.run = run
+        self.gradients = []
+        self.initial = self._copy(lambda parameter: parameter)
+
+    def after_backward(self, run):
+        self.gradients.append(self._copy(lambda parameter: parameter.grad))
+
+    def on_close(self, run):
+        self.weights = self._copy(lambda parameter: parameter)
+
+    def _copy(self, part):
+        return {
+            name: part(parameter).detach().clone()
+            for name, parameter in self.run.model.named_parameters()
+            if parameter.requires_grad and part(parameter) is not None
+        }
+
+
+class Raise(Callback):
+    def __init__(self, step: int | None = None, interrupt: bool = False):
+        self.step = step
+        self.error = KeyboardInterrupt if interrupt else ZeroDivisionError
+
+    def before_step(self, run):
+        if run.step == self.step:
+            raise self.error
+
+
+@dataclass
+class Stop:
+    label: str
+    after: int = 1
+
+
+class Typed(Callback):
+    """An option of every kind."""
+
+    def __init__(
+        self,
+        text: str = "",
+        count: int = 0,
+        rate: float = 0.0,
+        switch: bool = False,
+        limit: int | None = 1,
+        mode: Literal["none", "mean"] = "mean",
+        names: list[str] | None = None,
+        place: Path | None = None,
+        stops: list[Stop] | None = None,
+        anything: Any = None,
+        api_key: str | None = None,
+        untyped=0.5,
+    ):
+        self.anything = anything
+
+
+class Heir(Typed):
+    def __init__(self, own: int = 0, **kwargs):
+        super().__init__(**kwargs)
+
+
+class Thaws(Transform):
+    stage = Stage.ADAPT
+    conflicts: ClassVar = {"frozen weights": "it would thaw them."}
+
+    def apply(self, model):
+        return model
+
+
+class Rows:
+    """Examples given in the recipe. With `noise`, the last token is drawn anew at each read."""
+
+    def __init__(self, rows: list[list[int]], noise: bool = False):
+        self.rows = rows
+        self.noise = noise
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return {"input_ids": self.rows[index] + [int(torch.randint(3, 200, ()))] * self.noise}
+
+
+def pad_batch(examples):
+    def padded(key, value):
+        rows = [torch.as_tensor(example[key]).long() for example in examples]
+        return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=value)
+
+    return {
+        "input_ids": padded("input_ids", 0),
+        "labels": padded("labels", -100),
+        "attention_mask": padded("input_ids", -1) >= 0,
+    }
+
+
+class ThreadingBlock(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frozen = torch.nn.Linear(8, 8).requires_grad_(False)
+        self.gain = torch.nn.Parameter(torch.ones(8))
+
+    def forward(self, hidden, side):
+        side = side if side is not None else hidden * self.gain
+        return torch.tanh(self.frozen(hidden * self.gain + side)), side
+
+
+class HandsThrough(torch.nn.Module):
+    """Each block hands on a tensor that the first one made, as T5's do with their position bias."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = torch.nn.Embedding(259, 8)
+        self.blocks = torch.nn.ModuleList(ThreadingBlock() for _ in range(5))
+        self.head = torch.nn.Linear(8, 259)
+
+    def forward(self, input_ids):
+        hidden, side = self.embedding(input_ids), None
+        for block in self.blocks:
+            hidden, side = block(hidden, side)
+        return self.head(hidden)
