@@ -37,7 +37,10 @@ class RandomWeights:
         generators = Generators()
         with generators.preserved():
             generators.seed(derive_seed(self.seed, self.first_names[name]))
-            _initialise(lineage, value)
+            try:
+                _initialise(lineage, value)
+            except NotImplementedError:  # The rule reads another weight, which is on meta.
+                value.fill_(torch.nan)
         setattr(lineage[-1], attribute, on_meta)
         if value.isnan().any():
             raise OptionError("config", f"describes a model that has no rule for drawing {name}. Load weights instead.")
