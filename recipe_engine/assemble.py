@@ -1,6 +1,7 @@
 """Builds a recipe's components, giving each the runtime values that its slot offers."""
 
 import inspect
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from recipe_engine.config.slots import COMMON_OFFERS, slot_at
 from recipe_engine.config.spec import Recipe
 from recipe_engine.errors import OptionError, RecipeError, some
 from recipe_engine.mesh import Mesh
-from recipe_engine.protocols import Callback, DeferredModel, Loader, Stateful
+from recipe_engine.protocols import ENDLESS, Callback, DeferredModel, Loader, Stateful
+
+log = logging.getLogger(__name__)
 
 
 class Assembler:
@@ -30,10 +33,6 @@ class Assembler:
         self.built: dict[str, Any] = {}
         self.transform_paths: list[str] = []
 
-    @property
-    def validation_slots(self) -> list[str]:
-        return [path for path in self.recipe.specs if path.startswith("validation_dataset")]
-
     def build(self, path: str, **extra_offers: Any) -> Any:
         """The slot's component, or None if the slot is off."""
         spec, slot = self.recipe.specs.get(path), slot_at(path)
@@ -49,18 +48,31 @@ class Assembler:
     def build_group(self, group: str) -> list[Any]:
         return [self.build(path) for path in self.recipe.specs if path.startswith(f"{group}.")]
 
-    def build_dataloader(self, slot: str) -> Loader:
-        dataset = self.build(slot)
-        if len(dataset) == 0:
-            raise self._refusal(slot, "has no examples.")
-        before = dict(self.built)
-        loader = self.build("dataloader", dataset=dataset, training=slot == "dataset")
-        self.built |= before  # The path "dataloader" stays the training loader's.
-        return loader
+    def build_datasets(self) -> dict[str, Any]:
+        """By slot, the training set first."""
+        datasets = {slot: self.build(slot) for slot in ("dataset", *self.recipe.validation_slots)}
+        for slot, dataset in datasets.items():
+            if len(dataset) == 0:
+                raise self._refusal(slot, "has no examples.")
+            if slot != "dataset" and len(dataset) == ENDLESS:
+                raise self._refusal(slot, "is a stream with no end. Limit it with max_rows.")
+            if slot != "dataset" and getattr(dataset, "held_out", None):
+                raise self._refusal(slot, "holds examples out, which only `dataset` may.")
+        if held_out := getattr(datasets["dataset"], "held_out", None):
+            if self.recipe.held_out_slot in datasets:
+                raise self._refusal(self.recipe.held_out_slot, "is the name of the examples held out. Choose another.")
+            datasets[self.recipe.held_out_slot] = held_out
+        return datasets
 
-    def data_hashes(self) -> dict[str, str]:
-        slots = ["dataset", *self.validation_slots]
-        return {slot: self.built[slot].fingerprint for slot in slots if hasattr(self.built.get(slot), "fingerprint")}
+    def build_dataloaders(self, datasets: dict[str, Any]) -> tuple[Loader, dict[str, Loader]]:
+        """The training loader, and the validation loaders by slot."""
+        for slot, dataset in datasets.items():
+            for level, line in report_of(dataset):
+                log.log(level, f"{slot}: {line}")
+        others = {slot: dataset for slot, dataset in datasets.items() if slot != "dataset"}
+        validation = {slot: self.build("dataloader", dataset=data, training=False) for slot, data in others.items()}
+        # Last, so that it is the one that is checkpointed as "dataloader".
+        return self.build("dataloader", dataset=datasets["dataset"], training=True), validation
 
     def build_model(self) -> nn.Module:
         source = self.build("model")
@@ -120,6 +132,13 @@ class Assembler:
 
     def _refusal(self, path: str, complaint: str) -> RecipeError:
         return RecipeError(self.recipe.specs[path].place(OptionError("", complaint)))
+
+
+def report_of(dataset: Any) -> list[tuple[int, str]]:
+    """What a data set has to say of itself, with each line's logging level."""
+    summary = getattr(dataset, "summary", None)
+    lines = [(logging.INFO, summary)] if isinstance(summary, str) else []
+    return lines + [(logging.WARNING, warning) for warning in getattr(dataset, "warnings", ())]
 
 
 def _keep_trainable_in_fp32(model: nn.Module) -> None:

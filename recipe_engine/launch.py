@@ -44,8 +44,7 @@ def launch(recipe: Recipe) -> Result:
         parts = Assembler(recipe, mesh, folder.path)
         if folder.was_finished and not folder.changes:
             parts.build("tokenizer")
-            parts.build("dataset")
-            folder.check_data(parts.data_hashes())
+            folder.check_data({"dataset": parts.build("dataset")})
             log.info(f"This run has already finished, so nothing was changed: {folder.path}")
             return Result(folder.path, folder.previous)
         folder.check_can_continue()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from enum import IntEnum
@@ -12,6 +13,9 @@ if TYPE_CHECKING:
 
     from recipe_engine.metrics import Metrics
     from recipe_engine.recipe import BaseRecipe
+
+# The length of a stream, and of its loader.
+ENDLESS = sys.maxsize
 
 Batch = Any
 Action = Literal["log", "validate", "save"]
@@ -125,7 +129,7 @@ class Span(NamedTuple):
 
 class Loader(Protocol):
     def __len__(self) -> int:
-        """The examples in one epoch."""
+        """The examples, or packs of them, in one epoch."""
 
     def read(self, spans: Iterable[Span]) -> Iterator[Batch]:
         """One micro-batch for each span, whose examples depend on the seed and the span alone."""

@@ -50,9 +50,9 @@ class BaseRecipe:
         # Data comes first: its errors need not wait for the model, and it gives the number of steps.
         self.generators.seed(self.recipe.seed)
         self.tokenizer = parts.build("tokenizer")
-        self.dataloader = parts.build_dataloader("dataset")
-        self.validation_dataloaders = {slot: parts.build_dataloader(slot) for slot in parts.validation_slots}
-        folder.check_data(parts.data_hashes())
+        datasets = parts.build_datasets()
+        folder.check_data(datasets)
+        self.dataloader, self.validation_dataloaders = parts.build_dataloaders(datasets)
         self.step_scheduler = parts.build("step_scheduler", dataloader=self.dataloader)
         parts.offers["total_steps"] = self.step_scheduler.total_steps
 

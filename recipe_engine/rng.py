@@ -17,6 +17,11 @@ def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little") >> 1
 
 
+def permutation(count: int, *seed_parts: object) -> np.ndarray:
+    # NumPy promises that this older generator never changes, so a run resumes on the same order after an upgrade.
+    return np.random.RandomState(derive_seed(*seed_parts) % 2**32).permutation(count)
+
+
 class Generators:
     def __init__(self, device: torch.device = CPU) -> None:
         self.device = device

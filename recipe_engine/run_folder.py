@@ -107,8 +107,9 @@ class RunFolder:
             raise RecipeError(*unsafe, f"That would not be the same run. Undo the change to resume. {_START_ANEW}")
         return [str(change) for change in changes]
 
-    def check_data(self, hashes: Mapping[str, str]) -> None:
-        self.summary["data_hashes"] = dict(hashes)
+    def check_data(self, datasets: Mapping[str, Any]) -> None:
+        hashes = {slot: str(data.fingerprint) for slot, data in datasets.items() if hasattr(data, "fingerprint")}
+        self.summary["data_hashes"] = hashes
         before = self.previous.get("data_hashes", {}).get("dataset")
         if self.has_results and before and before != hashes.get("dataset"):
             raise RecipeError(

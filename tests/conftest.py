@@ -23,6 +23,13 @@ def pytest_runtest_setup(item):
         pytest.skip("there is no CUDA device")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_data_cache(tmp_path_factory):
+    # Downloaded models stay where they are: the hub library has read its settings by now.
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
+
+
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -56,3 +56,21 @@ def stock_loss(model, examples):
     counts = [int((labels[:, 1:] != -100).sum()) for _, labels in examples]
     losses = [model(input_ids=input_ids, labels=labels).loss for input_ids, labels in examples]
     return sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
+
+
+def chatml(*contents, untaught=()):
+    """What `chat(*contents)` must become under ChatML, with the taught text between ⟦ and ⟧."""
+    turns = []
+    for index, message in enumerate(chat(*contents)):
+        body = f"{message['content']}<|im_end|>"
+        turns.append(
+            f"<|im_start|>{message['role']}\n" + (f"⟦{body}⟧" if index % 2 and index not in untaught else body) + "\n"
+        )
+    return "".join(turns)
+
+
+def random_text(chance, extra=()):
+    """Never blank, and full of what readers and masks trip on."""
+    pieces = [*"ab ,;|\t\n\"'\\{}[]:#é中🙂\u2028", "null", "007", "\n\n", *extra]
+    before, after = ("".join(chance.choices(pieces, k=chance.randint(0, 6))) for _ in range(2))
+    return before + chance.choice("xyz") + after

@@ -1,7 +1,8 @@
-"""Show what the model is taught, without loading the model."""
+"""Show what the model is taught, without loading the model. This also fills the data cache."""
 
 import itertools
 import json
+import logging
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
@@ -11,8 +12,12 @@ from typing import Any
 
 from recipe_engine.cli.arguments import Parser, recipe_from
 from recipe_engine.errors import RecipeError, suggest
+from recipe_engine.protocols import ENDLESS
+
+log = logging.getLogger(__name__)
 
 NOT_TAUGHT = -100
+_STREAM_SAMPLE = 1000
 
 
 def add_arguments(parser: Parser) -> None:
@@ -24,52 +29,56 @@ def add_arguments(parser: Parser) -> None:
 
 def execute(arguments: Namespace) -> None:
     with redirect_stdout(sys.stderr):  # A component's own prints must not end up among the results.
-        dataset, tokenizer = _build(arguments)
+        dataset, tokenizer, report = _build(arguments)
     if arguments.json:
+        for level, line in report:
+            log.log(level, line)
         for input_ids, labels in _examples(dataset):
             print(json.dumps({"input_ids": input_ids, "labels": labels}))
         return
-    lengths, taught = [], 0
-    for number, (input_ids, labels) in enumerate(_examples(dataset), 1):
-        lengths.append(len(input_ids))
-        taught += sum(label != NOT_TAUGHT for label in labels[1:])
-        if number <= arguments.examples:
-            print(f"--- example {number}: {len(input_ids)} tokens, the taught ones between ⟦ and ⟧")
-            print(_marked(input_ids, labels, tokenizer))
-    print(f"--- {len(lengths):,} examples, {sum(lengths):,} tokens, {taught:,} of them taught")
-    if lengths:
-        lengths.sort()
-        marks = {"shortest": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "longest": 1}
-        shown = (f"{name} {lengths[round(share * (len(lengths) - 1))]:,}" for name, share in marks.items())
-        print(f"tokens per example: {', '.join(shown)}")
+    for number, (input_ids, labels) in enumerate(itertools.islice(_examples(dataset), max(arguments.examples, 0)), 1):
+        print(f"--- example {number}: {len(input_ids)} tokens, the taught ones between ⟦ and ⟧")
+        print(_marked(input_ids, labels, tokenizer))
+    print(f"--- {_lengths(dataset)}")
+    for _, line in report:
+        print(line)
 
 
-def _build(arguments: Namespace) -> tuple[Any, Any]:
+def _build(arguments: Namespace) -> tuple[Any, Any, list[tuple[int, str]]]:
     recipe = recipe_from(arguments, needs_inputs=True)
 
-    from recipe_engine.assemble import Assembler
+    from recipe_engine.assemble import Assembler, report_of
     from recipe_engine.mesh import choose_mesh
     from recipe_engine.rng import Generators
 
     parts = Assembler(recipe, choose_mesh("cpu", "fp32"), recipe.output_dir or Path("outputs"))
-    slots = ["dataset", *parts.validation_slots]
-    if arguments.slot not in slots:
-        hint = suggest(arguments.slot, slots, f"It has {', '.join(slots)}.")
-        raise RecipeError(f"--slot: the recipe has no data set {arguments.slot}.{hint}")
     Generators().seed(recipe.seed)
     tokenizer = parts.build("tokenizer")
-    return parts.build(arguments.slot), tokenizer
+    datasets = parts.build_datasets()
+    if arguments.slot not in datasets:
+        hint = suggest(arguments.slot, datasets, f"It has {', '.join(datasets)}.")
+        raise RecipeError(f"--slot: the recipe has no data set {arguments.slot}.{hint}")
+    return datasets[arguments.slot], tokenizer, report_of(datasets[arguments.slot])
 
 
 def _examples(dataset: Any) -> Iterator[tuple[list[int], list[int]]]:
-    for index in range(len(dataset)):
-        example = dataset[index]
+    """In file order, and a stream's only once."""
+    for example in dataset.one_pass() if len(dataset) == ENDLESS else map(dataset.__getitem__, range(len(dataset))):
         if not isinstance(example, Mapping) or "input_ids" not in example:
             raise RecipeError(
                 f"{type(dataset).__name__} gives examples without input_ids, so there is no text to show."
             )
         input_ids, labels = example["input_ids"], example.get("labels", example["input_ids"])
         yield [int(token) for token in input_ids], [int(label) for label in labels]
+
+
+def _lengths(dataset: Any) -> str:
+    is_endless = len(dataset) == ENDLESS
+    measured = (len(ids) for ids, _ in itertools.islice(_examples(dataset), _STREAM_SAMPLE if is_endless else None))
+    lengths = sorted(map(int, getattr(dataset, "lengths", measured)))
+    marks = {"shortest": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "longest": 1}
+    shown = (f"{name} {lengths[round(share * (len(lengths) - 1))]:,}" for name, share in marks.items() if lengths)
+    return f"tokens in each of {'the first ' * is_endless}{len(lengths):,} examples: {', '.join(shown)}"
 
 
 def _marked(input_ids: list[int], labels: list[int], tokenizer: Any) -> str:

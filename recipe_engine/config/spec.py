@@ -91,3 +91,12 @@ class Recipe:
     specs: dict[str, Spec]
     turned_off: set[str]
     secrets: dict[str, str]
+
+    @property
+    def validation_slots(self) -> list[str]:
+        return [path for path in self.specs if path.startswith("validation_dataset")]
+
+    @property
+    def held_out_slot(self) -> str:
+        """The name under which examples that the training set holds out are validated on."""
+        return "validation_dataset_held_out" if "validation_dataset" in self.specs else "validation_dataset"

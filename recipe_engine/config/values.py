@@ -2,10 +2,12 @@
 
 import collections.abc
 import dataclasses
+import glob
 import math
 import types
 import typing
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -14,7 +16,7 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from recipe_engine.config.tree import NULLS, Findings, Node
 from recipe_engine.errors import suggest
 
-_MUST_EXIST, _MAY_EXIST = "a path that must exist", "a path if it exists, else a name"
+_MUST_EXIST, _MAY_EXIST = "a path or a pattern that must exist", "a path if it exists, else a name"
 
 # Looked up from the working directory, then beside the recipe, and saved as absolute.
 InputPath = Annotated[Path, _MUST_EXIST]
@@ -94,9 +96,13 @@ class ValueReader:
         if _MUST_EXIST not in choices and _MAY_EXIST not in choices:
             return text
         typed = Path(text).expanduser()
-        for folder in self.folders:
-            if text and (folder / typed).exists():
-                return str((folder / typed).resolve())
+        for folder in self.folders if text else ():
+            with suppress(OSError):  # Text that is no path may be too long for one.
+                if (folder / typed).exists():
+                    return str((folder / typed).resolve())
+                pattern = str(glob.escape(str(folder)) / typed)
+                if _MUST_EXIST in choices and any(glob.iglob(pattern, recursive=True)):  # noqa: PTH207
+                    return pattern
         if _MUST_EXIST in choices:
             hint = suggest(typed.name, (file.name for file in typed.parent.glob("*")), "Check the path.")
             self.findings.missing_inputs.append(f"{node.origin}: {path}: {text} does not exist.{hint}")

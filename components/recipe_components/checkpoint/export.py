@@ -1,6 +1,7 @@
 """The run's result, as a folder that stock libraries load."""
 
 import json
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ class ModelExport(Callback):
                 else:
                     _save_whole(run.model, folder)
                 _save_tokenizer(run, folder)
+                _save_generation_config(run, folder)
         except (OSError, SafetensorError) as error:
             raise TrainingError(f"{run.output_dir / 'model'} could not be saved: {error}. Rerun to retry.") from error
 
@@ -42,6 +44,19 @@ class ModelExport(Callback):
 def _save_tokenizer(run: BaseRecipe, folder: Path) -> None:
     if hasattr(run.tokenizer, "save_pretrained"):
         run.tokenizer.save_pretrained(folder)
+
+
+def _save_generation_config(run: BaseRecipe, folder: Path) -> None:
+    """A template may end a reply with a token at which the base model's generation would not stop."""
+    config: Any = deepcopy(getattr(run.model, "generation_config", None))
+    if config is None:
+        return
+    ends = [config.eos_token_id] if isinstance(config.eos_token_id, int) else list(config.eos_token_id or ())
+    taught = getattr(getattr(run.dataloader, "dataset", None), "stop_tokens", ())
+    if added := [token for token in taught if token not in ends]:
+        config.eos_token_id = ends + added
+    # Not save_pretrained, which refuses settings that many published models have.
+    config.to_json_file(folder / "generation_config.json")
 
 
 def _saved_base(run: BaseRecipe) -> Path | None:
@@ -88,4 +103,3 @@ def _stream(model: Any, folder: Path) -> None:
     if hasattr(model, "save_pretrained"):
         model.config.architectures = [type(model).__name__]
         model.config.save_pretrained(folder)
-        model.generation_config.save_pretrained(folder)

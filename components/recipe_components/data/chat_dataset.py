@@ -1,60 +1,42 @@
-"""Conversations from a JSONL file."""
+"""Examples from local files."""
 
-import hashlib
-import json
-import logging
-from typing import Any
+import codecs
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from pydantic import PositiveInt
+from pydantic import AfterValidator, Field
 
-from recipe_components.data.chat_masks import ChatMasks
-from recipe_components.data.encoding import encode
-from recipe_components.data.examples import NOT_TAUGHT, BadRow, Example
+from recipe_components.data.file_rows import FileRows, find_files
+from recipe_components.data.tokenized_dataset import TokenizedDataset
 from recipe_engine.config.values import InputPath
-from recipe_engine.errors import OptionError, RecipeError
-
-log = logging.getLogger(__name__)
 
 
-class ChatDataset:
-    """Rows with `messages`, or with `question` and `answer`. Only the replies and their stop tokens are taught.
+def _known_encoding(name: str) -> str:
+    try:
+        return codecs.lookup(name).name
+    except LookupError as error:
+        raise ValueError("must be an encoding, such as utf-8 or cp1252") from error
+
+
+class ChatDataset(TokenizedDataset):
+    """Conversations, questions and answers, or plain text, from JSONL, JSON, CSV, TSV, Parquet or text files.
 
     Args:
-        path: A JSONL file.
-        max_length: Longer examples are cut to this many tokens.
+        path: A file, a folder, a pattern such as `parts/*.jsonl.gz`, or a list of those.
+        encoding: The code page of files that are not UTF-8, UTF-16 or UTF-32.
+        field: For a JSON object that holds several lists, the one to read.
+        text_unit: What makes one row of a plain text file. Paragraphs end at a blank line.
+        options: Those of `TokenizedDataset`.
     """
 
-    free_on_resume = ("path",)
-
-    def __init__(self, tokenizer: Any, path: InputPath, max_length: PositiveInt | None = None) -> None:
-        if tokenizer is None or not tokenizer.chat_template:
-            raise OptionError("", "needs a tokenizer with a chat template. Name one in `tokenizer`.")
-        masks, texts = ChatMasks(tokenizer), []
-        for number, line in enumerate(path.read_text(encoding="utf-8-sig").split("\n"), 1):
-            try:
-                if line.strip():
-                    messages = _messages(json.loads(line))
-                    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-                    texts.append(masks.mark(messages, replies))
-            except (BadRow, ValueError) as error:
-                raise RecipeError(f"{path}:{number}: {error}") from error
-        whole = encode(tokenizer, texts)
-        cut = [Example(input_ids=row["input_ids"][:max_length], labels=row["labels"][:max_length]) for row in whole]
-        self.examples = [row for row in cut if any(label != NOT_TAUGHT for label in row["labels"])]
-        if self.examples != whole:
-            log.warning(f"{path}: rows are over max_length, and {len(whole) - len(self)} of them teach nothing.")
-        self.fingerprint = hashlib.sha256(json.dumps(self.examples).encode()).hexdigest()
-
-    def __len__(self) -> int:
-        return len(self.examples)
-
-    def __getitem__(self, index: int) -> Example:
-        return self.examples[index]
-
-
-def _messages(row: Any) -> list[dict[str, Any]]:
-    if "messages" in row:
-        return list(row["messages"])
-    if "question" in row and "answer" in row:
-        return [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["answer"]}]
-    raise BadRow("the row has neither messages, nor a question and an answer.")
+    def __init__(
+        self,
+        path: InputPath | Annotated[list[InputPath], Field(min_length=1)],
+        encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None,
+        field: str | None = None,
+        text_unit: Literal["line", "paragraph", "file"] = "paragraph",
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        files = find_files([Path(item) for item in (path if isinstance(path, list) else [path])])
+        self.prepare(FileRows(files, self.shapes.is_row, encoding, field, text_unit))

@@ -3,36 +3,42 @@
 This needs nothing of the template, and no text in a message can mislead it, since the text is never searched.
 """
 
+import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from datetime import datetime
 from itertools import takewhile
 from typing import Any
 
-from recipe_components.data.examples import BadRow
+from recipe_components.data.examples import BadRow, MarkedText
+from recipe_components.data.messages import Message
 from recipe_engine.errors import first_line
 
-Message = dict[str, Any]
-
 _MARK = "\ue000reply\ue001"
+# For templates that print the date: the real one would change the tokens overnight, and so prevent a resume.
+_DATE_PARTS = "".join(f" | replace('%{code}', '{datetime(2025, 1, 1):%{code}}')" for code in "YymdbBaAHMS")
+_FIXED_DATE = "{% macro strftime_now(layout) %}{{ layout" + _DATE_PARTS + " }}{% endmacro %}\n"
 _OTHER_TEMPLATE = "Name another template with tokenizer.chat_template."
 
 
-@dataclass(frozen=True)
-class MarkedText:
-    """Text, and the ranges of its characters that are taught."""
-
-    text: str
-    spans: list[tuple[int, int]]
-
-
 class ChatMasks:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, variables: Mapping[str, Any]) -> None:
+        self.variables = variables
         self.tokenizer = tokenizer
         tokens = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         longest_first = sorted(tokens | set(tokenizer.all_special_tokens), key=len, reverse=True)
         self.control_token = re.compile("|".join(map(re.escape, longest_first)) or r"(?!)")
         self.leading_control_token = re.compile(rf"\s*({self.control_token.pattern})")
+        self.wants_parts = False
+        if not self._shows_a_request():  # Templates made for images read content only as a list of parts.
+            self.wants_parts = True
+            self.wants_parts = self._shows_a_request()
+
+    def _shows_a_request(self) -> bool:
+        try:
+            return _MARK in self._render([{"role": "user", "content": _MARK}], None)
+        except BadRow:
+            return False
 
     def mark(self, messages: list[Message], taught: Sequence[int], tools: list[Any] | None = None) -> MarkedText:
         """Render the conversation. Each message whose index is in `taught` is taught through its stop token."""
@@ -44,16 +50,23 @@ class ChatMasks:
             start = self._start(text, head, messages[:index], tools)
             end, ending = self._end(text, tail, start, messages, index, tools)
             spans.append((start, end))
-            if any(call["function"]["name"] not in text[start:end] for call in messages[index].get("tool_calls", ())):
-                raise BadRow(
-                    f"the chat template ignores tool_calls, which would teach an empty reply. {_OTHER_TEMPLATE}"
-                )
+            if "tool_calls" in messages[index]:
+                self._check_calls(text, messages, index, tools)
         return MarkedText(text + ending, spans)
 
     def _render(self, messages: list[Message], tools: list[Any] | None, for_reply: bool = False) -> str:
+        if self.wants_parts:
+            messages = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
         try:
+            template = self.tokenizer.get_chat_template(None, tools)
+            template = _FIXED_DATE + template if "strftime_now" in template else template
             return self.tokenizer.apply_chat_template(
-                messages, tools=tools, tokenize=False, add_generation_prompt=for_reply
+                messages,
+                tools=tools,
+                chat_template=template,
+                tokenize=False,
+                add_generation_prompt=for_reply,
+                **self.variables,
             )
         except Exception as error:  # A template may raise anything.
             raise BadRow(f"the chat template refuses this conversation: {first_line(error)}.") from error
@@ -67,8 +80,18 @@ class ChatMasks:
             if role == "assistant" or not content or (len(content) > 20 and content in text):
                 continue
             marked = [*messages[:index], messages[index] | {"content": _MARK}, *messages[index + 1 :]]
-            if "\ue000" not in (rendered := self._render(marked, tools)) and "\\ue000" not in rendered:
+            if not _count_marks(self._render(marked, tools)):
                 raise BadRow(f'the chat template leaves out messages from "{role}". Remove them. {_OTHER_TEMPLATE}')
+
+    def _check_calls(self, text: str, messages: list[Message], index: int, tools: list[Any] | None) -> None:
+        calls = messages[index]["tool_calls"]
+        renamed = [call | {"function": call["function"] | {"name": _MARK}} for call in calls]
+        marked = self._render([*messages[:index], messages[index] | {"tool_calls": renamed}], tools)
+        if _count_marks(marked) < len(calls):
+            raise BadRow(f"the chat template ignores tool_calls, or all but one of them. {_OTHER_TEMPLATE}")
+        for arguments in (call["function"]["arguments"] for call in calls):
+            if isinstance(arguments, dict) and arguments and str(arguments) in text:
+                raise BadRow(f"the chat template writes a call's arguments as Python, not as JSON. {_OTHER_TEMPLATE}")
 
     def _around(self, messages: list[Message], index: int, tools: list[Any] | None) -> tuple[str, str]:
         """What the template writes before and after a plain reply in this place."""
@@ -131,6 +154,11 @@ class ChatMasks:
     def _between_turns(self, tools: list[Any] | None) -> str:
         turns = [{"role": role, "content": _MARK} for role in ("user", "assistant", "user")]
         return [*self._render(turns, tools).split(_MARK), "", ""][2]
+
+
+def _count_marks(text: str) -> int:
+    """Also where the template has written one as JSON."""
+    return text.count(_MARK) + text.count(json.dumps(_MARK)[1:-1])
 
 
 def _shared_start(first: str, second: str) -> str:

@@ -1,8 +1,34 @@
 """What the data modules hand to each other."""
 
-from typing import TypedDict
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypedDict
 
 NOT_TAUGHT = -100
+
+# Far above real data. They keep a wrong or hostile file from taking hours, or all memory, to be refused.
+MAX_ROW_CHARACTERS = 2**24
+MAX_NESTING = 64
+MAX_MESSAGES = 1000
+
+
+class BadRow(Exception):
+    """One row cannot be used. The message gives the cause and the remedy; the data set adds the place."""
+
+
+class Row(NamedTuple):
+    """A row as its file has it, or a BadRow in its place, with the index of its file and its line there."""
+
+    value: Any
+    file: int
+    line: int
+
+
+@dataclass(frozen=True)
+class MarkedText:
+    """Text, and the ranges of its characters that are taught."""
+
+    text: str
+    spans: list[tuple[int, int]]
 
 
 class Example(TypedDict):
@@ -12,5 +38,11 @@ class Example(TypedDict):
     labels: list[int]
 
 
-class BadRow(Exception):
-    """One row cannot be used. The message gives the cause and the remedy; the data set adds the place."""
+def too_large() -> BadRow:
+    return BadRow(
+        f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Split it, or check the file's format."
+    )
+
+
+def too_deep() -> BadRow:
+    return BadRow(f"the row nests deeper than the limit of {MAX_NESTING} levels. Flatten it.")

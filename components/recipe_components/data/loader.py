@@ -1,17 +1,23 @@
 """Micro-batches whose examples depend on the seed and the step alone."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from pydantic import NonNegativeInt
+from pydantic import NonNegativeInt, PositiveInt
 from torch.utils.data import DataLoader, Dataset
 
 from recipe_components.data.examples import NOT_TAUGHT
-from recipe_engine.errors import RecipeError
-from recipe_engine.protocols import Batch, Span
-from recipe_engine.rng import Generators, derive_seed
+from recipe_components.data.packing import best_fit
+from recipe_components.data.stream import StreamItems
+from recipe_engine.config.spec import Recipe
+from recipe_engine.errors import OptionError, RecipeError
+from recipe_engine.protocols import ENDLESS, Batch, Span
+from recipe_engine.rng import Generators, derive_seed, permutation
+
+log = logging.getLogger(__name__)
 
 
 class PackedLoader:
@@ -20,7 +26,10 @@ class PackedLoader:
     Args:
         shuffle: Give each training epoch an order of its own. Validation is always in file order.
         num_workers: Processes that prepare batches ahead. They do not change the batches.
-        collate_fn: Makes a batch from a list of examples, in place of packing them.
+        collate_fn: Makes a batch from a list of examples, in place of laying them end to end.
+        pack_length: Fit the training examples into packs of at most this many tokens. Batch sizes then count packs.
+        max_packs: Train on only this many of the packs.
+        shuffle_buffer: How many examples of a stream are shuffled and packed among themselves. 10,000 by default.
     """
 
     free_on_resume = ("num_workers",)
@@ -33,17 +42,39 @@ class PackedLoader:
         shuffle: bool = True,
         num_workers: NonNegativeInt = 0,
         collate_fn: Callable[[list[Any]], Batch] | None = None,
+        pack_length: PositiveInt | None = None,
+        max_packs: PositiveInt | None = None,
+        shuffle_buffer: PositiveInt | None = None,
     ) -> None:
         self.dataset = dataset
-        self.seed = seed
-        self.shuffle = shuffle and training
+        self.shuffle_seed = seed if shuffle and training else None
         self.num_workers = num_workers
-        self.maker = _BatchMaker(dataset, seed, collate_fn or pack)
+        self.pack_length = pack_length if training else None
+        self.maker = _BatchMaker(dataset, seed, collate_fn or end_to_end)
+        self.packs: list[list[int]] | None = None
+        self.stream: StreamItems | None = None
+        if len(dataset) == ENDLESS:
+            if num_workers or max_packs:
+                raise OptionError("max_packs" if max_packs else "num_workers", "does not work on a stream. Remove it.")
+            self.stream = StreamItems(dataset, shuffle_buffer or 10_000, self._group, self.shuffle_seed)
+        elif shuffle_buffer and training:
+            raise OptionError("shuffle_buffer", "is only for a stream; other data is shuffled whole. Remove it.")
+        elif self.pack_length:
+            lengths = np.asarray(dataset.lengths if hasattr(dataset, "lengths") else self.maker.measure())
+            self.packs = self._group(lengths)[:max_packs]
+            packed = lengths[np.concatenate(self.packs)]
+            fullness = packed.sum() / (len(self) * self.pack_length)
+            log.info(f"dataloader: {len(packed):,} examples fill {len(self):,} packs to {fullness:.1%}.")
 
     def __len__(self) -> int:
-        return len(self.dataset)
+        return len(self.dataset if self.packs is None else self.packs)
 
     def read(self, spans: Iterable[Span]) -> Iterator[Batch]:
+        if self.stream:
+            for span in spans:
+                items = map(self.stream.examples, range(span.start, span.stop))
+                yield self.maker.collate([example for item in items for example in item])
+            return
         # A generator of its own, or starting the loader would draw from the one that dropout uses.
         loader = DataLoader(
             self.maker,
@@ -58,18 +89,31 @@ class PackedLoader:
                 raise batch
             yield batch
 
-    def _indices(self, spans: Iterable[Span]) -> Iterator[tuple[int, list[int]]]:
-        epoch, order = None, np.arange(0)
-        for span in spans:
-            if span.epoch != epoch:
-                epoch, order = span.epoch, self._order(span.epoch)
-            yield span.epoch, order[span.start : span.stop].tolist()
+    def state_dict(self) -> dict[str, Any]:
+        """Only a stream has a position that the step number does not give."""
+        return self.stream.state_dict() if self.stream else {}
 
-    def _order(self, epoch: int) -> np.ndarray:
-        if not self.shuffle:
-            return np.arange(len(self))
-        # NumPy promises that this older generator never changes, so a run resumes on the same order after an upgrade.
-        return np.random.RandomState(derive_seed(self.seed, "order", epoch) % 2**32).permutation(len(self))
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.stream:
+            self.stream.load_state_dict(state)
+
+    def _group(self, lengths: Any) -> list[list[int]]:
+        if self.pack_length:
+            return best_fit(lengths, self.pack_length, self.shuffle_seed)
+        return [[index] for index in range(len(lengths))]
+
+    def _indices(self, spans: Iterable[Span]) -> Iterator[tuple[int, list[int]]]:
+        epoch, order = None, np.arange(len(self))
+        for span in spans:
+            if span.epoch != epoch and self.shuffle_seed is not None:
+                epoch, order = span.epoch, permutation(len(self), self.shuffle_seed, "order", span.epoch)
+            items = order[span.start : span.stop].tolist()
+            yield span.epoch, [index for item in items for index in self.packs[item]] if self.packs else items
+
+    @staticmethod
+    def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
+        if options["max_packs"] and not options["pack_length"]:
+            yield OptionError("max_packs", "has no effect without pack_length. To cap rows, set dataset.max_rows.")
 
 
 class _BatchMaker(Dataset[Batch]):
@@ -77,6 +121,9 @@ class _BatchMaker(Dataset[Batch]):
         self.dataset = dataset
         self.seed = seed
         self.collate = collate
+
+    def measure(self) -> list[int]:
+        return [len(self.dataset[index]["input_ids"]) for index in range(len(self.dataset))]
 
     def __getitem__(self, key: tuple[int, list[int]]) -> Batch:
         epoch, indices = key
@@ -96,7 +143,7 @@ def _unchanged(batch: Batch) -> Batch:
     return batch
 
 
-def pack(examples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def end_to_end(examples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     rows, targets = [], []
     for example in examples:
         _check_packable(example)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from recipe_engine.protocols import ENDLESS
 from recipe_engine.recipe import BaseRecipe
 
 
@@ -20,7 +21,7 @@ def opening_report(run: BaseRecipe) -> str:
         "model": type(run.model).__name__ + (f" from {name}" if name else ""),
         "parameters": f"{total:,}, of which {trainable:,} ({trainable / total:.2%}) are trained",
         "device": f"{chosen[0]}, precision {chosen[1]}",
-        "steps": _batch_arithmetic(run.step_scheduler, len(run.dataloader)),
+        "steps": _batch_arithmetic(run.step_scheduler, run.dataloader),
         "output": _shortened(run.output_dir),
     }
     return "\n".join(f"{label:<12}{text}" for label, text in rows.items())
@@ -61,16 +62,16 @@ def _trial(result: Path) -> str:
     )
 
 
-def _batch_arithmetic(scheduler: Any, examples: int) -> str:
+def _batch_arithmetic(scheduler: Any, loader: Any) -> str:
     if not hasattr(scheduler, "steps_per_epoch"):
         return f"{scheduler.total_steps:,}"
+    unit = "packs" if getattr(loader, "pack_length", None) else "examples"
     whole, rest = divmod(scheduler.global_batch_size, scheduler.local_batch_size)
     cut = f"{whole} x {scheduler.local_batch_size}" + (f" + {rest}" if rest else "")
-    epochs = scheduler.total_steps / scheduler.steps_per_epoch
-    return (
-        f"{scheduler.total_steps:,}, each of {scheduler.global_batch_size} examples in micro-batches of {cut}; "
-        f"{epochs:.2f} epochs of {examples:,}"
-    )
+    steps = f"{scheduler.total_steps:,}, each of {scheduler.global_batch_size} {unit} in micro-batches of {cut}"
+    if len(loader) == ENDLESS:
+        return f"{steps}, from a stream"
+    return f"{steps}; {scheduler.total_steps / scheduler.steps_per_epoch:.2f} epochs of {len(loader):,}"
 
 
 def _shortened(path: Path) -> str:

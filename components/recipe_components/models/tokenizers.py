@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from recipe_components.models.chat_templates import set_chat_template
 from recipe_components.models.hub import fetch, hub_errors
 from recipe_engine.config.spec import Recipe
 from recipe_engine.config.values import NameOrPath
@@ -10,10 +11,6 @@ from recipe_engine.errors import OptionError
 
 _NAME = "pretrained_model_name_or_path"
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
-_CHATML = (
-    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 
 
 def Tokenizer(
@@ -22,6 +19,7 @@ def Tokenizer(
     revision: str | None = None,
     cache_dir: Path | None = None,
     trust_remote_code: bool | None = None,
+    chat_template: NameOrPath | None = None,
 ) -> Any:
     """A Hugging Face tokenizer. Unless one is named, it is the model's, or None for a model that has none.
 
@@ -30,22 +28,22 @@ def Tokenizer(
         revision: A branch, tag or commit. The model's own tokenizer follows the model's.
         cache_dir: Where downloads are kept. By default, where the model's are.
         trust_remote_code: Let the repository run its own code. The model's own tokenizer follows the model's.
+        chat_template: In place of the tokenizer's own: `plain`, `chatml`, a Jinja file, or Jinja text.
     """
     model = recipe.specs["model"]
     own = {"revision": revision, "cache_dir": cache_dir, "trust_remote_code": trust_remote_code}
     inherited = ["cache_dir"] if pretrained_model_name_or_path else list(own)
     hub = {key: model.options.get(key) if value is None and key in inherited else value for key, value in own.items()}
     hub["trust_remote_code"] = bool(hub["trust_remote_code"])  # None would make transformers ask on the terminal.
+    tokenizer = None
     if pretrained_model_name_or_path:
         tokenizer = _load(pretrained_model_name_or_path, _NAME, hub)
-        if tokenizer is None:
-            raise OptionError(_NAME, f"names {pretrained_model_name_or_path}, which has no tokenizer files.")
-        return tokenizer
-    for option in (_NAME, "config"):
-        if isinstance(name := model.options.get(option), str):
-            with model.blamed():
-                return _load(name, option, hub)
-    return None
+    elif option := next((key for key in (_NAME, "config") if isinstance(model.options.get(key), str)), None):
+        with model.blamed():
+            tokenizer = _load(model.options[option], option, hub)
+    if tokenizer is None and (pretrained_model_name_or_path or chat_template):
+        raise OptionError("", f"has no tokenizer files to load. Name a folder that has them in tokenizer.{_NAME}.")
+    return set_chat_template(tokenizer, chat_template) if chat_template else tokenizer
 
 
 def _load(name: str, option: str, hub: dict[str, Any]) -> Any:
@@ -58,8 +56,8 @@ def _load(name: str, option: str, hub: dict[str, Any]) -> Any:
         return AutoTokenizer.from_pretrained(name, **hub)
 
 
-def ByteTokenizer() -> Any:
-    """259 tokens: one for each byte, and three control tokens for its ChatML template. For models from a config."""
+def ByteTokenizer(chat_template: NameOrPath = "chatml") -> Any:
+    """259 tokens: one for each byte, and ChatML's three control tokens. For models from a config."""
     import tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -68,6 +66,5 @@ def ByteTokenizer() -> Any:
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     core.decoder = tokenizers.decoders.ByteLevel()
     core.add_special_tokens(pieces[:3])
-    return PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token="<|endoftext|>", eos_token="<|im_end|>", chat_template=_CHATML
-    )
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<|endoftext|>", eos_token="<|im_end|>")
+    return set_chat_template(tokenizer, chat_template)

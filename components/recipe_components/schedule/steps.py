@@ -9,7 +9,7 @@ from pydantic import PositiveInt
 
 from recipe_engine.config.spec import Recipe
 from recipe_engine.errors import OptionError, RecipeError, suggest
-from recipe_engine.protocols import Action, Batch, Loader, Span
+from recipe_engine.protocols import ENDLESS, Action, Batch, Loader, Span
 
 
 class StepScheduler:
@@ -50,6 +50,8 @@ class StepScheduler:
         val_batch_size: PositiveInt | dict[str, PositiveInt] | None = None,
     ) -> None:
         self.num_examples = len(dataloader)
+        if self.num_examples == ENDLESS and (num_epochs or not max_steps):
+            raise OptionError("", "needs max_steps and no num_epochs, because a stream's length is not known.")
         self.global_batch_size = global_batch_size
         self.local_batch_size = min(local_batch_size, global_batch_size)
         self.val_batch_size = val_batch_size
@@ -127,7 +129,9 @@ class StepScheduler:
 
     @staticmethod
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
-        slots = [path for path in recipe.specs if path.startswith("validation_dataset")]
+        slots = recipe.validation_slots
+        if "dataset" in recipe.specs and recipe.specs["dataset"].options.get("validation_fraction"):
+            slots.append(recipe.held_out_slot)
         for name in options["val_batch_size"] if isinstance(options["val_batch_size"], dict) else ():
             if name not in slots:
                 hint = suggest(name, slots, f"The recipe has {', '.join(slots) or 'none'}.")

@@ -1,0 +1,25 @@
+"""What Parquet files and hub data sets have in common: an optional library, and rows padded with nulls."""
+
+from importlib import import_module
+from typing import Any
+
+from recipe_engine.errors import OptionError
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        remedy = f"Install the extra: run `pip install '.[{extra}]'` in the project's folder."
+        raise OptionError("", f"needs {error.name}, which is not installed. {remedy}") from error
+
+
+def without_nulls(row: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives every nested object the keys of all others, as nulls, which a template would then teach."""
+    return {column: _stripped(value) for column, value in row.items()}
+
+
+def _stripped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _stripped(item) for key, item in value.items() if item is not None}
+    return [_stripped(item) for item in value] if isinstance(value, list) else value

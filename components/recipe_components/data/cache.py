@@ -1,0 +1,107 @@
+"""Tokenizes a data set once, into a folder named after all that its tokens depend on."""
+
+import hashlib
+import itertools
+import json
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from importlib import metadata
+from pathlib import Path
+from time import monotonic
+from typing import Any, Protocol
+
+from filelock import FileLock, Timeout
+from rich.console import Console
+from rich.progress import Progress
+
+from recipe_components.data.encoding import RowEncoder
+from recipe_components.data.examples import Row
+from recipe_components.data.file_rows import hash_file
+from recipe_components.data.parallel import encode_all
+from recipe_components.data.tally import MOST_BAD_ROWS_SHOWN, Tally
+from recipe_components.data.token_store import Chunk, is_whole, write_store
+from recipe_engine.errors import OptionError, RecipeError, some
+from recipe_engine.files import published_folder
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+class RowSource(Protocol):
+    names: list[str]
+    fraction_read: float
+
+    def content_key(self) -> Any: ...
+
+    def __iter__(self) -> Iterator[Row]: ...
+
+
+def refuse_bad_rows(tally: Tally, names: Sequence[str], on_bad_row: str) -> None:
+    if tally.bad_rows and (on_bad_row == "refuse" or tally.totals.get("refused")):
+        more = "There may be more. " if len(tally.bad_rows) >= MOST_BAD_ROWS_SHOWN else ""
+        remedy = (
+            [] if tally.totals.get("refused") else [f"{more}Mend these rows, or set on_bad_row: skip on the data set."]
+        )
+        raise RecipeError(*tally.causes(names), *remedy)
+
+
+class TokenCache:
+    def __init__(self, root: Path | None, rebuild: bool, workers: int | None) -> None:
+        usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "recipe-run" / "data"
+        self.root = (root or usual).expanduser()
+        self.rebuild = rebuild
+        self.workers = workers
+
+    def prepare(self, source: RowSource, encoder: RowEncoder, max_rows: int | None, on_bad_row: str) -> Path:
+        """The folder of a whole store of these examples."""
+        # Our own source is in the key, so that a mended fault is never served from the cache.
+        code = (
+            [hash_file(file) for file in sorted(Path(__file__).parent.glob("*.py"))],
+            metadata.version("transformers"),
+        )
+        parts = [code, source.content_key(), encoder.content_key(), max_rows, on_bad_row]
+        folder = self.root / hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
+        if not self.rebuild and is_whole(folder):
+            return folder
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            # One process fills it. Any others on this file system wait here, and then find it whole.
+            with _acquired(FileLock(folder.with_suffix(".lock"))):
+                if self.rebuild or not is_whole(folder):
+                    with published_folder(folder) as draft:
+                        tally = Tally()
+                        write_store(draft, self._chunks(source, encoder, max_rows, on_bad_row, tally), tally)
+        except OSError as error:
+            raise OptionError("cache_dir", f"({self.root}) cannot be written: {error}. Name another.") from error
+        return folder
+
+    def _chunks(
+        self, source: RowSource, encoder: RowEncoder, max_rows: int | None, on_bad_row: str, tally: Tally
+    ) -> Iterator[Chunk]:
+        label, last_line = f"Tokenizing {some(source.names, 1)}", monotonic()
+        with Progress(console=Console(file=sys.stderr), transient=True, disable=not sys.stderr.isatty()) as bar:
+            task = bar.add_task(label, total=1)
+            for chunk, counted in encode_all(itertools.islice(source, max_rows), encoder, self.workers):
+                tally.add(counted)
+                refuse_bad_rows(tally, source.names, on_bad_row)
+                done = max(source.fraction_read, tally.totals["rows"] / max_rows if max_rows else 0)
+                bar.update(task, completed=done)
+                if bar.disable and monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+                    log.info(f"{label}: {tally.totals['rows']:,} rows, {done:.0%}")
+                    last_line = monotonic()
+                yield chunk
+        if not tally.totals.get("examples"):
+            raise RecipeError(
+                *tally.warnings(source.names), f"{some(source.names)}: there is no example to learn from."
+            )
+
+
+def _acquired(lock: FileLock) -> Any:
+    try:
+        return lock.acquire(blocking=False)
+    except Timeout:
+        log.info("Waiting for another process, which is tokenizing the same data.")
+        return lock.acquire()

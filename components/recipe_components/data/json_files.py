@@ -1,0 +1,189 @@
+"""Rows from JSON: one to a line, in an array, or in an array that an object holds. None is read whole."""
+
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from recipe_components.data.examples import MAX_ROW_CHARACTERS, BadRow, too_deep, too_large
+from recipe_components.data.text_files import numbered
+from recipe_engine.errors import RecipeError
+
+_SPACE = re.compile(r"\s*")
+_READ_AHEAD = 2**16
+
+
+class WrittenNumber(float):
+    """A number that remembers its spelling, so that an answer of 1.10 is not taught as 1.1."""
+
+    text: str
+
+
+def _written_number(text: str) -> WrittenNumber:
+    number = WrittenNumber(text)
+    number.text = text
+    return number
+
+
+_DECODER = json.JSONDecoder(parse_float=_written_number, strict=False)
+
+
+def parse_json(text: str, what: str = "this") -> Any:
+    try:
+        return _DECODER.decode(text)
+    except RecursionError as error:
+        raise too_deep() from error
+    except ValueError as error:
+        raise BadRow(f"{what} is not valid JSON: {_cause(error)}.") from error
+
+
+def _cause(error: ValueError) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return "a number is too long"
+    return f"{error.msg.removesuffix(' at').lower()} at {error.doc[error.pos : error.pos + 20]!r}"
+
+
+def json_rows(
+    lines: Iterator[str], name: str, is_row: Callable[[Any], bool], field: str | None
+) -> Iterator[tuple[int, Any]]:
+    """The layout is told from the content, since `.json` and `.jsonl` are often mixed up."""
+    start: list[str] = []
+    for line in lines:
+        start.append(line)
+        if line.strip():
+            break
+    lines = itertools.chain(start, lines)
+    if field is None and start and _has_a_row_per_line(start[-1].strip(), name, is_row):
+        return _line_rows(lines)
+    return _Document(lines, name, is_row, field).rows()
+
+
+def _has_a_row_per_line(first: str, name: str, is_row: Callable[[Any], bool]) -> bool:
+    is_named_so = bool(re.search(r"\.(jsonl|ndjson)(\.gz)?$", name, re.IGNORECASE))
+    try:
+        return is_row(parse_json(first)) if len(first) < MAX_ROW_CHARACTERS else is_named_so and first[0] != "["
+    except BadRow:
+        return is_named_so and first != "{" and not first.startswith("[")
+
+
+def _line_rows(lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
+    for number, line in numbered(lines):
+        try:
+            if isinstance(line, BadRow):
+                raise line
+            if line.strip():
+                yield number, parse_json(line.strip())
+        except BadRow as error:
+            yield number, error
+
+
+class _Document:
+    """Walks the outer brackets itself, and leaves each row to the json module."""
+
+    def __init__(self, lines: Iterator[str], name: str, is_row: Callable[[Any], bool], field: str | None) -> None:
+        self.lines = lines
+        self.name = name
+        self.is_row = is_row
+        self.field = field
+        self.buffer = ""
+        self.position = 0
+        self.line = 1
+
+    def rows(self) -> Iterator[tuple[int, Any]]:
+        while opening := self._peek():
+            if opening == "[" and self.field is None:
+                yield from self._items()
+            elif opening == "{":
+                yield from self._object()
+            else:
+                raise self._refusal(f"expected {'{' if self.field else '{ or ['} here")
+
+    def _items(self) -> Iterator[tuple[int, Any]]:
+        for _ in self._members("[]"):
+            yield self.line, self._value()
+
+    def _object(self) -> Iterator[tuple[int, Any]]:
+        """The rows of the one list that it holds, or else the object itself."""
+        line, held, source = self.line, dict[str, Any](), None
+        for _ in self._members("{}"):
+            key = self._value()
+            if not isinstance(key, str) or not self._take(":"):
+                raise self._refusal("expected a quoted name and a colon")
+            if self._peek() != "[":
+                held[key] = self._value()
+                continue
+            items = self._items()
+            first = list(itertools.islice(items, 1))
+            holds_rows = bool(first) and self.is_row(first[0][1]) and not self.is_row(held)
+            if key == self.field or (self.field is None and holds_rows):
+                if source is not None:
+                    raise RecipeError(f"{self.name}: both {source} and {key} hold rows. Choose with `field: {source}`.")
+                source = key
+                yield from itertools.chain(first, items)
+            else:
+                held[key] = [item for _, item in itertools.chain(first, items) if self.field is None]
+        if source is None and self.field:
+            raise RecipeError(f"{self.name}:{line}: there is no list named {self.field}, only {', '.join(held)}.")
+        if source is None:
+            yield line, held
+
+    def _members(self, brackets: str) -> Iterator[None]:
+        """Stops before each member, for the caller to read it."""
+        self._take(brackets[0])
+        while not self._take(brackets[1]):
+            yield
+            if not self._take(",") and self._peek() != brackets[1]:
+                raise self._refusal(f"expected a comma or {brackets[1]}" if self._peek() else "the file ends too early")
+
+    def _value(self) -> Any:
+        self._peek()
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self.buffer, self.position)
+                # A number near the buffer's end may go on in the next piece.
+                if len(self.buffer) - end > 2 or not self._read_more():
+                    break
+            except RecursionError as error:
+                raise RecipeError(f"{self.name}:{self.line}: {too_deep()}") from error
+            except ValueError as error:
+                at = getattr(error, "pos", self.position)
+                is_cut = "Unterminated" in str(error) or len(self.buffer) - at < 16
+                if is_cut and len(self.buffer) - self.position > MAX_ROW_CHARACTERS:
+                    raise RecipeError(f"{self.name}:{self.line}: {too_large()}") from error
+                if not (is_cut and self._read_more()):
+                    self._advance(at)
+                    raise self._refusal(_cause(error)) from error
+        size = end - self.position
+        self._advance(end)
+        return too_large() if size > MAX_ROW_CHARACTERS else value
+
+    def _peek(self) -> str:
+        while True:
+            space = _SPACE.match(self.buffer, self.position)
+            self._advance(space.end() if space else self.position)
+            if self.position < len(self.buffer) or not self._read_more():
+                return self.buffer[self.position : self.position + 1]
+
+    def _take(self, character: str) -> bool:
+        is_there = self._peek() == character
+        self.position += is_there
+        return is_there
+
+    def _advance(self, position: int) -> None:
+        self.line += self.buffer.count("\n", self.position, position)
+        self.position = position
+
+    def _read_more(self) -> bool:
+        """Doubles what is waiting, so that a long row is not parsed again for every line of it."""
+        pieces = [self.buffer[self.position :]]
+        wanted = max(len(pieces[0]), _READ_AHEAD)
+        while wanted > 0 and (line := next(self.lines, None)) is not None:
+            pieces.append(line)
+            wanted -= len(line)
+        if len(pieces) > 1:
+            self.buffer, self.position = "".join(pieces), 0
+        return len(pieces) > 1
+
+    def _refusal(self, cause: str) -> RecipeError:
+        return RecipeError(f"{self.name}:{self.line}: this is not valid JSON: {cause}.")

@@ -1,0 +1,185 @@
+"""Recognises what a row is by its fields, and reads it as a conversation, as plain text or as tokens."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from recipe_components.data.examples import NOT_TAUGHT, BadRow, Example, MarkedText
+from recipe_components.data.fields import (
+    as_text,
+    by_folded_name,
+    check_nesting,
+    fill,
+    folded,
+    is_absent,
+    look_up,
+    placeholders,
+)
+from recipe_components.data.messages import Message, as_list, read_messages, read_tools
+
+Fields = Mapping[str, Any]
+
+SHAPES_HINT = (
+    "Known shapes have messages, conversations, instruction and output, prompt and completion, question and answer, "
+    "text, or input_ids. For other names, set `columns`, as in columns: {question: title, answer: body}."
+)
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[Any] | None
+
+
+Content = Conversation | MarkedText | Example
+
+
+@dataclass(frozen=True)
+class Shape:
+    required: tuple[str, ...]
+    optional: tuple[str, ...]
+    read: Callable[..., Content]
+
+    @property
+    def name(self) -> str:
+        return "/".join(self.required)
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return (*self.required, *self.optional)
+
+
+def _conversation(messages: list[Message], fields: Fields) -> Conversation:
+    if system := as_text(fields.get("system"), "system"):
+        if not messages or messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system, "weight": 1}, *messages]
+        elif messages[0]["content"] != system:
+            raise BadRow("the row has both a system field and another system message. Keep one.")
+    return Conversation(messages, read_tools(fields.get("tools") or fields.get("functions")))
+
+
+def _chat(fields: Fields, key: str) -> Conversation:
+    return _conversation(read_messages(fields[key], key), fields)
+
+
+def _exchange(fields: Fields, asked: str, answered: str) -> Conversation:
+    """The request comes after any context, and before any input."""
+    keys = dict.fromkeys(("context", asked, "input"))
+    request = "\n\n".join(text for key in keys if (text := as_text(fields.get(key), key)).strip())
+    if not request:
+        raise BadRow(f"the {asked} is empty. Fill it in.")
+    history = as_list(fields.get("history"), "history")
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise BadRow("history must be a list of [request, reply] pairs.")
+    pairs = [*history, (request, _required_text(fields, answered))]
+    turns = [
+        {"role": role, "content": text}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+    return _conversation(read_messages(turns, "history"), fields)
+
+
+def _completion(fields: Fields, asked: str, answered: str) -> Content:
+    if not isinstance(fields[asked], list):
+        if not is_absent(fields.get("system")):
+            raise BadRow("a prompt and a completion are plain text, with no place for `system`. Put it in the prompt.")
+        prompt = as_text(fields[asked], asked)
+        text = prompt + _required_text(fields, answered)
+        return MarkedText(text, [(len(prompt), len(text))])
+    reply = fields[answered]
+    reply = reply if isinstance(reply, list) else [{"role": "assistant", "content": reply}]
+    context = [message | {"weight": 0} for message in read_messages(fields[asked], asked)]
+    return _conversation(context + read_messages(reply, answered), fields)
+
+
+def _text(fields: Fields, key: str) -> MarkedText:
+    text = _required_text(fields, key)
+    return MarkedText(text, [(0, len(text))])
+
+
+def _required_text(fields: Fields, key: str) -> str:
+    if not (text := as_text(fields[key], key)).strip():
+        raise BadRow(f"the {key} is empty, so there is nothing to learn. Fill it in.")
+    return text
+
+
+def _tokens(fields: Fields, key: str) -> Example:
+    lists = {name: as_list(value, name) for name, value in fields.items() if not is_absent(value)}
+    input_ids = lists.get(key, [])
+    for name, values in lists.items():
+        if len(values) != len(input_ids) or not all(isinstance(value, int) for value in values):
+            raise BadRow(f"{name} must be whole numbers, one for each of the {len(input_ids)} input_ids.")
+    labels = lists.get("labels", input_ids)
+    for mask in ("completion_mask", "assistant_masks"):
+        if mask in lists:
+            labels = [label if kept else NOT_TAUGHT for label, kept in zip(labels, lists[mask], strict=True)]
+    real = [index for index, kept in enumerate(lists.get("attention_mask", [1] * len(input_ids))) if kept]
+    if any(labels[index] not in (NOT_TAUGHT, input_ids[index]) for index in real):
+        raise BadRow(f"each label must be its own position's token, or {NOT_TAUGHT}. Do not shift the labels.")
+    return {"input_ids": [input_ids[index] for index in real], "labels": [labels[index] for index in real]}
+
+
+_CHAT_EXTRAS = ("system", "tools", "functions")
+_EXCHANGE_EXTRAS = ("system", "context", "input", "history")
+
+# The first that fits is taken.
+SHAPES = [
+    Shape(("input_ids",), ("labels", "attention_mask", "completion_mask", "assistant_masks"), _tokens),
+    *(Shape((key,), _CHAT_EXTRAS, _chat) for key in ("messages", "conversations", "conversation")),
+    Shape(("instruction", "output"), _EXCHANGE_EXTRAS, _exchange),
+    Shape(("instruction", "response"), _EXCHANGE_EXTRAS, _exchange),
+    Shape(("prompt", "completion"), _CHAT_EXTRAS, _completion),
+    Shape(("question", "answer"), _EXCHANGE_EXTRAS, _exchange),
+    Shape(("prompt", "response"), _EXCHANGE_EXTRAS, _exchange),
+    Shape(("input", "output"), _EXCHANGE_EXTRAS, _exchange),
+    Shape(("text",), (), _text),
+]
+
+
+class ShapeReader:
+    """Reads rows, after making each field in `columns` from the one named, and each in `formats` from its template."""
+
+    def __init__(self, columns: Mapping[str, str], formats: Mapping[str, str]) -> None:
+        self.columns = dict(columns)
+        self.formats = dict(formats)
+        self.made = {*columns, *formats}
+        self.shapes = [shape for shape in SHAPES if self.made <= set(shape.fields)]
+        paths = [*columns.values(), *(name for template in formats.values() for name in placeholders(template))]
+        self.sources = {name for path in paths for name in (folded(path), folded(path).partition(".")[0])}
+
+    def is_row(self, value: Any) -> bool:
+        """Whether a value is a row, and not a title, a message or an object that holds the rows."""
+        if not isinstance(value, dict):
+            return False
+        names = {folded(name) for name in value}
+        if self.sources:
+            return bool(self.sources & names)
+        inner = value.get("conversations")
+        holds_rows = isinstance(inner, list) and bool(inner) and self.is_row(inner[0])
+        is_message = names in ({"role", "text"}, {"from", "text"})
+        return not (holds_rows or is_message) and any(names.issuperset(shape.required) for shape in self.shapes)
+
+    def read(self, row: Any) -> tuple[Content, str, list[str]]:
+        """The row's content, the name of its shape, and the fields that were not used."""
+        if not isinstance(row, dict):
+            raise BadRow('a row must be an object, such as {"messages": [...]}.')
+        check_nesting(row)
+        own = by_folded_name(row)
+        made = {name: look_up(own, path) for name, path in self.columns.items()}
+        made |= {name: fill(template, own) for name, template in self.formats.items()}
+        # A field that went into another must not be used a second time under its own name.
+        fields = {name: value for name, value in own.items() if name not in self.sources} | made
+        fitting = [shape for shape in self.shapes if fields.keys() >= set(shape.required)]
+        if not fitting:
+            raise BadRow(
+                f"the row has {', '.join(map(str, row))[:200] or 'no fields'}, which is no known shape. {SHAPES_HINT}"
+            )
+        filled = (shape for shape in fitting if not all(is_absent(fields[name]) for name in shape.required))
+        shape = next(filled, fitting[0])
+        content = shape.read({name: fields[name] for name in shape.fields if name in fields}, *shape.required)
+        return (
+            content,
+            shape.name,
+            [name for name in fields if name not in shape.fields and not is_absent(fields[name])],
+        )

@@ -1,0 +1,88 @@
+"""Tokenized examples on disk, read through a memory map."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from recipe_components.data.examples import NOT_TAUGHT, Example
+from recipe_components.data.file_rows import hash_file
+from recipe_components.data.tally import Tally
+
+# A run's summary records a hash of these files, so a change to their layout would stop old runs from resuming.
+_DTYPE = np.dtype("<u4")
+_TAUGHT_BIT = 1 << 31
+_FILES = ("tokens.bin", "lengths.bin")
+
+
+class Chunk(NamedTuple):
+    tokens: bytes
+    lengths: bytes
+
+
+def to_chunk(examples: Sequence[Example]) -> Chunk:
+    input_ids = np.fromiter(itertools.chain.from_iterable(example["input_ids"] for example in examples), np.int64)
+    labels = np.fromiter(itertools.chain.from_iterable(example["labels"] for example in examples), np.int64)
+    tokens = (input_ids | (labels != NOT_TAUGHT) * _TAUGHT_BIT).astype(_DTYPE)
+    return Chunk(tokens.tobytes(), np.array([len(example["input_ids"]) for example in examples], _DTYPE).tobytes())
+
+
+def write_store(folder: Path, chunks: Iterable[Chunk], tally: Tally) -> None:
+    """`tally` is read once the chunks have run out."""
+    with (folder / _FILES[0]).open("wb") as tokens, (folder / _FILES[1]).open("wb") as lengths:
+        for chunk in chunks:
+            tokens.write(chunk.tokens)
+            lengths.write(chunk.lengths)
+    (folder / "index.json").write_text(
+        json.dumps({"digest": _digest(folder), "tally": asdict(tally)}), encoding="utf-8"
+    )
+
+
+def is_whole(folder: Path) -> bool:
+    try:
+        digest = json.loads((folder / "index.json").read_text(encoding="utf-8"))["digest"]
+    except (OSError, ValueError, KeyError):
+        return False
+    return all((folder / name).is_file() for name in _FILES) and digest == _digest(folder)
+
+
+def _digest(folder: Path) -> str:
+    return hashlib.sha256("".join(hash_file(folder / name) for name in _FILES).encode()).hexdigest()
+
+
+class StoredExamples:
+    """All the examples of a store, or those at `chosen`."""
+
+    def __init__(self, folder: Path, chosen: np.ndarray | None = None) -> None:
+        self.folder = folder
+        self.chosen = chosen
+        index = json.loads((folder / "index.json").read_text(encoding="utf-8"))
+        self.tally = Tally(**index["tally"])
+        self.fingerprint: str = index["digest"]
+        self.tokens = np.memmap(folder / _FILES[0], _DTYPE, mode="r")
+        self.lengths = np.fromfile(folder / _FILES[1], _DTYPE)
+        self.ends = np.cumsum(self.lengths, dtype=np.int64)
+        if chosen is not None:
+            self.lengths, self.ends = self.lengths[chosen], self.ends[chosen]
+            self.fingerprint = hashlib.sha256(self.fingerprint.encode() + chosen.astype("<i8").tobytes()).hexdigest()
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> Example:
+        end = int(self.ends[index])
+        stored = np.array(self.tokens[end - int(self.lengths[index]) : end], np.int64)
+        input_ids = stored % _TAUGHT_BIT
+        return {
+            "input_ids": input_ids.tolist(),
+            "labels": np.where(stored >= _TAUGHT_BIT, input_ids, NOT_TAUGHT).tolist(),
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker maps the file again, where pickling would copy it."""
+        return StoredExamples, (self.folder, self.chosen)

@@ -1,0 +1,111 @@
+"""The options and the behaviour that data sets share, wherever their rows come from."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from recipe_components.data.cache import RowSource, TokenCache
+from recipe_components.data.encoding import RowEncoder
+from recipe_components.data.examples import Example
+from recipe_components.data.fields import placeholders
+from recipe_components.data.shapes import SHAPES, ShapeReader
+from recipe_components.data.token_store import StoredExamples
+from recipe_engine.config.spec import Recipe
+from recipe_engine.errors import OptionError, suggest
+from recipe_engine.rng import permutation
+
+
+class TokenizedDataset:
+    """Rows of any known shape, tokenized once into a cache.
+
+    Args:
+        max_length: The most tokens in an example. By default, any number.
+        on_long_row: What happens to a row over `max_length`. One that is cut to nothing taught is dropped.
+        on_bad_row: Whether a row that cannot be used stops the run or is counted and left out.
+        train_on: What is taught: every reply with its stop token, the last one, or all tokens.
+        columns: Fields of a known shape, each with the name that it has in the data.
+        format: Fields of a known shape, each with a text in which `{name}` stands for a field of the data.
+        template_variables: Passed to the chat template, such as `enable_thinking`.
+        max_rows: Read only this many rows.
+        validation_fraction: Hold this share of the training examples out, as a validation set.
+        split_seed: Chooses those. It is not the run's seed, so that runs with different seeds can be compared.
+        cache_dir: By default, ~/.cache/recipe-run/data.
+        rebuild_cache: Tokenize again, even if the cache has the result.
+        num_workers: Processes that tokenize. By default, one for each core, up to 16.
+    """
+
+    # The examples themselves are compared on resume, so where they come from may change.
+    free_on_resume = ("path", "on_bad_row", "cache_dir", "rebuild_cache", "num_workers")
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        max_length: Annotated[int, Field(ge=2)] | None = None,
+        on_long_row: Literal["truncate", "drop", "refuse"] = "truncate",
+        on_bad_row: Literal["refuse", "skip"] = "refuse",
+        train_on: Literal["replies", "last_reply", "everything"] = "replies",
+        columns: dict[str, str] | None = None,
+        format: dict[str, str] | None = None,
+        template_variables: dict[str, Any] | None = None,
+        max_rows: PositiveInt | None = None,
+        validation_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None,
+        split_seed: NonNegativeInt = 0,
+        cache_dir: Path | None = None,
+        rebuild_cache: bool = False,
+        num_workers: PositiveInt | None = None,
+    ) -> None:
+        self.shapes = ShapeReader(columns or {}, format or {})
+        self.encoder = RowEncoder(tokenizer, self.shapes, train_on, max_length, on_long_row, template_variables or {})
+        self.cache = TokenCache(cache_dir, rebuild_cache, num_workers)
+        self.on_bad_row = on_bad_row
+        self.max_rows = max_rows
+        self.validation_fraction = validation_fraction
+        self.split_seed = split_seed
+        self.held_out: StoredExamples | None = None
+
+    def prepare(self, source: RowSource) -> None:
+        self.examples = StoredExamples(self.cache.prepare(source, self.encoder, self.max_rows, self.on_bad_row))
+        tally = self.examples.tally
+        self.summary, self.warnings, self.stop_tokens = tally.summary(), tally.warnings(source.names), tally.stop_tokens
+        if self.validation_fraction:
+            self._hold_out(max(round(self.validation_fraction * len(self)), 1))
+        self.lengths, self.fingerprint = self.examples.lengths, self.examples.fingerprint
+
+    def _hold_out(self, count: int) -> None:
+        if count >= len(self):
+            raise OptionError("validation_fraction", f"leaves none of the {len(self)} examples to train on. Lower it.")
+        order, folder = permutation(len(self), self.split_seed, "split"), self.examples.folder
+        self.held_out, self.examples = (
+            StoredExamples(folder, np.sort(part)) for part in (order[:count], order[count:])
+        )
+        self.summary += f" {count:,} of the examples are held out for validation."
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __getitem__(self, index: int) -> Example:
+        return self.examples[index]
+
+    @staticmethod
+    def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
+        known = {name for shape in SHAPES for name in shape.fields}
+        made = [(option, name) for option in ("columns", "format") for name in options[option] or ()]
+        for option, name in made:
+            if name not in known:
+                hint = suggest(name, known, "The known name goes on the left, as in `question: title`.")
+                yield OptionError(f"{option}.{name}", f"is not a field of any known shape.{hint}")
+            elif option == "format" and ("columns", name) in made:
+                yield OptionError(f"format.{name}", "is in columns too. Keep one of the two.")
+        names = {name for _, name in made}
+        if names <= known and not any(names <= set(shape.fields) for shape in SHAPES):
+            yield OptionError(made[0][0], f"makes {' and '.join(sorted(names))}, and no one shape has those together.")
+        for name, template in (options["format"] or {}).items():
+            try:
+                list(placeholders(template))
+            except ValueError as error:
+                yield OptionError(f"format.{name}", f"is refused: {error}. Write a brace that is text as {{{{ or }}}}.")
+        if options["on_long_row"] != "truncate" and options["max_length"] is None:
+            yield OptionError("on_long_row", "has no effect without max_length.")
