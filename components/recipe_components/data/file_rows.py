@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from recipe_components.data.arrow import import_extra, without_nulls
 from recipe_components.data.csv_files import csv_rows
 from recipe_components.data.examples import Row
@@ -62,10 +64,11 @@ def _natural_order(path: Path) -> list[Any]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(path)))]
 
 
-def hash_file(path: Path) -> str:
+def hash_file(path: Path, algorithm: Any = xxhash.xxh3_128) -> str:
+    """By default with a hash that is as fast as reading, because every start hashes all of the data."""
     try:
         with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+            return hashlib.file_digest(file, algorithm).hexdigest()
     except OSError as error:
         raise RecipeError(f"{path} cannot be read: {error.strerror}.") from error
 

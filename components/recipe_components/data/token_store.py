@@ -38,21 +38,21 @@ def write_store(folder: Path, chunks: Iterable[Chunk], tally: Tally) -> None:
         for chunk in chunks:
             tokens.write(chunk.tokens)
             lengths.write(chunk.lengths)
-    (folder / "index.json").write_text(
-        json.dumps({"digest": _digest(folder), "tally": asdict(tally)}), encoding="utf-8"
-    )
+    digest = hashlib.sha256("".join(hash_file(folder / name, "sha256") for name in _FILES).encode()).hexdigest()
+    index = {"digest": digest, "checksums": _checksums(folder), "tally": asdict(tally)}
+    (folder / "index.json").write_text(json.dumps(index), encoding="utf-8")
 
 
 def is_whole(folder: Path) -> bool:
     try:
-        digest = json.loads((folder / "index.json").read_text(encoding="utf-8"))["digest"]
+        checksums = json.loads((folder / "index.json").read_text(encoding="utf-8"))["checksums"]
     except (OSError, ValueError, KeyError):
         return False
-    return all((folder / name).is_file() for name in _FILES) and digest == _digest(folder)
+    return all((folder / name).is_file() for name in _FILES) and checksums == _checksums(folder)
 
 
-def _digest(folder: Path) -> str:
-    return hashlib.sha256("".join(hash_file(folder / name) for name in _FILES).encode()).hexdigest()
+def _checksums(folder: Path) -> list[str]:
+    return [hash_file(folder / name) for name in _FILES]
 
 
 class StoredExamples:
