@@ -48,6 +48,19 @@ class Mesh:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
+def sent_to(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From memory that is not pinned, a copy to a GPU would wait for all the work queued there."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def arithmetic_dtype(tensor: torch.Tensor) -> torch.dtype:
+    """The type in which a matmul of this tensor would run here."""
+    kind = tensor.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
+
+
 def choose_mesh(device_name: str, precision: str) -> Mesh:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise RecipeError("This version trains in one process, and WORLD_SIZE asks for several. Start it alone.")

@@ -7,13 +7,26 @@ ROOT = Path(__file__).parent.parent
 
 _SMALL = {"vocab_size": 259, "hidden_size": 32, "num_hidden_layers": 4, "bos_token_id": 1, "eos_token_id": 2}
 _LLAMA_LIKE = _SMALL | {"intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
+_SOFT_CAPS = {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}
 ARCHITECTURES = {
     "llama": _LLAMA_LIKE | {"tie_word_embeddings": True},
     "qwen3": _LLAMA_LIKE | {"head_dim": 8},
-    "gemma2": _LLAMA_LIKE | {"head_dim": 8, "sliding_window": 16, "final_logit_softcapping": 2.0},
+    "gemma2": _LLAMA_LIKE | {"head_dim": 8, "sliding_window": 16, "query_pre_attn_scalar": 1} | _SOFT_CAPS,
+    "mistral": _LLAMA_LIKE | {"sliding_window": 11},
     "mixtral": _LLAMA_LIKE | {"num_local_experts": 12, "num_experts_per_tok": 2},
     "gpt2": _SMALL | {"n_head": 4, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
     "bloom": _SMALL | {"n_head": 4},
+}
+# Each does one thing that a shortcut must follow or give way to.
+ODD_ARCHITECTURES = {
+    "qwen2": _LLAMA_LIKE,
+    "phi": _LLAMA_LIKE,
+    "cohere": _LLAMA_LIKE | {"logit_scale": 0.3},
+    "granite": _LLAMA_LIKE | {"logits_scaling": 4.0, "attention_multiplier": 0.7},
+    "gemma3_text": _LLAMA_LIKE | {"head_dim": 8, "sliding_window": 9},
+    "gpt_oss": _LLAMA_LIKE | {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "llama4_text": _LLAMA_LIKE | {"head_dim": 8, "attention_chunk_size": 16, "intermediate_size_mlp": 48},
+    "lfm2": _LLAMA_LIKE | {"layer_types": ["conv", "full_attention"] * 2},
 }
 
 
@@ -49,6 +62,11 @@ def tokenize_by_hand(tokenizer, question, answer):
     return torch.tensor([asked + answered + after]), torch.tensor(
         [[-100] * len(asked) + answered + [-100] * len(after)]
     )
+
+
+def gradients_of(model):
+    named = model.named_parameters()
+    return {name.removeprefix("base_model.model."): value.grad for name, value in named if value.grad is not None}
 
 
 def stock_loss(model, examples):

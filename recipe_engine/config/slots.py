@@ -69,6 +69,14 @@ SLOTS: dict[str, Slot] = {
         target=_ours("models.ActivationCheckpointing"),
         free_on_resume=True,
     ),
+    "kernels": replace(
+        _TRANSFORM,
+        purpose="faster layers, and settings of the machine",
+        target=_ours("kernels.Kernels"),
+        presence="default",
+        free_on_resume=True,
+    ),
+    "compile": replace(_TRANSFORM, purpose="compiles each block", target=_ours("kernels.Compile"), free_on_resume=True),
     "swap": replace(
         _TRANSFORM, purpose="keeps only a few blocks in memory", target=_ours("swap.LayerSwap"), free_on_resume=True
     ),

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from recipe_components.execution.loss_scale import LossScale
 from recipe_engine.errors import RecipeError
-from recipe_engine.mesh import Mesh
+from recipe_engine.mesh import Mesh, sent_to
 from recipe_engine.metrics import Metrics
 from recipe_engine.protocols import Batch, Objective
 from recipe_engine.rng import Generators
@@ -71,7 +71,7 @@ class SequentialExecutor:
 
     def _forward(self, batch: Batch, metrics: Metrics) -> Tensor:
         prepared = self.objective.prepare(batch)
-        inputs, target = tree_map_only(Tensor, lambda tensor: tensor.to(self.mesh.device), prepared)
+        inputs, target = tree_map_only(Tensor, lambda tensor: sent_to(tensor, self.mesh.device), prepared)
         with self.mesh.autocast():
             loss, sums = self.objective.loss(self.model(**inputs), target)
         metrics.add(Metrics(sums=tree_map_only(Tensor, Tensor.detach, {"loss": loss, **sums})))

@@ -2,29 +2,51 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field, PositiveInt
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from recipe_components.models.blocks import find_blocks
+from recipe_components.models.names import select
 from recipe_engine.protocols import Stage, Transform
 
 
 class ActivationCheckpointing(Transform):
-    """Keep only each block's input, and run the block again during the backward pass."""
+    """Keep only a block's input, and run the block again during the backward pass.
+
+    Args:
+        every: Do so for only one block in this many, starting with the first.
+        modules: Patterns for the parts of a block to run again, such as `mlp`. By default, the whole block.
+    """
 
     stage = Stage.RECOMPUTE
 
+    def __init__(
+        self, every: PositiveInt = 1, modules: Annotated[list[str], Field(min_length=1)] | None = None
+    ) -> None:
+        self.every = every
+        self.modules = modules
+
     def apply(self, model: nn.Module) -> nn.Module:
-        for block in find_blocks(model).values():
+        chosen = dict(list(find_blocks(model).items())[:: self.every])
+        if self.modules:
+            parts = {name: part for at, block in chosen.items() for name, part in block.named_modules(prefix=at)}
+            matched = set(select(self.modules, parts, "modules"))
+            chosen = {name: parts[name] for name in matched if name.rpartition(".")[0] not in matched}
+        for module in chosen.values():
             # Inside the module's call, so that names stay the same and hooks do not fire again on the second run.
-            block.forward = partial(_recomputed, block.forward)
+            module.forward = Recomputed(module.forward)
         return model
 
 
-def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+class Recomputed:
+    def __init__(self, forward: Callable[..., Any]) -> None:
+        self.forward = forward
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self.forward(*args, **kwargs)
+        return checkpoint(partial(self.forward, **kwargs), *args, use_reentrant=False)

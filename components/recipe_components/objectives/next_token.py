@@ -2,17 +2,21 @@
 
 import inspect
 import logging
-from collections.abc import Mapping
-from functools import cached_property
+import re
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from recipe_components.data.examples import NOT_TAUGHT
-from recipe_components.objectives.isolation import keeps_examples_apart
+from recipe_components.objectives import layout
+from recipe_components.objectives.attention import offer_attention
+from recipe_components.objectives.head import LossInHead, SummedLoss
+from recipe_components.objectives.layout import Arranged, Examples
+from recipe_components.objectives.probe import Probe
+from recipe_engine.config.spec import Recipe
 from recipe_engine.errors import RecipeError
 from recipe_engine.mesh import Mesh
 
@@ -24,14 +28,58 @@ class NextToken:
 
     A batch has `input_ids` and `labels` of one shape, unshifted, with -100 where nothing is taught. If it has
     `example_lengths`, its one row is several examples end to end. Any other key goes to the model.
+
+    Each shortcut below is first tried on a few tokens, and is left out where it would change the result.
+
+    Args:
+        attention_per_example: Attend within each example, with no mask the size of the row. It gives way to a
+            `model.attn_implementation` that the recipe names.
+        share_prefixes: Compute once what the examples of a micro-batch begin with alike. It needs
+            `attention_per_example`, and is not used in training if the model has dropout.
+        chunked_logits: Make logits for taught tokens only, a bounded number at a time.
     """
 
-    def __init__(self, model: nn.Module, mesh: Mesh) -> None:
+    free_on_resume = ("attention_per_example", "share_prefixes", "chunked_logits")
+
+    def __init__(
+        self,
+        model: nn.Module,
+        mesh: Mesh,
+        recipe: Recipe,
+        attention_per_example: bool = True,
+        share_prefixes: bool = True,
+        chunked_logits: bool = True,
+    ) -> None:
         self.model = model
         self.mesh = mesh
         self.arguments = inspect.signature(model.forward).parameters
         # With its cache on, a transformers model lets packed examples see each other.
         self.fixed = {"use_cache": False} if "use_cache" in self.arguments else {}
+        self.probe = Probe(model, mesh, self.fixed) if hasattr(model, "get_input_embeddings") else None
+        self.chunked_logits = chunked_logits and self.probe is not None and self.probe.finds_head_plain()
+        self.attention_per_example = self.share_prefixes = False
+        if attention_per_example and not recipe.specs["model"].options.get("attn_implementation"):
+            self._try_attention(share_prefixes)
+        if self.chunked_logits and self.probe and self.probe.squash:
+            LossInHead(model, self.probe.squash)
+        self.has_dropout = _has_dropout(model)
+
+    def _try_attention(self, share: bool) -> None:
+        if self.probe is None or "position_ids" not in self.arguments or not offer_attention(self.model):
+            return
+        objection = self.probe.objection_to(self._segmented(share))
+        if objection and share:
+            share, objection = False, self.probe.objection_to(self._segmented(False))
+        if objection:
+            log.info(f"{type(self.model).__name__} keeps its own attention, which is slower. With ours: {objection}.")
+        else:
+            self.attention_per_example, self.share_prefixes = True, share
+
+    def _segmented(self, share: bool) -> Callable[[Examples], Arranged]:
+        # These kinds of rotary embedding change with the length of the input.
+        rope = str(getattr(getattr(self.model, "config", None), "rope_parameters", ""))
+        trim = not re.search("dynamic|longrope", rope)
+        return partial(layout.segmented, device=self.mesh.device, share=share, trim=trim)
 
     def count(self, batch: Mapping[str, Any]) -> int:
         if not isinstance(batch, Mapping) or not {"input_ids", "labels"} <= batch.keys():
@@ -41,50 +89,71 @@ class NextToken:
         return int((batch["labels"][:, 1:] != NOT_TAUGHT).sum())
 
     def prepare(self, batch: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        inputs = dict(batch)
-        labels, lengths = inputs.pop("labels"), inputs.pop("example_lengths", None)
-        self._check_fit(inputs["input_ids"], max(lengths) if lengths else labels.shape[1])
-        mask = inputs.get("attention_mask")
+        given = dict(batch)
+        labels, lengths = given.pop("labels"), given.pop("example_lengths", None)
+        self._check_fit(given["input_ids"], labels, max(lengths) if lengths else labels.shape[1])
+        mask = given.get("attention_mask")
         num_tokens = int(mask.sum()) if mask is not None and mask.ndim == 2 else labels.numel()
-        if lengths and len(lengths) > 1 and self._can_pack:
-            inputs["position_ids"] = torch.cat([torch.arange(length) for length in lengths])[None]
-        elif lengths and len(lengths) > 1:
-            # Padding on the right needs no mask: a causal model never looks ahead.
-            inputs["input_ids"] = pad_sequence(list(inputs["input_ids"][0].split(lengths)), batch_first=True)
-            labels = pad_sequence(list(labels[0].split(lengths)), batch_first=True, padding_value=NOT_TAUGHT)
-        targets = F.pad(labels[:, 1:], (0, 1), value=NOT_TAUGHT)
-        if "logits_to_keep" in self.arguments:
-            inputs["logits_to_keep"] = (targets != NOT_TAUGHT).any(dim=0).nonzero().flatten()
-        target = {"targets": targets, "kept": inputs.get("logits_to_keep"), "num_tokens": num_tokens}
+        inputs, sources, targets = self._arrange(given, labels, lengths)
+        if self.chunked_logits:
+            return inputs | self.fixed | {"next_tokens": (sources, targets)}, {"num_tokens": num_tokens}
+        is_narrowed = "logits_to_keep" in self.arguments and len(inputs["input_ids"]) == 1
+        if is_narrowed:
+            inputs["logits_to_keep"] = sources
+        target = {"sources": sources, "targets": targets, "is_narrowed": is_narrowed, "num_tokens": num_tokens}
         return inputs | self.fixed, target
 
     def loss(self, output: Any, target: Mapping[str, Any]) -> tuple[Tensor, dict[str, Any]]:
-        logits, targets = getattr(output, "logits", output), target["targets"]
-        if logits.shape[1] != targets.shape[1]:
-            targets = targets[:, target["kept"]]
-        loss = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
-        return loss, {"num_tokens": target["num_tokens"]}
+        sums = {"num_tokens": target["num_tokens"]}
+        if isinstance(output, SummedLoss):
+            return output.value, sums
+        logits = getattr(output, "logits", output).flatten(0, 1)
+        if not (target["is_narrowed"] and len(logits) == len(target["sources"])):
+            logits = logits.index_select(0, target["sources"])
+        return F.cross_entropy(logits.float(), target["targets"], reduction="sum"), sums
+
+    def _arrange(self, given: dict[str, Any], labels: Tensor, lengths: list[int] | None) -> Arranged:
+        if not lengths:
+            return layout.as_given(given, labels)
+        examples = list(zip(given.pop("input_ids")[0].split(lengths), labels[0].split(lengths), strict=True))
+        # Other inputs may run along the row, so then no token may move.
+        if self.attention_per_example and not given:
+            return self._segmented(self.share_prefixes and not (self.model.training and self.has_dropout))(examples)
+        arranged = layout.end_to_end(examples) if len(examples) > 1 and self._can_pack else layout.padded(examples)
+        return arranged._replace(inputs=given | arranged.inputs)
 
     @cached_property
     def _can_pack(self) -> bool:
-        if "position_ids" in self.arguments and keeps_examples_apart(self.model, self.mesh, self.fixed):
+        if self.probe and "position_ids" in self.arguments and not self.probe.objection_to(layout.end_to_end):
             return True
         log.warning(
             f"{type(self.model).__name__} would let packed examples see each other, so they are padded instead."
         )
         return False
 
-    def _check_fit(self, input_ids: Tensor, longest: int) -> None:
+    def _check_fit(self, input_ids: Tensor, labels: Tensor, longest: int) -> None:
         config = getattr(self.model, "config", None)
-        vocabulary = getattr(config, "vocab_size", None)
-        if vocabulary and (highest := int(input_ids.max())) >= vocabulary:
+        head = self.probe.head if self.probe else None
+        vocabulary = getattr(config, "vocab_size", None) or getattr(head, "out_features", None)
+        if vocabulary and (highest := int(max(input_ids.max(), labels.max()))) >= vocabulary:
             raise RecipeError(
                 f"The data has token {highest}, but the model knows only {vocabulary} tokens. "
                 "Use the model's own tokenizer, or raise model.config.vocab_size for a model with random weights."
             )
+        if (wrong := labels[(labels < 0) & (labels != NOT_TAUGHT)]).numel():
+            raise RecipeError(f"The data has the label {int(wrong[0])}. Use {NOT_TAUGHT} where nothing is taught.")
         positions = getattr(config, "max_position_embeddings", None)
         if positions and 0 < positions < longest and not getattr(config, "rope_parameters", None):
             raise RecipeError(
                 f"An example has {longest} tokens, but the model has only {positions} positions. "
                 f"Set max_length: {positions} on each data set."
             )
+
+
+def _has_dropout(model: nn.Module) -> bool:
+    """As a layer, or as a rate that a module passes to a function."""
+    return any(
+        type(rate) is float and rate > 0 and (re.search("drop|jitter", name) or isinstance(module, nn.Dropout))
+        for module in model.modules()
+        for name, rate in vars(module).items()
+    )

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
+from torch.optim import Adam, AdamW
 
 from recipe_components.models.names import select
-from recipe_engine.config.spec import Recipe
+from recipe_engine.config.spec import Recipe, Spec
 from recipe_engine.errors import OptionError, suggest
 
 
@@ -43,6 +44,9 @@ class ParamGroups:
             self._add(
                 [parameter for parameter in members if is_split and parameter.ndim < 2], options, weight_decay=0.0
             )
+        for group in self.groups:
+            if _suits_fused(recipe.specs["optimizer"], group):
+                group["fused"] = True
 
     def _add(self, members: list[nn.Parameter], options: dict[str, Any], **more: Any) -> None:
         if members:
@@ -67,6 +71,13 @@ class ParamGroups:
                     yield OptionError(f"{name}.{key}", f"is not an option of the optimizer.{suggest(key, known)}")
                 elif key in ("lr", "weight_decay", "eps", "momentum") and not is_amount:
                     yield OptionError(f"{name}.{key}", f"must be a number, 0 or more, not {value}.")
+
+
+def _suits_fused(optimizer: Spec, group: Mapping[str, Any]) -> bool:
+    """torch's default is its slowest way on a CPU, and makes temporary copies of every weight on a GPU."""
+    is_chosen = {"fused", "foreach", "differentiable", "capturable"} & {*optimizer.options, *group}
+    is_plain = all(item.is_floating_point() and item.device.type in ("cpu", "cuda") for item in group["params"])
+    return optimizer.target in (Adam, AdamW) and is_plain and not is_chosen
 
 
 def _patterns(group: Mapping[str, Any]) -> list[str]:

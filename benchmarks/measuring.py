@@ -1,0 +1,72 @@
+"""What the benchmarks share. It imports no torch, so that a measured process has the machine to itself."""
+
+import json
+import random
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from time import time
+from typing import Any
+
+HERE = Path(__file__).parent
+RECIPE_RUN = [sys.executable, "-m", "recipe_engine"]
+LLAMA_8B_SHAPE = HERE / "llama3_8b_shape"
+
+
+@dataclass
+class Measured:
+    """A run's training.jsonl, and when its process was started."""
+
+    steps: list[dict[str, Any]]
+    started: float
+
+    @property
+    def speeds(self) -> list[float]:
+        """Without the first step, which warms up, unless it is the only one."""
+        return [step["tps"] for step in self.steps[1:] or self.steps]
+
+    @property
+    def tps(self) -> float:
+        return statistics.median(self.speeds)
+
+    @property
+    def peak_gib(self) -> float:
+        return self.steps[-1]["mem"]
+
+    @property
+    def seconds_before_first_step(self) -> float:
+        first = self.steps[0]
+        ended = datetime.fromisoformat(first["timestamp"]).timestamp()
+        return ended - first["num_tokens_per_step"] / first["tps"] - self.started
+
+
+def measure(command: Sequence[object], folder: Path, **process_options: Any) -> Measured:
+    """Run a command that writes training.jsonl in `folder`."""
+    started = time()
+    subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr, **process_options)
+    return Measured(read_rows(folder / "training.jsonl"), started)
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> Path:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def random_rows(count: int, length: int) -> list[dict[str, Any]]:
+    """Tokens that any tokenizer has, all of them taught."""
+    chance = random.Random(0)
+    rows = (chance.choices(range(3, 259), k=length) for _ in range(count))
+    return [{"input_ids": row, "labels": row} for row in rows]
+
+
+def print_table(rows: Sequence[dict[str, str]]) -> None:
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
+    print("\n".join(f"| {' | '.join(line)} |" for line in lines) + "\n", flush=True)

@@ -1,0 +1,93 @@
+"""Faster layers, and the process's settings for the length of a run."""
+
+import logging
+import math
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from pydantic import PositiveInt
+from torch import nn
+
+from recipe_components.kernels.allocator import keep_freed_memory
+from recipe_components.kernels.lora import lean_lora
+from recipe_components.kernels.norm import lean_norm
+from recipe_engine.config.spec import Recipe
+from recipe_engine.mesh import Mesh
+from recipe_engine.protocols import Callback, Stage, Transform
+from recipe_engine.recipe import BaseRecipe
+
+log = logging.getLogger(__name__)
+
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
+
+class Kernels(Transform, Callback):
+    """How the arithmetic is carried out. The process's settings are put back when the run ends.
+
+    Args:
+        lean_layers: Run LoRA layers and RMS norms as single operations. The mathematics is the same.
+        keep_freed_memory: On Linux, reuse freed memory rather than handing it back. It raises the peak a little.
+        num_threads: For CPU arithmetic. By default torch's choice, but no more than a container's quota allows.
+        tf32: Let CUDA round the inputs of fp32 matmuls to 10 bits, which is several times faster.
+        deterministic: Use only kernels that give the same bits every time. Those on a CPU do already.
+    """
+
+    stage = Stage.COMPILE
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        recipe: Recipe,
+        lean_layers: bool = True,
+        keep_freed_memory: bool = True,
+        num_threads: PositiveInt | None = None,
+        tf32: bool = False,
+        deterministic: bool = False,
+    ) -> None:
+        # The compiler fuses these layers itself, and would compile anew for each one that has its own forward.
+        self.lean_layers = lean_layers and "compile" not in recipe.specs
+        self.keeps_memory = keep_freed_memory and mesh.device.type == "cpu"
+        self.num_threads = num_threads
+        self.tf32 = tf32
+        self.deterministic = deterministic
+        self.undo = ExitStack()
+        if tf32 and mesh.device.type != "cuda":
+            log.warning(f"kernels.tf32 has no effect on {mesh.device}.")
+        if deterministic:  # cuBLAS reads this once, at its first use.
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        for module in model.modules() if self.lean_layers else ():
+            if forward := lean_lora(module) or lean_norm(module):
+                module.forward = forward
+        return model
+
+    def on_start(self, run: BaseRecipe) -> None:
+        if self.keeps_memory:
+            keep_freed_memory(True)
+            self.undo.callback(keep_freed_memory, False)
+        if (threads := self.num_threads or _threads_within_quota()) != torch.get_num_threads():
+            self.undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
+        if self.tf32:
+            matmul = torch.backends.cuda.matmul
+            self.undo.callback(setattr, matmul, "allow_tf32", matmul.allow_tf32)
+            matmul.allow_tf32 = True
+        if self.deterministic and not torch.are_deterministic_algorithms_enabled():
+            self.undo.callback(torch.use_deterministic_algorithms, False)
+            torch.use_deterministic_algorithms(True)
+
+    def on_close(self, run: BaseRecipe) -> None:
+        self.undo.close()
+
+
+def _threads_within_quota() -> int:
+    """torch counts the host's cores. Threads beyond a container's quota spend it on waiting for each other."""
+    usual = torch.get_num_threads()
+    try:
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+    except (OSError, ValueError):  # With no limit, it reads "max".
+        return usual
+    return usual if "OMP_NUM_THREADS" in os.environ else min(usual, math.ceil(quota / period))

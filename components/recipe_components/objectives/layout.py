@@ -1,0 +1,131 @@
+"""The ways to arrange a micro-batch's examples for the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from recipe_components.data.examples import NOT_TAUGHT
+from recipe_engine.mesh import sent_to
+
+# Flat input ids, and unshifted labels.
+Examples = Sequence[tuple[Tensor, Tensor]]
+
+# Below this, gathering the shared keys costs more than the shared tokens save.
+_SHORTEST_SHARED = 2
+
+
+class Segment(NamedTuple):
+    """An example's own tokens in the row, and the length of the beginning that it shares with an earlier one."""
+
+    start: int
+    stop: int
+    shared: int
+
+    @property
+    def example_length(self) -> int:
+        return self.shared + self.stop - self.start
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where each example's tokens stand in the row.
+
+    Attributes:
+        paths: For one segment after another, where each token of its whole example stands in the row.
+    """
+
+    segments: list[Segment]
+    paths: Tensor
+
+    @property
+    def shares_tokens(self) -> bool:
+        return any(segment.shared for segment in self.segments)
+
+    @cached_property
+    def boundaries(self) -> Tensor:
+        """Between the segments: in the row, and in `paths`."""
+        in_row = [segment.stop for segment in self.segments]
+        in_paths = accumulate(segment.example_length for segment in self.segments)
+        return sent_to(torch.tensor([[0, *in_row], [0, *in_paths]], dtype=torch.int32), self.paths.device)
+
+
+class Arranged(NamedTuple):
+    """A micro-batch as the model takes it.
+
+    Attributes:
+        sources: For each of `targets`, the position that predicts it, counted through all rows.
+    """
+
+    inputs: dict[str, Any]
+    sources: Tensor
+    targets: Tensor
+
+
+def as_given(inputs: dict[str, Any], labels: Tensor) -> Arranged:
+    targets = F.pad(labels[:, 1:], (0, 1), value=NOT_TAUGHT).flatten()
+    sources = (targets != NOT_TAUGHT).nonzero().flatten()
+    return Arranged(inputs, sources, targets[sources])
+
+
+def padded(examples: Examples) -> Arranged:
+    """Padding on the right needs no mask: a causal model never looks ahead."""
+    input_ids = pad_sequence([input_ids for input_ids, _ in examples], batch_first=True)
+    labels = pad_sequence([labels for _, labels in examples], batch_first=True, padding_value=NOT_TAUGHT)
+    return as_given({"input_ids": input_ids}, labels)
+
+
+def end_to_end(examples: Examples) -> Arranged:
+    """transformers tells the examples apart by their positions, and makes a mask the size of the row."""
+    return _in_one_row(examples, share=False, trim=False)[0]
+
+
+def segmented(examples: Examples, device: torch.device, share: bool, trim: bool) -> Arranged:
+    """For attention within each example.
+
+    Args:
+        share: Let tokens that examples begin with alike stand only once.
+        trim: Leave out the tokens at an example's end from which nothing is predicted.
+    """
+    arranged, segments, paths = _in_one_row(examples, share, trim)
+    # With no mask, transformers would read the positions back from the device to look for packed examples.
+    arranged.inputs["attention_mask"] = torch.ones_like(arranged.inputs["input_ids"], dtype=torch.bool)
+    arranged.inputs["example_layout"] = Layout(segments, sent_to(paths, device))
+    return arranged
+
+
+def _in_one_row(examples: Examples, share: bool, trim: bool) -> tuple[Arranged, list[Segment], Tensor]:
+    if share:  # In this order, each example has its longest common beginning with the one before it.
+        examples = sorted(examples, key=lambda example: example[0].tolist())
+    tokens, positions, segments, paths, sources, targets = [], [], [], [], [], []
+    previous = path = torch.empty(0, dtype=torch.long)
+    used = 0
+    for input_ids, labels in examples:
+        predicting = (labels[1:] != NOT_TAUGHT).nonzero().flatten()
+        if trim:
+            input_ids = input_ids[: int(predicting[-1]) + 1 if len(predicting) else 1]
+        shared = _common_length(previous, input_ids) if share else 0
+        segment = Segment(used, used + len(input_ids) - shared, shared)
+        path = torch.cat([path[:shared], torch.arange(segment.start, segment.stop)])
+        if segment.stop > segment.start:
+            tokens.append(input_ids[shared:])
+            positions.append(torch.arange(shared, len(input_ids)))
+            segments.append(segment)
+            paths.append(path)
+        sources.append(path[predicting])
+        targets.append(labels[predicting + 1])
+        previous, used = input_ids, segment.stop
+    inputs = {"input_ids": torch.cat(tokens)[None], "position_ids": torch.cat(positions)[None]}
+    return Arranged(inputs, torch.cat(sources), torch.cat(targets)), segments, torch.cat(paths)
+
+
+def _common_length(first: Tensor, second: Tensor) -> int:
+    length = min(len(first), len(second))
+    common = int((first[:length] == second[:length]).cumprod(0).sum())
+    return common if common >= _SHORTEST_SHARED else 0

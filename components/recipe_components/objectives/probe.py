@@ -1,0 +1,114 @@
+"""Finds out, by trying them on a few tokens, which shortcuts leave a model's result as it is."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from recipe_components.models.blocks import plain_head
+from recipe_components.objectives.chunked_loss import Squash
+from recipe_components.objectives.head import find_squash
+from recipe_components.objectives.layout import Arranged, Examples, padded
+from recipe_engine.errors import RecipeError, TrainingError, first_line
+from recipe_engine.mesh import Mesh
+from recipe_engine.rng import Generators
+
+# In sorted order. The last begins as the one before it does, and has none of the tokens in `_OTHERS`.
+_ROWS = [[3, 5, 7, 3], [4, 6, 5, 7, 3], [4, 6, 8, 9, 8, 9]]
+_OTHERS = [3, 5, 7]
+_EXAMPLES = [(torch.tensor(row), torch.tensor(row)) for row in _ROWS]
+
+
+class Probe:
+    """Compares with the model's own result on one example per row.
+
+    Attributes:
+        squash: What the model does to the output of its head, if that is known.
+    """
+
+    def __init__(self, model: Any, mesh: Mesh, fixed_arguments: Mapping[str, Any]) -> None:
+        self.model = model
+        self.mesh = mesh
+        self.fixed_arguments = fixed_arguments
+        self.head = plain_head(model)
+        self.squash: Squash | None = None
+
+    @cached_property
+    def expected(self) -> Tensor:
+        with torch.no_grad():
+            return self._outcome(padded(_EXAMPLES))
+
+    def finds_head_plain(self) -> bool:
+        return self.head is not None and self.expected is not None and self.squash is not None
+
+    def objection_to(self, arrange: Callable[[Examples], Arranged]) -> str | None:
+        """Why examples cannot be arranged that way for this model."""
+        expected, arranged, embedded = self.expected, arrange(_EXAMPLES), []
+
+        def watch(module: Any, args: Any, output: Tensor) -> Tensor:
+            embedded.append(output.detach().requires_grad_())
+            return embedded[-1].clone()
+
+        try:
+            with torch.enable_grad(), self.model.get_input_embeddings().register_forward_hook(watch), self._at_rest():
+                outcome = self._outcome(arranged)
+                (influence,) = torch.autograd.grad(outcome[1 - len(_ROWS[-1]) :].amax(1).sum(), embedded[0])
+        except (RecipeError, TrainingError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # The model has just run in the usual way, so it is this way that it cannot take.
+            return first_line(error)
+        # A leak shows as a gradient that is not exactly zero, however small it is and whatever the precision.
+        is_other = torch.isin(arranged.inputs["input_ids"].flatten(), torch.tensor(_OTHERS))
+        if influence.flatten(0, 1).cpu()[is_other].any():
+            return "the examples would see each other"
+        tolerance = 1e-3 if self.mesh.dtype is torch.float32 else 1e-1
+        return None if (outcome - expected).norm() <= tolerance * expected.norm() else "the result would differ"
+
+    def _outcome(self, arranged: Arranged) -> Tensor:
+        """What goes into a plain head, which is left unread because it may be large and on disk. Else the logits."""
+        inputs = tree_map_only(Tensor, lambda tensor: tensor.to(self.mesh.device), arranged.inputs)
+        calls: list[tuple[Tensor, Tensor]] = []
+
+        def stand_in(hidden: Tensor) -> Tensor:
+            assert self.head
+            # Wide enough to show a soft cap, however small the model's real logits are.
+            ramp = torch.linspace(-200, 200, self.head.out_features, device=hidden.device).to(self.mesh.dtype)
+            calls.append((hidden, ramp.repeat(*hidden.shape[:-1], 1)))
+            return calls[-1][1].clone()
+
+        with self._at_rest(), self.mesh.autocast(), ExitStack() as stack:
+            if self.head:
+                stack.enter_context(_replaced_forward(self.head, stand_in))
+            output = self.model(**inputs, **self.fixed_arguments)
+        outcome = getattr(output, "logits", output)
+        if self.head and (len(calls) != 1 or calls[0][0].shape[:-1] != inputs["input_ids"].shape):
+            self.head = None
+            return self._outcome(arranged)
+        if self.head:
+            self.squash = find_squash(getattr(self.model, "config", None), calls[0][1], outcome.detach())
+            outcome = calls[0][0]
+        return outcome.flatten(0, 1)[arranged.sources].float()
+
+    @contextmanager
+    def _at_rest(self) -> Iterator[None]:
+        modes = {module: module.training for module in self.model.modules()}
+        self.model.eval()
+        try:
+            with Generators(self.mesh.device).preserved():
+                yield
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+
+
+@contextmanager
+def _replaced_forward(module: Any, forward: Callable[..., Any]) -> Iterator[None]:
+    usual, module.forward = module.forward, forward
+    try:
+        yield
+    finally:
+        module.forward = usual
