@@ -1,7 +1,6 @@
-"""For speed.py: the rate of one large matmul, and the model's matrix sizes. Arguments: model, device, precision."""
+"""For speed.py: the best rate of one large matmul, and the model's matrix sizes. Arguments: model, device, precision."""
 
 import json
-import statistics
 import sys
 
 import torch
@@ -16,7 +15,7 @@ def main(name: str, device: str, precision: str) -> None:
     size = 2048 if mesh.device.type == "cpu" else 8192
     a, b, out = (torch.randn(size, size, device=mesh.device, dtype=mesh.dtype) for _ in range(3))
     timer = Timer("torch.mm(a, b, out=out)", globals=locals(), num_threads=torch.get_num_threads())
-    seconds = statistics.median(timer.blocked_autorange(min_run_time=3).times)
+    seconds = min(timer.blocked_autorange(min_run_time=5).times)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name))
     head, embedding = model.get_output_embeddings().weight, model.get_input_embeddings().weight

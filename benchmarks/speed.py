@@ -148,7 +148,7 @@ def main() -> None:
                 with tempfile.TemporaryDirectory() as folder:
                     path = write_rows(Path(folder, "rows.jsonl"), rows)
                     runs[name].append(run(arguments, mode, setting, path, Path(folder, "run")))
-        report(mode, runs, statistics.median(limits))
+        report(mode, runs, max(limits))
 
 
 if __name__ == "__main__":

@@ -1,55 +1,128 @@
-"""Peak memory and speed of LoRA with and without layer swap, each run a process of its own.
+"""Peak memory and step time under layer swap, each run a process of its own. Linux only.
 
-Any further arguments are overrides for every run.
+A run with a budget is capped at it by RLIMIT_DATA. Unless --warm is given, the page cache of a swapped run's files is
+dropped twice a second, so that its reads reach the disk. Any further arguments are overrides for every run.
 """
 
 import argparse
-import json
-import statistics
+import hashlib
+import os
+import resource
 import subprocess
 import sys
 import tempfile
+import threading
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+import psutil
+from measuring import HERE, LLAMA_8B_SHAPE, RECIPE_RUN, measure, print_table, random_rows, write_rows
+
+BYTES = "tokenizer._target_=recipe_components.models.ByteTokenizer"
 
 
-def measure(swap: str, overrides: list[str]) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "recipe_engine", "llama_sft", f"output_dir={folder}", f"swap={swap}"]
-        subprocess.run([*command, *overrides], check=True, stdout=subprocess.DEVNULL)
-        steps = [json.loads(line) for line in Path(folder, "training.jsonl").read_text().splitlines()]
-    return {
-        "peak": steps[-1]["mem"],
-        "tps": statistics.median(step["tps"] for step in steps),
-        "loss": steps[-1]["loss"],
-    }
+class Bench:
+    def __init__(self, arguments: argparse.Namespace, overrides: list[str], folder: Path) -> None:
+        self.arguments = arguments
+        self.folder = folder
+        self.common = [f"device={arguments.device}", "validation_dataset=null", "lr_scheduler=null", *overrides]
+        self.model = [f"model.pretrained_model_name_or_path={arguments.model}"]
+        if Path(arguments.model).is_dir() and not any(Path(arguments.model).glob("*.safetensors")):
+            self.model = [f"model.pretrained_model_name_or_path={self.random_model(arguments.model)}", BYTES]
+        self.data = [f"dataset.path={arguments.data}", f"step_scheduler.max_steps={arguments.steps}"]
+
+    def random_model(self, shape: Path) -> Path:
+        path = self.folder / Path(shape).name
+        if not path.exists():
+            subprocess.run([sys.executable, HERE / "random_model.py", shape, path], check=True)
+        return path
+
+    def rows_of(self, tokens: int, steps: int) -> list[str]:
+        """One row a step."""
+        path = write_rows(self.folder / "rows.jsonl", random_rows(steps, tokens))
+        batch = f"step_scheduler={{max_steps: {steps}, global_batch_size: 1}}"
+        return [f"dataset.path={path}", "dataset.max_length=null", batch]
+
+    def run(self, name: str, words: list[str], budget_gib: float | None = None) -> dict[str, Any]:
+        options = {}
+        if budget_gib:
+            words = [*words, f"swap.memory={budget_gib}GiB"]
+        if budget_gib and self.arguments.device == "cpu":
+            cap = round(budget_gib * 2**30)
+            options["preexec_fn"] = lambda: resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+        elif budget_gib:
+            words = [*words, f"transforms.cap={{_target_: {HERE / 'gpu_cap.py'}:GpuCap, gib: {budget_gib}}}"]
+        done = threading.Event()
+        if not self.arguments.warm and "swap=null" not in words:
+            threading.Thread(target=drop_cached_pages, args=(done,), daemon=True).start()
+        before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_inblock
+        with tempfile.TemporaryDirectory(dir=self.folder) as output:
+            command = [*RECIPE_RUN, "llama_sft", f"output_dir={output}", *words, *self.common]
+            result = measure(command, Path(output), **options)
+            done.set()
+            adapter = Path(output, "model/adapter_model.safetensors")
+            digest = hashlib.sha256(adapter.read_bytes()).hexdigest()[:12] if adapter.exists() else ""
+        last = result.steps[-1]
+        return {
+            "Run": name,
+            "Peak, GiB": f"{result.peak_gib:.2f}",
+            "Tokens/s": f"{result.tps:.1f}",
+            "Stalled": f"{last.get('swap/stall_s', 0) * last['tps'] / last['num_tokens_per_step']:.0%}",
+            "From disk, GiB": f"{(resource.getrusage(resource.RUSAGE_CHILDREN).ru_inblock - before) / 2**21:.0f}",
+            "Last loss": repr(last["loss"]),
+            "Adapter": digest,
+        }
+
+    def case_8b(self) -> list[dict[str, Any]]:
+        model = [f"model.pretrained_model_name_or_path={self.random_model(LLAMA_8B_SHAPE)}", BYTES]
+        budget = 2 if self.arguments.device == "cpu" else 4
+        words = [*model, "peft={rank: 8, alpha: 16}", *self.rows_of(128, self.arguments.steps)]
+        return [self.run(f"8B shape, LoRA, {budget} GiB", words, budget)]
+
+    def case_lora(self) -> list[dict[str, Any]]:
+        words = [*self.model, *self.data]
+        return [self.run("LoRA, resident", [*words, "swap=null"]), self.run("LoRA, 1.3 GiB", words, 1.3)]
+
+    def case_full(self) -> list[dict[str, Any]]:
+        words = [*self.model, *self.data, "peft=null", "checkpoint=null", "optimizer.lr=1e-5"]
+        return [self.run("Full AdamW, 3 GiB", words, 3)]
+
+    def case_overhead(self) -> list[dict[str, Any]]:
+        rows = self.rows_of(self.arguments.tokens, self.arguments.steps + 1)
+        words = [*self.model, *rows, "activation_checkpointing=true", "checkpoint=null"]
+        swaps = {"resident": "null", "prefetch 1": "{prefetch: 1}", "prefetch 0": "{prefetch: 0}"}
+        results = [self.run(name, [*words, f"swap={swap}"]) for name, swap in swaps.items()]
+        resident = float(results[0]["Tokens/s"])
+        return [result | {"Time / resident": f"{resident / float(result['Tokens/s']):.2f}"} for result in results]
+
+
+def drop_cached_pages(done: threading.Event) -> None:
+    """Of the large files that our child processes have open, named or not."""
+    while not done.wait(0.5):
+        for child in psutil.Process().children():
+            with suppress(OSError):
+                for link in Path(f"/proc/{child.pid}/fd").iterdir():
+                    if link.is_file() and link.stat().st_size > 2**26:
+                        with link.open("rb") as file:
+                            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def main() -> None:
+    cases = [name.removeprefix("case_") for name in vars(Bench) if name.startswith("case_")]
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--data", required=True)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
+    parser.add_argument("--data", type=Path, default=HERE.parent / "examples/data/train.jsonl")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="or a folder with only a config")
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--steps", type=int, default=2)
-    parser.add_argument("--prefetch", type=int, nargs="+", default=[1])
-    arguments, extra = parser.parse_known_args()
-    overrides = [
-        f"model.pretrained_model_name_or_path={arguments.model}",
-        f"dataset.path={arguments.data}",
-        f"step_scheduler.max_steps={arguments.steps}",
-        "step_scheduler.local_batch_size=1",
-        "activation_checkpointing=true",
-        "validation_dataset=null",
-        "lr_scheduler=null",
-        *extra,
-    ]
-    results = {"resident": measure("null", overrides)}
-    results |= {f"prefetch {depth}": measure(f"{{prefetch: {depth}}}", overrides) for depth in arguments.prefetch}
-    resident = results["resident"]
-    print("| | Peak, GiB | Peak / resident | Tokens/s | Speed / resident | Last loss |\n|---|---|---|---|---|---|")
-    for name, result in results.items():
-        memory = f"{result['peak']:.2f} | {result['peak'] / resident['peak']:.2f}"
-        print(
-            f"| {name} | {memory} | {result['tps']:.1f} | {result['tps'] / resident['tps']:.2f} | {result['loss']!r} |"
-        )
+    parser.add_argument("--tokens", type=int, default=512, help="in each step of the overhead case")
+    parser.add_argument("--warm", action="store_true", help="leave the page cache alone")
+    parser.add_argument("--folder", type=Path, help="for up to 35 GB of temporary files")
+    arguments, overrides = parser.parse_known_args()
+    for case in arguments.cases:
+        with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+            print_table(getattr(Bench(arguments, overrides, Path(folder)), f"case_{case}")())
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from recipe_engine.config.slots import COMMON_OFFERS, slot_at
 from recipe_engine.config.spec import Recipe
 from recipe_engine.errors import OptionError, RecipeError, some
 from recipe_engine.mesh import Mesh
-from recipe_engine.protocols import ENDLESS, Callback, DeferredModel, Loader, Stateful
+from recipe_engine.protocols import ENDLESS, STORED_VALUE, Callback, DeferredModel, Loader, Stateful
 
 log = logging.getLogger(__name__)
 
@@ -127,7 +127,8 @@ class Assembler:
         trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         if not trainable:
             raise self._refusal("model", "has no trainable parameter. Freeze less, or add an adapter with `peft`.")
-        if unset := [name for name, parameter in trainable.items() if parameter.isnan().any()]:
+        present = {name: parameter for name, parameter in trainable.items() if not hasattr(parameter, STORED_VALUE)}
+        if unset := [name for name, parameter in present.items() if parameter.isnan().any()]:
             raise self._refusal("model", f"has weights that are NaN or were never set: {some(unset)}.")
 
     def _refusal(self, path: str, complaint: str) -> RecipeError:

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 # The length of a stream, and of its loader.
 ENDLESS = sys.maxsize
 
+# A parameter with this attribute only stands in for a value that is kept elsewhere.
+STORED_VALUE = "stored_value"
+
 Batch = Any
 Action = Literal["log", "validate", "save"]
 

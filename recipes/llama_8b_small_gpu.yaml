@@ -1,6 +1,5 @@
-# LoRA on an 8B Llama for one 8 GiB GPU. It passes `check`, but has not been run.
-# In bf16, the embedding and the head take 2.0 GiB, two blocks 0.8 GiB, and the adapter with its optimizer 0.6 GiB.
-# The other 30 blocks are read from the model's files, which is fastest when the host has 16 GiB to cache them in.
+# LoRA on an 8B Llama in 6 GiB of a GPU's memory. It passes `check`, but has not been run.
+# The blocks are kept in the host's memory if it has room for them, and else read from the model's files.
 model:
   # Gated: accept its licence on the hub, then run `hf auth login`.
   pretrained_model_name_or_path: meta-llama/Llama-3.1-8B-Instruct
@@ -9,9 +8,7 @@ peft:
   rank: 16
 
 swap:
-  prefetch: 1
-
-activation_checkpointing: true
+  memory: 6GiB
 
 # The bundled examples are model-written. Point `path` at a file of your own.
 dataset:

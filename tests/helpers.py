@@ -92,3 +92,7 @@ def random_text(chance, extra=()):
     pieces = [*"ab ,;|\t\n\"'\\{}[]:#é中🙂\u2028", "null", "007", "\n\n", *extra]
     before, after = ("".join(chance.choices(pieces, k=chance.randint(0, 6))) for _ in range(2))
     return before + chance.choice("xyz") + after
+
+
+def swap_of(trained):
+    return next(member for member in trained.run.callbacks.members if type(member).__name__ == "LayerSwap")

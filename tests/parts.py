@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 
+from recipe_components.models.placement import value_of
 from recipe_engine import Callback, Stage, Transform
 
 
@@ -18,13 +19,13 @@ class Recorder(Callback):
         Recorder.latest = self
         self.run = run
         self.gradients = []
-        self.initial = self._copy(lambda parameter: parameter)
+        self.initial = self._copy(value_of)
 
     def after_backward(self, run):
         self.gradients.append(self._copy(lambda parameter: parameter.grad))
 
     def on_close(self, run):
-        self.weights = self._copy(lambda parameter: parameter)
+        self.weights = self._copy(value_of)
 
     def _copy(self, part):
         return {
@@ -84,6 +85,11 @@ class Thaws(Transform):
         return model
 
 
+class NeedsFrozen(Thaws):
+    needs: ClassVar = {"frozen weights": "it works on those."}
+    conflicts: ClassVar = {}
+
+
 class Rows:
     """Examples given in the recipe. With `noise`, the last token is drawn anew at each read."""
 
@@ -134,4 +140,26 @@ class HandsThrough(torch.nn.Module):
         hidden, side = self.embedding(input_ids), None
         for block in self.blocks:
             hidden, side = block(hidden, side)
+        return self.head(hidden)
+
+
+class TwoTowers(torch.nn.Module):
+    """Two lists of blocks of unequal size, which run in another order than they are declared, and one stray block."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = torch.nn.Embedding(259, 8)
+        self.late = torch.nn.ModuleList(self._block(width) for width in (64, 8, 24))
+        self.early = torch.nn.ModuleList(self._block(width) for width in (16, 40))
+        self.stray = self._block(12)
+        self.head = torch.nn.Linear(8, 259)
+
+    @staticmethod
+    def _block(width):
+        return torch.nn.Sequential(torch.nn.Linear(8, width), torch.nn.Tanh(), torch.nn.Linear(width, 8))
+
+    def forward(self, input_ids):
+        hidden = self.embedding(input_ids)
+        for block in (*self.early, self.stray, *self.late):
+            hidden = hidden + block(hidden)
         return self.head(hidden)

@@ -31,6 +31,9 @@ def changes_since(saved_yaml: str, recipe: Recipe) -> Iterator[Change]:
         if before == after or path in ("output_dir", "import_paths"):
             continue
         is_free = slot.free_on_resume if slot else path == "device"
+        for name in slot.fixed_on_resume if slot else ():
+            if (was := (before or {}).get(name)) != (now := (after or {}).get(name)):
+                yield Change(f"{path}.{name}", was, now, safe=False)
         if not (isinstance(before, dict) and isinstance(after, dict) and before["_target_"] == after["_target_"]):
             yield Change(path, before, after, is_free)
             continue

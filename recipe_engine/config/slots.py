@@ -21,6 +21,7 @@ class Slot:
         when_off: The node that stands in while the slot is off, so that the loop need not ask.
         ranges: Limits on common options, for third-party targets whose signatures state none.
         free_on_resume: Changing it cannot change the trained weights.
+        fixed_on_resume: The options that are exceptions to that.
     """
 
     purpose: str
@@ -31,6 +32,7 @@ class Slot:
     when_off: Mapping[str, Any] | None = None
     ranges: Mapping[str, Any] = field(default_factory=dict)
     free_on_resume: bool = False
+    fixed_on_resume: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,11 @@ SLOTS: dict[str, Slot] = {
     ),
     "compile": replace(_TRANSFORM, purpose="compiles each block", target=_ours("kernels.Compile"), free_on_resume=True),
     "swap": replace(
-        _TRANSFORM, purpose="keeps only a few blocks in memory", target=_ours("swap.LayerSwap"), free_on_resume=True
+        _TRANSFORM,
+        purpose="keeps only a few blocks in memory",
+        target=_ours("swap.LayerSwap"),
+        free_on_resume=True,
+        fixed_on_resume=("storage_dtype",),
     ),
     "dataset": _DATASET,
     "validation_dataset": replace(

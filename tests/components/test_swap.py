@@ -1,18 +1,22 @@
+import itertools
 import random
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from recipe_components.models.tensor_files import TensorFile, WorkingFile
+from recipe_components.models.tensor_files import TensorFile
+from recipe_components.objectives import chunked_loss
 from recipe_components.swap.backends import backend_for
+from recipe_components.swap.store import Store
 from recipe_components.swap.transfer import Transfer
 from recipe_engine import Callback, RecipeError
 from recipe_engine.errors import TrainingError
-from tests.helpers import ARCHITECTURES, assert_identical, folder_contents
+from tests.helpers import ARCHITECTURES, assert_identical, folder_contents, swap_of
 
 
 @pytest.fixture
@@ -112,9 +116,105 @@ def test_a_partly_frozen_swapped_model_is_exported_whole(train, monkeypatch):
     assert_identical(*(AutoModelForCausalLM.from_pretrained(run.folder / "model").state_dict() for run in runs))
 
 
-def test_swap_with_no_frozen_block_is_refused(train):
-    with pytest.raises(RecipeError, match="swap has nothing to do"):
-        train(swap=True, transforms__freeze__patterns=["embed_tokens"])
+@pytest.mark.parametrize(
+    "swap",
+    [
+        {"store": "host"},
+        {"resident_first": 1, "resident_last": 1, "prefetch": 0},
+        {"resident": [1, 2], "prefetch": 1, "resident_embeddings": True},
+        {"offload_activations": True},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("architecture", ["llama", "mixtral"])
+def test_every_placement_of_bf16_files_is_exact(train, saved_model, monkeypatch, architecture, swap):
+    monkeypatch.setattr(chunked_loss, "tiling_on", lambda device: chunked_loss.Tiling(rows=100, logits=259 * 30))
+    lora = {"peft": True, "model__pretrained_model_name_or_path": saved_model(architecture, torch.bfloat16)}
+    ours = train(**lora, swap=swap)
+    assert_identical(ours.gradients, train(**lora).gradients)
+    assert (ours.training[0]["swap/written_bytes"] > 0) == ("offload_activations" in swap)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "swap", "blocks_read", "itemsize"),
+    [
+        (torch.bfloat16, {}, 12, 2),
+        (torch.float32, {"storage_dtype": "fp8"}, 12, 1),
+        (torch.float32, {"resident_first": 2}, 4, 4),
+        (torch.float32, {"resident": [0, 1, 2, 3]}, 0, 4),
+    ],
+)
+def test_slots_hold_the_stored_type_and_resident_blocks_are_read_once(
+    train, saved_model, dtype, swap, blocks_read, itemsize
+):
+    model = {"pretrained_model_name_or_path": saved_model("llama", dtype)}
+    ours = train(peft=True, model=model, swap={"prefetch": 0, **swap})
+    matrices = itemsize * (2 * 32 * 32 + 2 * 16 * 32 + 3 * 32 * 48)
+    assert ours.training[1]["swap/read_bytes"] == blocks_read * (matrices + 2 * 32 * dtype.itemsize)
+    assert {slot.buffer.nbytes for slot in swap_of(ours).window.slots} == {matrices + 2 * 512}
+
+
+def test_the_embedding_and_the_head_are_never_read_whole(train, monkeypatch):
+    monkeypatch.setattr(chunked_loss, "tiling_on", lambda device: chunked_loss.Tiling(rows=20, logits=2**20))
+    sizes, read = [], TensorFile.read_into
+    monkeypatch.setattr(TensorFile, "read_into", lambda *args: sizes.append(len(args[2])) or read(*args))
+    train("qwen3", peft=True, swap=True)
+    assert {4 * 32, 4 * 32 * 20} < set(sizes) and max(sizes) == 4 * 32 * 48
+
+
+@pytest.mark.parametrize("store", ["host", "disk"])
+@pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.half), ("fp8", None)])
+def test_a_storage_dtype_is_training_on_weights_rounded_once(train, saved_model, caplog, store, name, dtype):
+    model = AutoModelForCausalLM.from_pretrained(saved_model())
+    for weight in (item.data for item in model.model.layers.parameters() if item.ndim == 2):
+        scale = 2.0 ** torch.log2(weight.abs().max() / 448).ceil()
+        weight.copy_(weight.to(dtype) if dtype else (weight / scale).to(torch.float8_e4m3fn).float() * scale)
+    model.save_pretrained("rounded")
+    ours = train(peft=True, swap={"storage_dtype": name, "store": store, "resident_first": 1})
+    assert_identical(ours.gradients, train(peft=True, model__pretrained_model_name_or_path="rounded").gradients)
+    assert "storage_dtype is lossy" in caplog.text
+    with pytest.raises(RecipeError, match=f"swap.storage_dtype was {name} and is now not set"):
+        train(peft=True, output_dir=ours.folder, step_scheduler__max_steps=4)
+
+
+@pytest.mark.parametrize(("patterns", "count"), [(None, 6), (["late.*", "stray"], 4), (["early"], 2)])
+def test_several_lists_of_unequal_blocks_and_blocks_by_pattern_are_exact(train, patterns, count):
+    own = {"model": {"_target_": "tests.parts.TwoTowers"}, "transforms__freeze__patterns": ["late.[01]", "early.0"]}
+    ours = train(**own, swap={"prefetch": 1, "blocks": patterns})
+    assert len(swap_of(ours).blocks) == count + (patterns is None)  # The stray one is itself a list, of two layers.
+    assert_identical(ours.weights, train(**own).weights)
+
+
+@pytest.mark.parametrize(
+    ("swap", "message"),
+    [
+        ({"resident": [4]}, "swap.resident goes beyond the model's 4 blocks"),
+        ({"resident_last": 5}, "swap.resident_last goes beyond"),
+        ({"blocks": ["layer"]}, "swap.blocks has `layer`, which matches nothing in the model. Did you mean layers"),
+        ({"memory": "lots"}, "swap.memory"),
+        ({"storage_dtype": "bf16"}, "is for frozen weights, and all are trained"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(train, swap, message):
+    with pytest.raises(RecipeError, match=message):
+        train(swap=swap)
+
+
+def test_running_out_of_memory_in_the_background_ends_the_step_and_keeps_the_checkpoint(train, monkeypatch):
+    lora = {"peft": True, "swap": True, "output_dir": "run"}
+    before = folder_contents(train(**lora, step_scheduler__max_steps_this_run=1).folder / "checkpoints")
+    run, calls = Transfer.run, itertools.count()
+
+    def failing(*args):
+        if next(calls) == 20:
+            raise MemoryError
+        return run(*args)
+
+    with monkeypatch.context() as patch, pytest.raises(TrainingError, match="could not be loaded: MemoryError"):
+        patch.setattr(Transfer, "run", failing)
+        train(**lora)
+    assert folder_contents(Path("run/checkpoints").resolve()) == before
+    assert_identical(train(**lora).weights, train(peft=True).weights)
 
 
 class ShortenFile(Callback):
@@ -132,7 +232,9 @@ def test_a_failed_background_read_ends_the_run_with_its_cause(train, saved_model
 def test_a_tensor_larger_than_the_staging_buffer_arrives_whole_and_cast(tmp_path, device):
     value, destination = torch.randn(37, 11).bfloat16(), torch.empty(37, 11, device=device)
     backend = backend_for(torch.device(device))
-    pairs = [(WorkingFile(tmp_path).append(value), destination)]
+    stored = Store("disk", tmp_path).allocate(value.dtype, value.shape)
+    stored.write(value)
+    pairs = [(stored, destination)]
     backend.host_wait(Transfer(backend, staging_bytes=64).run(pairs, backend.record("compute")))
     assert torch.equal(destination.cpu(), value.float())
 
@@ -144,7 +246,6 @@ def test_swapping_is_exact_on_cuda(train, lora, precision, recompute):
     # Eager attention, because the fused kernels sum their gradients in no fixed order.
     lora |= {"device": "cuda", "precision": precision, "model__attn_implementation": "eager"}
     resident = train(**lora)
-    for prefetch in (0, 1, 2):
-        assert_identical(
-            train(**lora, swap__prefetch=prefetch, activation_checkpointing=recompute).gradients, resident.gradients
-        )
+    for prefetch, store in itertools.product((0, 1, 2), ("host", "disk")):
+        swap = {"prefetch": prefetch, "store": store, "nvtx": True}
+        assert_identical(train(**lora, swap=swap, activation_checkpointing=recompute).gradients, resident.gradients)

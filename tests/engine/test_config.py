@@ -211,7 +211,7 @@ def test_a_bad_target_is_refused_for_its_real_cause(target, cause):
 
 
 def test_needs_and_conflicts_come_with_their_reason():
-    assert "swap needs frozen weights" in problems("smoke/full", {"swap.prefetch": 1})[0]
+    assert "needs frozen weights" in problems("smoke/full", {"transforms.x._target_": "tests.parts.NeedsFrozen"})[0]
     found = problems("smoke/full", {"peft": True, "transforms.t._target_": "tests.parts.Thaws"})
     assert "transforms.t cannot be used with peft: it would thaw them." in found[0]
 

@@ -15,7 +15,9 @@ class GradNorm(Callback):
 
     def after_backward(self, run: BaseRecipe) -> None:
         parameters = [parameter for parameter in run.model.parameters() if parameter.grad is not None]
-        norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        # One at a time, as swapped gradients must be, because CUDA's kernel for many at once sums in another order.
+        norm = nn.utils.get_total_norm(gradients, foreach=False)
         loss = run.metrics.read()["loss"]
         if not (math.isfinite(loss) and norm.isfinite()):
             raise TrainingError(

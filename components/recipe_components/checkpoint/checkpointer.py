@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import PositiveInt
-from safetensors import SafetensorError
 
 from recipe_components.checkpoint.encoding import read_state, write_state
 from recipe_components.checkpoint.manifest import find_damage, write_manifest
@@ -40,7 +39,7 @@ class Checkpointer:
                 write_state(optimizer_state(parts["optimizer"], model), draft / "optimizer")
                 write_state(others, draft / "rank_0")
                 write_manifest(draft, step)
-        except (OSError, SafetensorError) as error:
+        except OSError as error:
             raise TrainingError(f"{path} could not be saved: {error}. Earlier checkpoints are untouched.") from error
         for old in self._saved()[: -self.keep_last] if self.keep_last else ():
             # Renamed first, so that a kill cannot leave half a checkpoint under a good name.
@@ -52,8 +51,8 @@ class Checkpointer:
             shutil.rmtree(leftover)
         if path is None:
             return
-        load_model(parts["model"], read_state(path / "model"), str(path))
-        load_optimizer(parts["optimizer"], parts["model"], read_state(path / "optimizer"))
+        load_model(parts["model"], read_state(path / "model", lazily=True), str(path))
+        load_optimizer(parts["optimizer"], parts["model"], read_state(path / "optimizer", lazily=True))
         for name, state in read_state(path / "rank_0").items():
             if name in parts:
                 parts[name].load_state_dict(state)

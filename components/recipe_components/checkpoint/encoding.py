@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from recipe_components.models.safetensors_files import index_safetensors, write_safetensors
+from recipe_components.models.tensor_files import StoredTensor
 from recipe_engine.errors import TrainingError
 
 # JSON keeps lists, text and numbers as they are. Every JSON object is a tag: {kind: contents}.
@@ -22,23 +23,23 @@ def write_state(state: Mapping[str, Any], stem: Path) -> None:
     document = {name: encoder.encode(value, name) for name, value in state.items()}
     stem.with_suffix(".json").write_text(json.dumps(document), encoding="utf-8")
     if encoder.tensors:
-        save_file(encoder.tensors, stem.with_suffix(".safetensors"))
+        write_safetensors(encoder.tensors, stem.with_suffix(".safetensors"))
 
 
-def read_state(stem: Path) -> dict[str, Any]:
+def read_state(stem: Path, lazily: bool = False) -> dict[str, Any]:
+    """If `lazily`, each tensor comes as a StoredTensor, to be read when there is room for it."""
     tensor_file = stem.with_suffix(".safetensors")
-    tensors = load_file(tensor_file) if tensor_file.exists() else {}
+    tensors = index_safetensors(tensor_file) if tensor_file.exists() else {}
     document = json.loads(stem.with_suffix(".json").read_text(encoding="utf-8"))
-    return {name: _decode(value, tensors) for name, value in document.items()}
+    return {name: _decode(value, tensors, lazily) for name, value in document.items()}
 
 
 class _Encoder:
     def __init__(self) -> None:
-        self.tensors: dict[str, Tensor] = {}
-        self.storages: set[int] = set()
+        self.tensors: dict[str, Tensor | StoredTensor] = {}
 
     def encode(self, value: Any, path: str) -> Any:
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor | StoredTensor):
             return {"tensor": self._keep(value, path)}
         if isinstance(value, np.ndarray):
             return {"array": self._keep(torch.from_numpy(value.copy()), path)}
@@ -63,31 +64,26 @@ class _Encoder:
             "Have state_dict return tensors, arrays, numbers, text, and lists and mappings of those."
         )
 
-    def _keep(self, tensor: Tensor, path: str) -> str:
-        tensor = tensor.detach().cpu().contiguous()
-        if tensor.untyped_storage().data_ptr() in self.storages:  # safetensors refuses shared memory.
-            tensor = tensor.clone()
-        self.storages.add(tensor.untyped_storage().data_ptr())
+    def _keep(self, tensor: Tensor | StoredTensor, path: str) -> str:
         while path in self.tensors:
             path += "'"
         self.tensors[path] = tensor
         return path
 
 
-def _decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+def _decode(value: Any, tensors: Mapping[str, StoredTensor], lazily: bool) -> Any:
     if isinstance(value, list):
-        return [_decode(item, tensors) for item in value]
+        return [_decode(item, tensors, lazily) for item in value]
     if not isinstance(value, dict):
         return value
     ((kind, contents),) = value.items()
-    # Copied, so that nothing refers to the file once it is pruned.
     readers: dict[str, Any] = _COLLECTIONS | {
-        "tensor": lambda key: tensors[key].clone(),
-        "array": lambda key: tensors[key].numpy().copy(),
+        "tensor": lambda key: tensors[key] if lazily else tensors[key].read(),
+        "array": lambda key: tensors[key].read().numpy(),
         "bytes": bytes.fromhex,
         "path": Path,
         "dict": dict,
         "counter": lambda pairs: Counter(dict(pairs)),
         "deque": lambda parts: deque(*parts),
     }
-    return readers[kind](_decode(contents, tensors))
+    return readers[kind](_decode(contents, tensors, lazily))

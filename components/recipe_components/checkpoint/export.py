@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from recipe_components.adapters.files import has_adapter, save_adapter
 from recipe_components.models.names import stock_name
-from recipe_components.models.placement import is_offloaded, value_of
+from recipe_components.models.placement import home_of, is_offloaded
+from recipe_components.models.safetensors_files import write_safetensors
 from recipe_engine.errors import TrainingError
 from recipe_engine.files import published_folder
 from recipe_engine.protocols import Callback
 from recipe_engine.recipe import BaseRecipe
 
-_STREAMED_SHARD_BYTES = 256 * 2**20
+_STREAMED_SHARD_BYTES = 5 * 10**9
 
 
 class ModelExport(Callback):
@@ -78,7 +78,7 @@ def _save_whole(model: Any, folder: Path) -> None:
 
 
 def _stream(model: Any, folder: Path) -> None:
-    """The model less any adapter, a small shard at a time, so that a swapped one is never whole in memory."""
+    """The model less any adapter, a piece at a time, so that a swapped one is never whole in memory."""
     shards: list[dict[str, Tensor]] = [{}]
     seen: set[Tensor] = set()
     size = total = 0
@@ -94,12 +94,11 @@ def _stream(model: Any, folder: Path) -> None:
     files: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         filename = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
-        values = {name: value_of(tensor).cpu().contiguous() for name, tensor in shard.items()}
-        save_file(values, folder / filename, metadata={"format": "pt"})
+        write_safetensors({name: home_of(tensor) for name, tensor in shard.items()}, folder / filename)
         files |= dict.fromkeys(shard, filename)
     if len(shards) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": files}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
     if hasattr(model, "save_pretrained"):
-        model.config.architectures = [type(model).__name__]
+        model.config.architectures, model.config.dtype = [type(model).__name__], model.dtype
         model.config.save_pretrained(folder)

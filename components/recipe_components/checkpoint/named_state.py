@@ -5,25 +5,31 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
+from recipe_components.models.placement import home_of, is_offloaded
+from recipe_components.models.tensor_files import StoredTensor
 from recipe_engine.errors import RecipeError, some
 
 
-def changing_tensors(model: nn.Module) -> dict[str, Tensor]:
+def changing_tensors(model: nn.Module) -> dict[str, Tensor | StoredTensor]:
     """What training can change. Frozen weights are not saved: they are read from their source again."""
     persistent = model.state_dict(keep_vars=True).keys()
     buffers = {name: buffer for name, buffer in model.named_buffers() if name in persistent}
-    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad} | buffers
+    return {name: home_of(item) for name, item in model.named_parameters() if item.requires_grad} | buffers
 
 
 @torch.no_grad()
-def load_model(model: nn.Module, saved: Mapping[str, Tensor], source: str) -> None:
+def load_model(model: nn.Module, saved: Mapping[str, StoredTensor], source: str) -> None:
     tensors = changing_tensors(model)
     misfits = sorted(tensors.keys() ^ saved.keys())
     if misfits := misfits or [name for name in tensors if tensors[name].shape != saved[name].shape]:
         raise RecipeError(f"{source} is of another model: it differs in {some(misfits)}. Give another --output_dir.")
     for name, tensor in tensors.items():
-        tensor.copy_(saved[name])
+        if isinstance(tensor, StoredTensor):
+            tensor.write(saved[name])
+        else:
+            tensor.copy_(saved[name].read())
 
 
 def optimizer_state(optimizer: Any, model: nn.Module) -> dict[str, Any]:
@@ -31,6 +37,15 @@ def optimizer_state(optimizer: Any, model: nn.Module) -> dict[str, Any]:
 
 
 def load_optimizer(optimizer: Any, model: nn.Module, saved: dict[str, Any]) -> None:
+    """The large state of a swapped parameter stays in the checkpoint's file until its next update."""
+    unread = {
+        id(item)
+        for name, parameter in model.named_parameters()
+        if is_offloaded(parameter)
+        for item in saved.get("state", {}).get(name, {}).values()
+        if isinstance(item, StoredTensor) and item.shape == parameter.shape
+    }
+    saved = tree_map_only(StoredTensor, lambda item: item if id(item) in unread else item.read(), saved)
     optimizer.load_state_dict(_rekeyed(saved, {name: index for index, name in enumerate(_names(optimizer, model))}))
 
 

@@ -53,6 +53,7 @@ class PackedLoader:
         self.maker = _BatchMaker(dataset, seed, collate_fn or end_to_end)
         self.packs: list[list[int]] | None = None
         self.stream: StreamItems | None = None
+        self.orders: dict[int, np.ndarray] = {}
         if len(dataset) == ENDLESS:
             if num_workers or max_packs:
                 raise OptionError("max_packs" if max_packs else "num_workers", "does not work on a stream. Remove it.")
@@ -89,6 +90,13 @@ class PackedLoader:
                 raise batch
             yield batch
 
+    def lengths_in(self, span: Span) -> list[int] | None:
+        """The tokens in each of the span's examples or packs, if the data set tells them."""
+        if self.stream or not hasattr(self.dataset, "lengths"):
+            return None
+        members = (self.packs[item] if self.packs else [item] for item in self._items(span))
+        return [sum(int(self.dataset.lengths[index]) for index in indices) for indices in members]
+
     def state_dict(self) -> dict[str, Any]:
         """Only a stream has a position that the step number does not give."""
         return self.stream.state_dict() if self.stream else {}
@@ -103,12 +111,16 @@ class PackedLoader:
         return [[index] for index in range(len(lengths))]
 
     def _indices(self, spans: Iterable[Span]) -> Iterator[tuple[int, list[int]]]:
-        epoch, order = None, np.arange(len(self))
         for span in spans:
-            if span.epoch != epoch and self.shuffle_seed is not None:
-                epoch, order = span.epoch, permutation(len(self), self.shuffle_seed, "order", span.epoch)
-            items = order[span.start : span.stop].tolist()
+            items = self._items(span)
             yield span.epoch, [index for item in items for index in self.packs[item]] if self.packs else items
+
+    def _items(self, span: Span) -> list[int]:
+        if self.shuffle_seed is None:
+            return list(range(span.start, min(span.stop, len(self))))
+        if span.epoch not in self.orders:
+            self.orders = {span.epoch: permutation(len(self), self.shuffle_seed, "order", span.epoch)}
+        return self.orders[span.epoch][span.start : span.stop].tolist()
 
     @staticmethod
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:

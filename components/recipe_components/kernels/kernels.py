@@ -10,9 +10,9 @@ import torch
 from pydantic import PositiveInt
 from torch import nn
 
-from recipe_components.kernels.allocator import keep_freed_memory
 from recipe_components.kernels.lora import lean_lora
 from recipe_components.kernels.norm import lean_norm
+from recipe_components.models.heap import treat_freed_memory
 from recipe_engine.config.spec import Recipe
 from recipe_engine.mesh import Mesh
 from recipe_engine.protocols import Callback, Stage, Transform
@@ -66,8 +66,8 @@ class Kernels(Transform, Callback):
 
     def on_start(self, run: BaseRecipe) -> None:
         if self.keeps_memory:
-            keep_freed_memory(True)
-            self.undo.callback(keep_freed_memory, False)
+            treat_freed_memory("keep")
+            self.undo.callback(treat_freed_memory, "usual")
         if (threads := self.num_threads or _threads_within_quota()) != torch.get_num_threads():
             self.undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)

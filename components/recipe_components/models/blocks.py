@@ -1,20 +1,53 @@
-"""Finds the repeated blocks of a model."""
+"""Finds the parts of a model: its repeated blocks and its head."""
+
+from collections.abc import Iterator, Sequence
 
 from torch import nn
 
+from recipe_components.models.names import select
 from recipe_engine.errors import OptionError
 
+# A list with less than this share of the largest one's parameters is a small part, such as a projector.
+_LEAST_SHARE = 0.02
 
-def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
-    """The members of the model's largest list of modules, by name and in order."""
-    lists = {
-        name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList | nn.Sequential)
-    }
-    if not lists:
+
+def find_blocks(model: nn.Module, patterns: Sequence[str] | None = None) -> dict[str, nn.Module]:
+    """By name and in order: the outermost modules that match, or else the members of each large list of modules."""
+    modules = dict(model.named_modules())
+    if patterns:
+        names = outermost(select(patterns, modules, "blocks"))
+    else:
+        lists = [name for name, module in modules.items() if _is_list(module)]
+        sizes = {name: sum(item.numel() for item in modules[name].parameters()) for name in outermost(lists)}
+        names = [name for name, size in sizes.items() if size > _LEAST_SHARE * max(sizes.values())]
+    if not names:
         raise OptionError("", "works on repeated blocks, and the model has none. Keep them in an nn.ModuleList.")
-    # Of equals the first wins, and that is the outermost.
-    name = max(lists, key=lambda key: sum(parameter.numel() for parameter in lists[key].parameters()))
-    return {f"{name}.{index}".lstrip("."): block for index, block in lists[name].named_children()}
+    blocks: dict[nn.Module, str] = {}
+    for name in names:
+        for own_name, block in _callable_members(name, modules[name], is_list=not patterns):
+            blocks.setdefault(block, own_name)
+    return {name: block for block, name in blocks.items()}
+
+
+def outermost(names: Sequence[str]) -> list[str]:
+    """Without the names that lie within another. Each must come after the one that it lies within."""
+    kept: list[str] = []
+    for name in names:
+        if not kept or not (kept[-1] == "" or name.startswith(f"{kept[-1]}.")):
+            kept.append(name)
+    return kept
+
+
+def _is_list(module: nn.Module) -> bool:
+    return isinstance(module, nn.ModuleList | nn.Sequential) and len(module) > 0
+
+
+def _callable_members(name: str, module: nn.Module, is_list: bool = False) -> Iterator[tuple[str, nn.Module]]:
+    if is_list or isinstance(module, nn.ModuleList | nn.ModuleDict):
+        for index, member in module.named_children():
+            yield from _callable_members(f"{name}.{index}".lstrip("."), member)
+    elif any(True for _ in module.parameters()):
+        yield name, module
 
 
 def plain_head(model: nn.Module) -> nn.Linear | None:

@@ -1,11 +1,10 @@
 """Parameters whose values are not in memory: still on meta, or kept elsewhere by layer swap."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 
-_READER = "_read_offloaded_value"
+from recipe_components.models.tensor_files import StoredTensor
+from recipe_engine.protocols import STORED_VALUE
 
 
 def materialize(parameter: Tensor, value: Tensor) -> None:
@@ -13,16 +12,21 @@ def materialize(parameter: Tensor, value: Tensor) -> None:
     torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
 
 
-def mark_offloaded(parameter: Tensor, read: Callable[[], Tensor]) -> None:
-    setattr(parameter, _READER, read)
+def offload(parameter: Tensor, stand_in: Tensor, stored: StoredTensor) -> None:
+    materialize(parameter, stand_in)
+    setattr(parameter, STORED_VALUE, stored)
 
 
 def is_offloaded(parameter: Tensor) -> bool:
-    return hasattr(parameter, _READER)
+    return hasattr(parameter, STORED_VALUE)
+
+
+def home_of(parameter: Tensor) -> Tensor | StoredTensor:
+    """What holds the parameter's true value."""
+    return getattr(parameter, STORED_VALUE, parameter)
 
 
 def value_of(parameter: Tensor) -> Tensor:
     """The parameter's true value, wherever it is kept."""
-    if is_offloaded(parameter):
-        return getattr(parameter, _READER)().to(parameter.dtype)
-    return parameter.detach()
+    home = home_of(parameter)
+    return home.read().to(parameter.device, parameter.dtype) if isinstance(home, StoredTensor) else home.detach()

@@ -1,6 +1,8 @@
 """Activation checkpointing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Annotated, Any
 
@@ -9,9 +11,11 @@ from pydantic import Field, PositiveInt
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from recipe_components.models.blocks import find_blocks
+from recipe_components.models.blocks import find_blocks, outermost
 from recipe_components.models.names import select
 from recipe_engine.protocols import Stage, Transform
+
+_is_paused = ContextVar("is_recomputation_paused", default=False)
 
 
 class ActivationCheckpointing(Transform):
@@ -34,8 +38,7 @@ class ActivationCheckpointing(Transform):
         chosen = dict(list(find_blocks(model).items())[:: self.every])
         if self.modules:
             parts = {name: part for at, block in chosen.items() for name, part in block.named_modules(prefix=at)}
-            matched = set(select(self.modules, parts, "modules"))
-            chosen = {name: parts[name] for name in matched if name.rpartition(".")[0] not in matched}
+            chosen = {name: parts[name] for name in outermost(select(self.modules, parts, "modules"))}
         for module in chosen.values():
             # Inside the module's call, so that names stay the same and hooks do not fire again on the second run.
             module.forward = Recomputed(module.forward)
@@ -47,6 +50,15 @@ class Recomputed:
         self.forward = forward
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or _is_paused.get():
             return self.forward(*args, **kwargs)
         return checkpoint(partial(self.forward, **kwargs), *args, use_reentrant=False)
+
+
+@contextmanager
+def recomputation_paused() -> Iterator[None]:
+    token = _is_paused.set(True)
+    try:
+        yield
+    finally:
+        _is_paused.reset(token)

@@ -1,114 +1,123 @@
 """Tensors in files, read by position. A memory map would count every page that it touched as ours."""
 
-import json
 import math
+import os
 import tempfile
-import threading
 import weakref
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from io import FileIO
 from pathlib import Path
-from typing import cast
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 
-from recipe_engine.errors import RecipeError, TrainingError
+from recipe_engine.errors import TrainingError
 
-_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
-_LARGEST_HEADER = 100_000_000
+PIECE_ELEMENTS = 2**22
+# macOS refuses to move 2 GiB in one call.
+_MOST_BYTES_PER_CALL = 2**30
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
     return tensor.reshape(-1).view(torch.uint8).numpy().data
 
 
-class TensorFile:
-    """An open file that several threads may read."""
+class Medium(Protocol):
+    """Bytes by position, for any thread."""
 
+    def read_into(self, offset: int, buffer: memoryview) -> None: ...
+
+    def write(self, offset: int, data: memoryview) -> None: ...
+
+
+class TensorFile:
     def __init__(self, file: FileIO, label: str) -> None:
         self.file = file
         self.label = label
-        self.lock = threading.Lock()
         weakref.finalize(self, file.close)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        with self.lock:
-            self.file.seek(offset)
-            while buffer:
-                try:
-                    count = self.file.readinto(buffer)
-                except OSError as error:
-                    raise TrainingError(f"{self.label} cannot be read: {error.strerror}.") from error
-                if not count:
-                    raise TrainingError(f"{self.label} has become shorter. It must not change while a run uses it.")
-                buffer = buffer[count:]
+        while buffer:
+            try:
+                count = os.preadv(self.file.fileno(), [buffer[:_MOST_BYTES_PER_CALL]], offset)
+            except OSError as error:
+                raise TrainingError(f"{self.label} cannot be read: {error.strerror}.") from error
+            if not count:
+                raise TrainingError(f"{self.label} has become shorter. It must not change while a run uses it.")
+            buffer, offset = buffer[count:], offset + count
+
+    def write(self, offset: int, data: memoryview) -> None:
+        while data:
+            try:
+                count = os.pwrite(self.file.fileno(), data[:_MOST_BYTES_PER_CALL], offset)
+            except OSError as error:
+                remedy = "Free some space there, or name another swap.working_dir. Checkpoints are untouched."
+                raise TrainingError(f"{self.label} cannot be written: {error.strerror}. {remedy}") from error
+            data, offset = data[count:], offset + count
+
+
+def working_file(folder: Path) -> TensorFile:
+    """A file with no name, so that it disappears however the process ends."""
+    file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115 (closed with the TensorFile)
+    return TensorFile(cast(FileIO, file), f"the working file in {folder}")
+
+
+class HostMemory:
+    def __init__(self, buffer: Tensor) -> None:
+        self.view = bytes_of(buffer)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = self.view[offset : offset + len(buffer)]
+
+    def write(self, offset: int, data: memoryview) -> None:
+        self.view[offset : offset + len(data)] = data
 
 
 @dataclass(frozen=True)
 class StoredTensor:
-    file: TensorFile
+    """A tensor that is not in the compute device's memory.
+
+    Attributes:
+        scale: For fp8, whose range is narrow: the power of two that the stored numbers are to be multiplied by.
+    """
+
+    file: Medium
     offset: int
     dtype: torch.dtype
     shape: tuple[int, ...]
+    scale: float | None = None
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return self.numel() * self.dtype.itemsize
 
     def read(self) -> Tensor:
         tensor = torch.empty(self.shape, dtype=self.dtype)
         self.file.read_into(self.offset, bytes_of(tensor))
-        return tensor
+        return tensor if self.scale is None else tensor.bfloat16().mul_(self.scale)
+
+    def write(self, value: "Tensor | StoredTensor") -> None:
+        for own, given in zip(self.pieces(), pieces_of(value), strict=True):
+            given = given if self.scale is None else given.float() / self.scale
+            self.file.write(own.offset, bytes_of(given.to("cpu", self.dtype)))
+
+    def rows(self, start: int, stop: int) -> "StoredTensor":
+        offset = self.offset + start * math.prod(self.shape[1:]) * self.dtype.itemsize
+        return replace(self, offset=offset, shape=(min(stop, self.shape[0]) - start, *self.shape[1:]))
+
+    def pieces(self) -> list["StoredTensor"]:
+        flat = replace(self, shape=(self.numel(),))
+        return [flat.rows(start, start + PIECE_ELEMENTS) for start in range(0, self.numel(), PIECE_ELEMENTS)]
 
 
-class WorkingFile(TensorFile):
-    """A file with no name, so that it disappears however the process ends."""
-
-    def __init__(self, folder: Path) -> None:
-        file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115 (closed with this object)
-        super().__init__(cast(FileIO, file), f"the working file in {folder}")
-
-    def append(self, tensor: Tensor) -> StoredTensor:
-        data = bytes_of(tensor.detach().cpu().contiguous())
-        with self.lock:
-            offset = self.file.seek(0, 2)
-            while data:
-                try:
-                    data = data[self.file.write(data) :]
-                except OSError as error:
-                    raise TrainingError(f"{self.label} cannot be written: {error.strerror}.") from error
-        return StoredTensor(self, offset, tensor.dtype, tuple(tensor.shape))
-
-
-def index_safetensors(path: Path) -> dict[str, StoredTensor]:
-    """Where each tensor lies. The safetensors library does not tell offsets, so the header is read here."""
-    try:
-        file = TensorFile(FileIO(path), str(path))
-        header_size = int.from_bytes(file.file.read(8), "little")
-        header = json.loads(file.file.read(min(header_size, _LARGEST_HEADER)))
-        header.pop("__metadata__", None)
-        tensors = {
-            key: StoredTensor(file, 8 + header_size + at["data_offsets"][0], _DTYPES[at["dtype"]], tuple(at["shape"]))
-            for key, at in header.items()
-        }
-    except OSError as error:
-        raise RecipeError(f"{path} cannot be read: {error.strerror}. Download or copy the model again.") from error
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise RecipeError(f"{path} is not a readable safetensors file. Download or copy it again.") from error
-    if any(tensor.offset + tensor.nbytes > path.stat().st_size for tensor in tensors.values()):
-        raise RecipeError(f"{path} is cut short. Download or copy it again.")
-    return tensors
+def pieces_of(value: Tensor | StoredTensor) -> Iterator[Tensor]:
+    """Flat and in order, so that a large tensor is never copied whole."""
+    if isinstance(value, StoredTensor):
+        yield from (piece.read() for piece in value.pieces())
+    elif value.numel():
+        yield from value.detach().contiguous().view(-1).split(PIECE_ELEMENTS)

@@ -46,6 +46,15 @@ def summed_cross_entropy(hidden: Tensor, head: nn.Linear, targets: Tensor, squas
         return _CrossEntropy.apply(*inputs, targets, squash, wanted)
 
 
+def working_bytes(head: nn.Linear, tokens: int | None, device: torch.device) -> int:
+    """In fp32: a chunk of logits, a tile of the head and of its logits twice over, and three copies of the states."""
+    tiling = tiling_on(device)
+    most = max(tiling.logits // head.out_features, 1)
+    tokens = most if tokens is None else tokens
+    chunk, rows = min(tokens, most), min(tiling.rows, head.out_features)
+    return 4 * (chunk * head.out_features + 2 * rows * (head.in_features + chunk) + 3 * tokens * head.in_features)
+
+
 class _CrossEntropy(torch.autograd.Function):
     """The gradients are made in the forward pass, while the logits are at hand, so no logit is computed twice."""
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from recipe_components.data.examples import NOT_TAUGHT
 from recipe_components.objectives import layout
 from recipe_components.objectives.attention import offer_attention
+from recipe_components.objectives.chunked_loss import working_bytes
 from recipe_components.objectives.head import LossInHead, SummedLoss
 from recipe_components.objectives.layout import Arranged, Examples
 from recipe_components.objectives.probe import Probe
@@ -111,6 +112,11 @@ class NextToken:
         if not (target["is_narrowed"] and len(logits) == len(target["sources"])):
             logits = logits.index_select(0, target["sources"])
         return F.cross_entropy(logits.float(), target["targets"], reduction="sum"), sums
+
+    def working_bytes(self, tokens: int | None) -> int:
+        """What the loss needs of memory that autograd does not see, for at most this many tokens."""
+        head = self.probe.head if self.probe and self.chunked_logits else None
+        return working_bytes(head, tokens, self.mesh.device) if head else 0
 
     def _arrange(self, given: dict[str, Any], labels: Tensor, lengths: list[int] | None) -> Arranged:
         if not lengths:

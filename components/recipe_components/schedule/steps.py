@@ -73,7 +73,7 @@ class StepScheduler:
     def steps(self, dataloader: Loader) -> Iterator[list[Batch]]:
         first = self.step + 1
         remaining = range(first, self.total_steps + 1)
-        batches = dataloader.read(span for step in remaining for span in self._spans(step))
+        batches = dataloader.read(self.spans_ahead())
         for step in remaining:
             if self.stop_reason:
                 return
@@ -83,9 +83,16 @@ class StepScheduler:
                 self.stop(f"max_steps_this_run ({self.max_steps_this_run}) was reached")
             yield micro_batches
 
+    def spans_ahead(self) -> Iterator[Span]:
+        """The micro-batches of all the steps after the current one."""
+        return (span for step in range(self.step + 1, self.total_steps + 1) for span in self._spans(step))
+
     def validation_batches(self, slot: str, dataloader: Loader) -> Iterator[Batch]:
+        return dataloader.read(self.validation_spans(slot, dataloader))
+
+    def validation_spans(self, slot: str, dataloader: Loader) -> list[Span]:
         size = self.val_batch_size.get(slot) if isinstance(self.val_batch_size, dict) else self.val_batch_size
-        return dataloader.read(_cut(Span(1, 0, len(dataloader)), size or self.local_batch_size))
+        return _cut(Span(1, 0, len(dataloader)), size or self.local_batch_size)
 
     def due(self) -> Iterator[Action]:
         """Each action is decided only after the one before it, which may have asked for a stop."""

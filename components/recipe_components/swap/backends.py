@@ -1,5 +1,6 @@
 """How bytes reach the compute device, and how that is ordered against the work queued there."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, Protocol
 
 import torch
@@ -13,9 +14,11 @@ class Backend(Protocol):
 
     Attributes:
         is_threadsafe: Whether a second thread may queue copies.
+        is_host: Whether the device's memory is the host's, so that a file can be read straight into it.
     """
 
     is_threadsafe: bool
+    is_host: bool
 
     def staging_buffer(self, nbytes: int) -> Tensor: ...
 
@@ -29,12 +32,15 @@ class Backend(Protocol):
 
     def host_wait(self, event: Any) -> None: ...
 
+    def annotated(self, label: str) -> AbstractContextManager[Any]:
+        """A named range for a profiler."""
+
 
 class InOrderBackend:
     """For a device that does its work in the order given, as a CPU does, so that there is nothing to wait for."""
 
-    def __init__(self, is_threadsafe: bool) -> None:
-        self.is_threadsafe = is_threadsafe
+    def __init__(self, is_host: bool) -> None:
+        self.is_threadsafe = self.is_host = is_host
 
     def staging_buffer(self, nbytes: int) -> Tensor:
         return torch.empty(nbytes, dtype=torch.uint8)
@@ -51,11 +57,16 @@ class InOrderBackend:
     def host_wait(self, event: None) -> None:
         return None
 
+    def annotated(self, label: str) -> AbstractContextManager[Any]:
+        return nullcontext()
+
 
 class CudaBackend:
     is_threadsafe = True
+    is_host = False
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, nvtx: bool) -> None:
+        self.nvtx = nvtx
         self.streams = {"compute": torch.cuda.current_stream(device), "copy": torch.cuda.Stream(device)}
 
     def staging_buffer(self, nbytes: int) -> Tensor:
@@ -74,6 +85,9 @@ class CudaBackend:
     def host_wait(self, event: torch.cuda.Event) -> None:
         event.synchronize()
 
+    def annotated(self, label: str) -> AbstractContextManager[Any]:
+        return torch.cuda.nvtx.range(label) if self.nvtx else nullcontext()
 
-def backend_for(device: torch.device) -> Backend:
-    return CudaBackend(device) if device.type == "cuda" else InOrderBackend(is_threadsafe=device.type == "cpu")
+
+def backend_for(device: torch.device, nvtx: bool = False) -> Backend:
+    return CudaBackend(device, nvtx) if device.type == "cuda" else InOrderBackend(is_host=device.type == "cpu")

@@ -1,139 +1,230 @@
-"""The transform that ties a model's blocks to the window."""
+"""The transform that puts the parts of layer swap together."""
 
 import logging
-from collections import Counter
-from functools import cached_property, partial
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, Literal
 
+import psutil
 import torch
-from pydantic import NonNegativeInt
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from pydantic import ByteSize, Field, NonNegativeInt
+from torch import nn
 
 from recipe_components.models.blocks import find_blocks
-from recipe_components.models.names import stock_name
-from recipe_components.models.placement import mark_offloaded, materialize
-from recipe_components.models.tensor_files import StoredTensor, WorkingFile
+from recipe_components.models.heap import treat_freed_memory
+from recipe_components.models.recompute import Recomputed
 from recipe_components.models.weights import Weights
+from recipe_components.swap.activations import ActivationStore
 from recipe_components.swap.backends import backend_for
-from recipe_components.swap.heap import HeapTrimmer
-from recipe_components.swap.window import SwappedWeight, Usage, Window
+from recipe_components.swap.budget import Budget
+from recipe_components.swap.hooks import announce_blocks
+from recipe_components.swap.offloading import Offloader, choose_weights
+from recipe_components.swap.plan import Plan
+from recipe_components.swap.stand_ins import Widened
+from recipe_components.swap.store import Store, size_text
+from recipe_components.swap.trimmer import HeapTrimmer
+from recipe_components.swap.updates import StoredUpdates, state_per_weight, updates_each_alone
+from recipe_components.swap.window import Usage, Window
+from recipe_engine.config.spec import Recipe
 from recipe_engine.errors import OptionError
-from recipe_engine.mesh import Mesh
+from recipe_engine.mesh import DTYPES, Mesh
 from recipe_engine.protocols import Callback, Stage, Transform
 from recipe_engine.recipe import BaseRecipe
 
 log = logging.getLogger(__name__)
 
+_STORAGE_DTYPES = DTYPES | {"fp8": torch.float8_e4m3fn}
+_NOT_ALONE = (
+    "trains swapped weights one at a time, and this optimizer may need them together. Use one of torch's, add `peft`, "
+    "or set `updates_each_parameter_alone = True` on its class if that is so."
+)
+
 
 class LayerSwap(Transform, Callback):
-    """Keep the frozen weights of only a few blocks in memory, and read the others from disk as they are needed.
+    """Keep only a few blocks on the compute device, and fetch the others as they are needed.
 
-    The result is the same, bit for bit, as without it.
+    Unless `storage_dtype` is set, the result is the same, bit for bit, as without it.
 
     Args:
+        memory: The most that the process may use on a CPU, or torch on a GPU, such as `3GiB`. The fastest settings
+            that fit are chosen. Those below are then kept as set, except that `prefetch` is an upper limit.
         prefetch: How many blocks are read ahead while one computes. One more than this are in memory.
-        working_dir: Where to keep weights that are not in a safetensors file as the model uses them. By default,
-            the run's folder.
+        resident_first: How many of the first blocks stay in memory.
+        resident_last: The same of the last.
+        resident: Further blocks that stay, by number from 0.
+        resident_embeddings: Keep a frozen embedding and head in memory, rather than reading them by row.
+        offload_activations: Recompute every block, and keep its input in the store meanwhile.
+        store: Where swapped values live. By default the host's memory if there is a GPU and room, else the disk.
+        storage_dtype: Round the frozen matrices of blocks to this type once, to move fewer bytes. This is lossy.
+        blocks: Patterns that name the blocks. By default, the members of the model's large lists of modules.
+        working_dir: Where the disk store keeps what is not in the model's own files. By default, the run's folder.
+        nvtx: Mark transfers and waits for NVIDIA's profilers.
     """
 
     stage = Stage.PLACE
-    needs: ClassVar = {
-        "frozen weights": "only those are swapped. Add `peft` or `transforms.freeze`, or use --swap null."
-    }
 
     def __init__(
         self,
         mesh: Mesh,
+        recipe: Recipe,
         weights: Weights | None,
         output_dir: Path,
+        memory: ByteSize | None = None,
         prefetch: NonNegativeInt = 2,
+        resident_first: NonNegativeInt = 0,
+        resident_last: NonNegativeInt = 0,
+        resident: list[NonNegativeInt] | None = None,
+        resident_embeddings: bool = False,
+        offload_activations: bool = False,
+        store: Literal["host", "disk"] | None = None,
+        storage_dtype: Literal["bf16", "fp16", "fp8"] | None = None,
+        blocks: Annotated[list[str], Field(min_length=1)] | None = None,
         working_dir: Path | None = None,
+        nvtx: bool = False,
     ) -> None:
         self.device = mesh.device
-        self.weights = weights
-        self.prefetch = prefetch
-        self.heap = HeapTrimmer()
-        self.working_dir = (working_dir or output_dir).expanduser()
+        self.recipe = recipe
+        self.memory = memory
+        self.asked = Plan(prefetch, frozenset(resident or ()), resident_embeddings, 0, offload_activations)
+        self.resident_ends = resident_first, resident_last
+        self.is_store_chosen = store is not None
+        self.patterns = blocks
+        self.store = Store(store or "disk", (working_dir or output_dir).expanduser())
+        self.backend = backend_for(mesh.device, nvtx)
+        lossy = _STORAGE_DTYPES[storage_dtype] if storage_dtype else None
+        # The compiler cannot see through a weight that is cast at each use.
+        self.offloader = Offloader(weights, self.store, self.backend, mesh.device, lossy, "compile" not in recipe.specs)
+        self.trimmer = HeapTrimmer() if memory is None and mesh.device.type == "cpu" else None
+        self.updates: StoredUpdates | None = None
+        self.budget: Budget | None = None
+        if storage_dtype:
+            log.warning(f"swap.storage_dtype is lossy: frozen weights are rounded to {storage_dtype} for this run.")
 
     def apply(self, model: nn.Module) -> nn.Module:
-        frozen = _frozen_by_block(model)
-        if not frozen:
-            raise OptionError("", "has nothing to do, because no block has frozen weights. Use --swap null.")
-        blocks = [[self._offload(name, weight) for name, weight in own.items()] for own in frozen.values()]
-        self.window = Window(blocks, self.prefetch, backend_for(self.device), self.device)
-        for index, block in enumerate(frozen):
-            block.register_forward_pre_hook(partial(self._before_forward, index), prepend=True)
-            block.register_forward_hook(partial(self._after_forward, index), with_kwargs=True)
-        whole = sum(weight.parameter.nbytes for block in blocks for weight in block)
-        log.info(
-            f"swap: {len(self.window.slots)} of {len(blocks)} blocks are in memory at a time, "
-            f"{self.window.nbytes / 2**20:,.0f} MiB in place of {whole / 2**20:,.0f}."
-        )
+        if self.memory is not None:
+            treat_freed_memory("return")
+        blocks = find_blocks(model, self.patterns)
+        by_block, tables = choose_weights(model, blocks)
+        self.blocks = list(blocks.values())
+        self.resident = _resident_blocks(len(blocks), self.asked.resident, *self.resident_ends)
+        chosen = {name: item for own in (*by_block, tables) for name, item in own.items()}
+        self.trained = [parameter for parameter in chosen.values() if parameter.requires_grad]
+        if self.trained and not updates_each_alone(self.recipe.specs["optimizer"].target):
+            raise OptionError("", _NOT_ALONE)
+        whole = sum(item.numel() * (16 if item.requires_grad else item.itemsize) for item in chosen.values())
+        if self.device.type == "cuda" and not self.is_store_chosen and whole < 0.7 * psutil.virtual_memory().available:
+            self.store.kind = "host"
+        self.store.require_room(self.offloader.bytes_to_store(chosen), "the weights and their gradients")
+        self.tables = [(item, self.offloader.table(name, item)) for name, item in tables.items()]
+        self.window = Window([self.offloader.block(own) for own in by_block], self.backend, self.device)
+        cast = [item.nbytes for item in chosen.values() if isinstance(item, Widened)]
+        self.offloader.scratch.reserve(max(cast, default=0), self.device)
+        announce_blocks(self.blocks, self._enter)
         return model
 
-    def _offload(self, name: str, parameter: nn.Parameter) -> SwappedWeight:
-        stored = self._store(stock_name(name), parameter)
-        # Any use of a weight whose block is out gives NaN, which stops the run, rather than another block's numbers.
-        placeholder = torch.full((), torch.nan, dtype=parameter.dtype, device=self.device).expand(parameter.shape)
-        materialize(parameter, placeholder)
-        mark_offloaded(parameter, stored.read)
-        return SwappedWeight(parameter, stored, placeholder)
-
-    def _store(self, name: str, parameter: nn.Parameter) -> StoredTensor:
-        if not parameter.is_meta:
-            return self._working_file.append(parameter)
-        assert self.weights is not None
-        return self.weights.locate(name) or self._working_file.append(self.weights.read(name).to(parameter.dtype))
-
-    @cached_property
-    def _working_file(self) -> WorkingFile:
-        try:
-            self.working_dir.mkdir(parents=True, exist_ok=True)
-            return WorkingFile(self.working_dir)
-        except OSError as error:
-            raise OptionError("working_dir", f"cannot be written to: {error.strerror}.") from error
-
     def _enter(self, index: int, direction: int) -> None:
-        self.heap.trim_if_grown()
+        if self.trimmer:
+            self.trimmer.between_blocks()
         self.window.acquire(index, direction)
 
-    def _before_forward(self, index: int, block: nn.Module, args: Any) -> None:
-        self._enter(index, 1)
+    def on_start(self, run: BaseRecipe) -> None:
+        # A checkpoint may have been restored since the blocks in memory were read.
+        self.window.forget(range(len(self.blocks)))
+        frozen = [source for parameter, source in self.tables if not parameter.requires_grad]
+        is_recomputed = self.asked.offload_activations or all(_is_recomputed(block) for block in self.blocks)
+        plan = replace(self.asked, resident=self.resident, recomputed=len(self.blocks) * is_recomputed)
+        with next(spec for spec in self.recipe.specs.values() if spec.target is type(self)).blamed():
+            if self.trained:
+                self._start_updates(run)
+            if self.memory is not None:
+                treat_freed_memory("return")
+                self.budget = Budget(self.memory, run)
+                costs = self.budget.find_costs(self.blocks, self.window, frozen, self.updates)
+                plan = self.budget.plan(plan, costs)
+        self.plan = plan
+        self.window.arrange(plan.prefetch, plan.resident)
+        for source in frozen if plan.resident_embeddings else ():
+            source.in_memory = source.read()
+        # On a CPU, the host's memory is the memory to be saved.
+        self.activations = ActivationStore(Store("host" if self.device.type == "cuda" else "disk", self.store.folder))
+        for block in self.blocks[: plan.recomputed]:
+            recomputed = block.forward if _is_recomputed(block) else Recomputed(block.forward)
+            block.forward = self.activations.around(recomputed) if plan.offload_activations else recomputed
+        log.info(f"swap: {self._described(plan, has_frozen_tables=bool(frozen))}")
 
-    def _after_forward(self, index: int, block: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        # Hooks on tensors, because recomputation runs a block again without firing its module hooks. An input that
-        # is handed through gets its gradient during an earlier block's turn, so it must not call this one back.
-        inputs = {id(leaf) for leaf in tree_leaves((args, kwargs))}
-        for leaf in tree_leaves(output):
-            if isinstance(leaf, Tensor) and leaf.grad_fn is not None and id(leaf) not in inputs:
-                leaf.register_hook(lambda gradient: self._enter(index, -1))
+    def _start_updates(self, run: BaseRecipe) -> None:
+        nbytes, states = sum(parameter.nbytes for parameter in self.trained), state_per_weight(run.optimizer)
+        self.store.require_room(round(nbytes * (1 + states)), "the gradients and the optimizer's state")
+        self.updates = updates = StoredUpdates(self.trained, run.optimizer, self.store, self.offloader.scratch)
+        blocks = enumerate(self.window.blocks)
+        changing = {index for index, block in blocks if any(item.parameter.requires_grad for item in block.weights)}
+
+        def before_optimizer(*arguments: Any) -> None:
+            self.window.forget(changing)  # Or the blocks in memory would go on with their old weights.
+            updates.step()
+
+        run.optimizer.register_step_pre_hook(before_optimizer)
+        if self.store.kind == "disk":
+            log.info(
+                f"swap: each step writes {size_text(nbytes * (1 + states))} to {self.store.folder}, "
+                f"and {size_text(nbytes)} more for each micro-batch. That wears an SSD."
+            )
+
+    def _described(self, plan: Plan, has_frozen_tables: bool) -> str:
+        count, source = len(self.blocks), "host memory" if self.store.kind == "host" else "disk"
+        facts = [
+            f"{len(self.window.slots)} of {count} blocks are in memory at a time ({size_text(self.window.nbytes)})",
+            f"{len(plan.resident)} resident, prefetch {plan.prefetch}, the others from {source}",
+            f"embeddings {'resident' if plan.resident_embeddings and has_frozen_tables else 'streamed'}",
+            f"{plan.recomputed} blocks recomputed" + ", their inputs offloaded" * plan.offload_activations,
+        ]
+        return "; ".join(facts) + "."
 
     def before_step(self, run: BaseRecipe) -> None:
         self.window.usage = Usage()
+        self.store.written_bytes = self.activations.store.written_bytes = 0
 
     def after_step(self, run: BaseRecipe) -> None:
         usage = self.window.usage
-        hit_rate = usage.hits / max(usage.hits + usage.misses, 1)
         run.metrics.record(
-            {"swap/hit_rate": hit_rate, "swap/stall_s": usage.stall_seconds, "swap/read_bytes": usage.read_bytes}
+            {
+                "swap/hit_rate": usage.hits / max(usage.hits + usage.misses, 1),
+                "swap/stall_s": usage.stall_seconds,
+                "swap/read_bytes": usage.read_bytes,
+                "swap/written_bytes": self.store.written_bytes + self.activations.store.written_bytes,
+            }
         )
+        if self.budget:
+            self.budget.check()
 
     def on_close(self, run: BaseRecipe) -> None:
         self.window.drain()
+        if self.budget:
+            treat_freed_memory("usual")
+
+    @staticmethod
+    def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
+        if options["storage_dtype"] == "fp8" and "compile" in recipe.specs:
+            yield OptionError("storage_dtype", "cannot be fp8 for compiled blocks. Use bf16, or --compile null.")
+        has_frozen = any("frozen weights" in getattr(spec.target, "provides", ()) for spec in recipe.specs.values())
+        optimizer = recipe.specs.get("optimizer")
+        if not has_frozen and optimizer and not updates_each_alone(optimizer.target):
+            yield OptionError("", _NOT_ALONE)
+        if not has_frozen and options["storage_dtype"]:
+            yield OptionError("storage_dtype", "is for frozen weights, and all are trained. Remove it, or add `peft`.")
 
 
-def _frozen_by_block(model: nn.Module) -> dict[nn.Module, dict[str, nn.Parameter]]:
-    """Each block's frozen weights. One that is shared with anything else stays in memory."""
-    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
-    by_block = {
-        block: {
-            name: parameter
-            for name, parameter in block.named_parameters(prefix)
-            if not parameter.requires_grad and parameter.is_floating_point() and uses[parameter] == 1
-            if ".lora_" not in name  # A frozen adapter has no value yet, and is small.
-        }
-        for prefix, block in find_blocks(model).items()
-    }
-    return {block: own for block, own in by_block.items() if own}
+def _is_recomputed(block: nn.Module) -> bool:
+    return isinstance(block.forward, Recomputed)
+
+
+def _resident_blocks(count: int, listed: frozenset[int], first: int, last: int) -> frozenset[int]:
+    for option, wanted in (
+        ("resident_first", first),
+        ("resident_last", last),
+        ("resident", max(listed, default=0) + 1),
+    ):
+        if wanted > count:
+            raise OptionError(option, f"goes beyond the model's {count} blocks, which are numbered from 0.")
+    return listed | {*range(first), *range(count - last, count)}

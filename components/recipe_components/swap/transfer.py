@@ -1,4 +1,4 @@
-"""Moves stored tensors to the device through two small staging buffers."""
+"""Moves stored tensors to the device: from a file, through two small staging buffers."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -20,13 +20,19 @@ class Transfer:
         self.staging_bytes = staging_bytes
         self.staging = deque((backend.staging_buffer(staging_bytes), backend.record("copy")) for _ in range(2))
 
-    def run(self, pairs: Iterable[tuple[StoredTensor, Tensor]], free: Any) -> Any:
+    def run(self, pairs: Iterable[tuple[Tensor | StoredTensor, Tensor]], free: Any, label: str = "") -> Any:
         """Fill each destination once the event `free` has passed. Returns the event after which all are filled."""
         self.backend.wait("copy", free)
-        for stored, destination in pairs:
-            offset = stored.offset
-            for part in destination.view(-1).split(self.staging_bytes // stored.dtype.itemsize):
-                offset += self._move(stored, offset, part)
+        with self.backend.annotated(label):
+            for source, destination in pairs:
+                if isinstance(source, Tensor):
+                    self.backend.copy(source, destination)
+                elif self.backend.is_host and source.dtype is destination.dtype:
+                    source.file.read_into(source.offset, bytes_of(destination))
+                else:
+                    offset = source.offset
+                    for part in destination.view(-1).split(self.staging_bytes // source.dtype.itemsize):
+                        offset += self._move(source, offset, part)
         return self.backend.record("copy")
 
     def _move(self, stored: StoredTensor, offset: int, part: Tensor) -> int:

@@ -1,8 +1,10 @@
-"""The few blocks that are in memory, in a ring of buffers that is allocated once."""
+"""The few blocks that are in memory, in buffers that are allocated once."""
 
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import accumulate
 from time import perf_counter
 from typing import Any
 
@@ -11,19 +13,47 @@ from torch import Tensor, nn
 
 from recipe_components.models.tensor_files import StoredTensor
 from recipe_components.swap.backends import Backend
+from recipe_components.swap.stand_ins import Widened
 from recipe_components.swap.transfer import Transfer
+from recipe_engine.errors import TrainingError, first_line
 
 # As torch's own allocators align, because a kernel may round differently on memory that is aligned less.
 _ALIGNMENT = 512
 
 
+def lay_out(sizes: Sequence[int]) -> tuple[list[int], int]:
+    """Where each weight starts in its slot, and the bytes that they need together."""
+    *offsets, end = accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0)
+    return offsets, end
+
+
 @dataclass(frozen=True)
 class SwappedWeight:
-    """A frozen parameter, where its value is kept, and the NaN that it shows while its block is out."""
+    """A parameter, where its value is kept, the NaN that it shows while its block is out, and its place in a slot."""
 
     parameter: nn.Parameter
     stored: StoredTensor
     placeholder: Tensor
+    offset: int
+
+    def view_in(self, buffer: Tensor) -> Tensor:
+        own = buffer[self.offset : self.offset + self.placeholder.nbytes]
+        return own.view(self.placeholder.dtype).view(self.placeholder.shape)
+
+    def show(self, value: Tensor) -> None:
+        if isinstance(self.parameter, Widened):
+            self.parameter.narrow_value = value
+        else:
+            self.parameter.data = value
+
+
+@dataclass(frozen=True)
+class Block:
+    """Its `image`, if it has one, is all of its weights in host memory, as they lie in a slot."""
+
+    weights: list[SwappedWeight]
+    nbytes: int
+    image: Tensor | None
 
 
 @dataclass
@@ -41,78 +71,99 @@ class _Slot:
     arrival: Future[Any] | None = None
 
 
-class Window:
-    """Block i always uses slot i mod (prefetch + 1): autograd saves views of weights, so they must not move."""
+def slot_users(count: int, prefetch: int, resident: Collection[int]) -> list[list[int]]:
+    """The blocks that use each slot. It is always the same: autograd saves views of weights, so they must not move."""
+    ring = [index for index in range(count) if index not in resident]
+    return [[index] for index in resident] + [ring[i :: prefetch + 1] for i in range(min(prefetch + 1, len(ring)))]
 
-    def __init__(
-        self, blocks: Sequence[Sequence[SwappedWeight]], prefetch: int, backend: Backend, device: torch.device
-    ) -> None:
+
+class Window:
+    """A slot for each resident block, and a ring of prefetch + 1 slots in which the others take turns."""
+
+    def __init__(self, blocks: Sequence[Block], backend: Backend, device: torch.device) -> None:
         self.blocks = blocks
-        self.prefetch = prefetch
         self.backend = backend
+        self.device = device
         self.transfer = Transfer(backend)
         self.reader = ThreadPoolExecutor(1, "swap-reader")
         self.usage = Usage()
-        count = min(prefetch + 1, len(blocks))
-        sizes = [sum(map(_room_for, block)) for block in blocks]
-        self.slots = [_Slot(torch.empty(max(sizes[i::count]), dtype=torch.uint8, device=device)) for i in range(count)]
-        self.views = [_lay_out(block, self._slot(index).buffer) for index, block in enumerate(blocks)]
+        self.slots: list[_Slot] = []
+        self.slot_of: dict[int, _Slot] = {}
+        self.arrange(0, ())
 
     @property
     def nbytes(self) -> int:
         return sum(slot.buffer.nbytes for slot in self.slots)
 
+    def arrange(self, prefetch: int, resident: Collection[int]) -> None:
+        """Only between passes, when autograd holds no view of a slot."""
+        self.forget(range(len(self.blocks)))
+        self.slots, self.slot_of, self.prefetch = [], {}, prefetch
+        self.ring = [index for index in range(len(self.blocks)) if index not in resident]
+        for users in slot_users(len(self.blocks), prefetch, resident):
+            nbytes = max(self.blocks[index].nbytes for index in users)
+            self.slots.append(_Slot(torch.empty(nbytes, dtype=torch.uint8, device=self.device)))
+            self.slot_of |= dict.fromkeys(users, self.slots[-1])
+
     def acquire(self, index: int, direction: int) -> None:
         """Make a block usable, and start reading those that follow it in `direction` (1 or -1)."""
-        started = perf_counter()
-        slot = self._slot(index)
+        started, slot = perf_counter(), self.slot_of[index]
         if slot.block == index and slot.arrival and slot.arrival.done():
             self.usage.hits += 1
         else:
             self.usage.misses += 1
-        for ahead in range(self.prefetch + 1):
-            if 0 <= index + ahead * direction < len(self.blocks):
-                self._request(index + ahead * direction)
-        assert slot.arrival
-        self.backend.wait("compute", slot.arrival.result())
-        for weight, view in zip(self.blocks[index], self.views[index], strict=True):
-            weight.parameter.data = view
+        earlier, later = self.ring[: bisect_left(self.ring, index)], self.ring[bisect_right(self.ring, index) :]
+        for wanted in [index, *(later if direction > 0 else earlier[::-1])[: self.prefetch]]:
+            self._request(wanted)
+        with self.backend.annotated(f"swap: wait for block {index}"):
+            self.backend.wait("compute", self._arrived(slot))
+        for weight in self.blocks[index].weights:
+            weight.show(weight.view_in(slot.buffer))
         self.usage.stall_seconds += perf_counter() - started
 
+    def forget(self, stale: Collection[int]) -> None:
+        """Finish the reads under way, and have these blocks read again. Their stored values may then be changed."""
+        self.drain()
+        for slot in self.slots:
+            if slot.block in stale:
+                self._evict(slot)
+
     def drain(self) -> None:
-        """Wait for the reads under way, so that nothing is written to the slots after this."""
         self.reader.shutdown()
         self.reader = ThreadPoolExecutor(1, "swap-reader")
+        self.backend.host_wait(self.backend.record("copy"))
 
-    def _slot(self, index: int) -> _Slot:
-        return self.slots[index % len(self.slots)]
+    def _arrived(self, slot: _Slot) -> Any:
+        assert slot.arrival
+        try:
+            return slot.arrival.result()
+        except (MemoryError, RuntimeError) as error:  # torch reports a lack of host memory as a RuntimeError.
+            raise TrainingError(
+                f"swap: block {slot.block} could not be loaded: {first_line(error)}. "
+                "If memory ran out, lower swap.prefetch or swap.memory. Checkpoints are untouched."
+            ) from error
+
+    def _evict(self, slot: _Slot) -> None:
+        for weight in self.blocks[slot.block].weights if slot.block is not None else ():
+            weight.show(weight.placeholder)
+        slot.block = slot.arrival = None
 
     def _request(self, index: int) -> None:
-        slot = self._slot(index)
+        slot, block = self.slot_of[index], self.blocks[index]
         if slot.block == index:
             return
         # A block leaves only when its slot is needed, so the last of the forward pass are still there for backward.
-        for weight in self.blocks[slot.block] if slot.block is not None else ():
-            weight.parameter.data = weight.placeholder
-        pairs = [(weight.stored, view) for weight, view in zip(self.blocks[index], self.views[index], strict=True)]
-        free = self.backend.record("compute")
-        self.usage.read_bytes += sum(stored.nbytes for stored, _ in pairs)
+        self._evict(slot)
+        pairs: list[tuple[Tensor | StoredTensor, Tensor]]
+        if block.image is None:
+            pairs = [(weight.stored, weight.view_in(slot.buffer)) for weight in block.weights]
+        else:
+            pairs = [(block.image, slot.buffer[: block.nbytes])]
+        job = pairs, self.backend.record("compute"), f"swap: load block {index}"
+        self.usage.read_bytes += sum(source.nbytes for source, _ in pairs)
         slot.block = index
         if self.backend.is_threadsafe:
-            slot.arrival = self.reader.submit(self.transfer.run, pairs, free)
+            slot.arrival = self.reader.submit(self.transfer.run, *job)
         else:
             slot.arrival = Future()
-            slot.arrival.set_result(self.transfer.run(pairs, free))
-
-
-def _room_for(weight: SwappedWeight) -> int:
-    return -(-weight.parameter.nbytes // _ALIGNMENT) * _ALIGNMENT
-
-
-def _lay_out(block: Sequence[SwappedWeight], buffer: Tensor) -> list[Tensor]:
-    views, offset = [], 0
-    for weight in block:
-        parameter = weight.parameter
-        views.append(buffer[offset : offset + parameter.nbytes].view(parameter.dtype).view(parameter.shape))
-        offset += _room_for(weight)
-    return views
+            slot.arrival.set_result(self.transfer.run(*job))

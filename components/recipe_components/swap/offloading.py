@@ -1,0 +1,152 @@
+"""Takes a model's weights off the device: chooses those that go, the type that each is held in, and its home."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from recipe_components.models.blocks import plain_head
+from recipe_components.models.names import stock_name
+from recipe_components.models.placement import offload
+from recipe_components.models.tensor_files import HostMemory, StoredTensor, pieces_of
+from recipe_components.models.weights import Weights
+from recipe_components.swap.backends import Backend
+from recipe_components.swap.stand_ins import Scratch, Source, Streamed, Widened
+from recipe_components.swap.store import Store
+from recipe_components.swap.window import Block, SwappedWeight, lay_out
+
+Named = dict[str, nn.Parameter]
+Value = Tensor | StoredTensor
+
+
+def choose_weights(model: nn.Module, blocks: Mapping[str, nn.Module]) -> tuple[list[Named], Named]:
+    """Those of each block, and the embedding and the head. A weight that a block shares with anything stays."""
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    by_block = [
+        {name: item for name, item in block.named_parameters(prefix) if uses[item] == 1 and _can_go(name, item)}
+        for prefix, block in blocks.items()
+    ]
+    in_blocks = {parameter for block in blocks.values() for parameter in block.parameters()}
+    layers = [module for module in model.modules() if isinstance(module, nn.Embedding) and module.max_norm is None]
+    tables = {layer.weight for layer in [*layers, plain_head(model)] if layer is not None} - in_blocks
+    return by_block, {name: item for name, item in model.named_parameters() if item in tables and _can_go(name, item)}
+
+
+def _can_go(name: str, parameter: nn.Parameter) -> bool:
+    """Adapters and trained vectors are small, and not worth a trip to the store at every update."""
+    is_adapter = ".lora_" in name or ".modules_to_save." in name
+    return parameter.is_floating_point() and not is_adapter and (parameter.ndim > 1 or not parameter.requires_grad)
+
+
+@dataclass
+class Offloader:
+    """Turns parameters into stand-ins for their stored values.
+
+    Attributes:
+        storage_dtype: What the frozen matrices of blocks are rounded to, if it is not what they have.
+        may_narrow: Whether a slot may hold a weight in another type than the model sees.
+    """
+
+    weights: Weights | None
+    store: Store
+    backend: Backend
+    device: torch.device
+    storage_dtype: torch.dtype | None
+    may_narrow: bool
+    scratch: Scratch = field(default_factory=Scratch)
+
+    def bytes_to_store(self, parameters: Named) -> int:
+        """At most, and with the gradients of those that are trained."""
+        total = 0
+        for name, parameter in parameters.items():
+            found = self.weights.locate(stock_name(name)) if self.weights and parameter.is_meta else None
+            if parameter.requires_grad:
+                total += 2 * parameter.numel() * _dtype_in_use(parameter).itemsize
+            elif self.storage_dtype or self.store.kind == "host" or not found:
+                total += parameter.numel() * (self.storage_dtype or (found or parameter).dtype).itemsize
+        return total
+
+    def block(self, parameters: Named) -> Block:
+        values = [self._value(name, parameter) for name, parameter in parameters.items()]
+        members = list(parameters.values())
+        kept = [self._dtype_to_keep(parameter, value) for parameter, value in zip(members, values, strict=True)]
+        held = [self._dtype_to_hold(parameter, dtype) for parameter, dtype in zip(members, kept, strict=True)]
+        offsets, nbytes = lay_out([item.numel() * dtype.itemsize for item, dtype in zip(members, held, strict=True)])
+        # In host memory a block lies just as in its slot, so that one copy moves it.
+        image = self.backend.staging_buffer(nbytes) if self.store.kind == "host" else None
+        weights = []
+        for parameter, value, keep, hold, offset in zip(members, values, kept, held, offsets, strict=True):
+            scale = _fp8_scale(value, keep)
+            if image is None:
+                stored = self._home(parameter, value, keep, scale)
+            else:
+                stored = StoredTensor(HostMemory(image), offset, hold, tuple(parameter.shape), scale)
+                stored.write(value if keep is hold or keep is value.dtype else _read(value).to(keep))
+            # Any use of a weight whose block is out gives NaN, which stops the run, rather than another's numbers.
+            placeholder = torch.full((), torch.nan, device=self.device).to(hold).expand(parameter.shape)
+            wanted = _dtype_in_use(parameter)
+            offload(
+                parameter, placeholder if hold is wanted else Widened(placeholder, wanted, scale, self.scratch), stored
+            )
+            weights.append(SwappedWeight(parameter, stored, placeholder, offset))
+        return Block(weights, nbytes, image)
+
+    def table(self, name: str, parameter: nn.Parameter) -> Source:
+        value, wanted = self._value(name, parameter), _dtype_in_use(parameter)
+        dtype = wanted if parameter.requires_grad else _narrower(value.dtype, wanted)
+        source = Source(self._home(parameter, value, dtype), self.device, self.scratch)
+        offload(parameter, Streamed(source, wanted), source.stored)
+        return source
+
+    def _value(self, name: str, parameter: nn.Parameter) -> Value:
+        if not parameter.is_meta:
+            return parameter.detach()
+        assert self.weights is not None
+        return self.weights.locate(stock_name(name)) or self.weights.read(stock_name(name))
+
+    def _dtype_to_keep(self, parameter: nn.Parameter, value: Value) -> torch.dtype:
+        if parameter.requires_grad:
+            return _dtype_in_use(parameter)
+        return (
+            self.storage_dtype if self.storage_dtype and parameter.ndim > 1 else _narrower(value.dtype, parameter.dtype)
+        )
+
+    def _dtype_to_hold(self, parameter: nn.Parameter, kept: torch.dtype) -> torch.dtype:
+        wanted = _dtype_in_use(parameter)
+        return _narrower(kept, wanted) if self.may_narrow and parameter.ndim > 1 else wanted
+
+    def _home(
+        self, parameter: nn.Parameter, value: Value, dtype: torch.dtype, scale: float | None = None
+    ) -> StoredTensor:
+        is_rounded = dtype is self.storage_dtype and dtype is not value.dtype
+        if (
+            isinstance(value, StoredTensor)
+            and self.store.kind == "disk"
+            and not (parameter.requires_grad or is_rounded)
+        ):
+            return value
+        stored = self.store.allocate(dtype, tuple(parameter.shape), scale)
+        stored.write(value)
+        return stored
+
+
+def _dtype_in_use(parameter: nn.Parameter) -> torch.dtype:
+    return torch.promote_types(parameter.dtype, torch.float32) if parameter.requires_grad else parameter.dtype
+
+
+def _narrower(first: torch.dtype, otherwise: torch.dtype) -> torch.dtype:
+    return first if first.itemsize < otherwise.itemsize else otherwise
+
+
+def _read(value: Value) -> Tensor:
+    return value.read() if isinstance(value, StoredTensor) else value
+
+
+def _fp8_scale(value: Value, dtype: torch.dtype) -> float | None:
+    if dtype.itemsize > 1 or dtype is value.dtype:
+        return None
+    largest = max(float(piece.abs().max()) for piece in pieces_of(value))
+    return 2.0 ** math.ceil(math.log2(largest / torch.finfo(dtype).max)) if largest else 1.0

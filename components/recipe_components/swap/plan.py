@@ -1,0 +1,79 @@
+"""Chooses the fastest settings that stay within a memory budget."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from recipe_components.swap.footprint import Footprint
+from recipe_components.swap.window import slot_users
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The first `recomputed` blocks are run again in the backward pass."""
+
+    prefetch: int
+    resident: frozenset[int]
+    resident_embeddings: bool
+    recomputed: int
+    offload_activations: bool
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Bytes.
+
+    Attributes:
+        fixed: What no plan changes: the program, the weights that stay, and their optimizer.
+        gradients: Of swapped weights, on their way to the store.
+        update: What updating one swapped weight needs.
+    """
+
+    fixed: int
+    blocks: list[int]
+    embeddings: int
+    gradients: int
+    update: int
+    footprint: Footprint
+
+    def parts(self, plan: Plan) -> dict[str, int]:
+        own, cut = self.footprint, plan.recomputed
+        slots = slot_users(len(self.blocks), plan.prefetch, plan.resident)
+        weights = sum(max(self.blocks[index] for index in users) for users in slots)
+        parked = max(own.inputs) if plan.offload_activations and cut else sum(own.inputs[:cut])
+        kept = own.outside + parked + sum(own.saved[cut:])
+        # When the recomputed blocks have their turn, the later ones have let go of what they kept.
+        backward = max(kept, own.outside + parked + max(own.saved[:cut], default=0)) + own.in_block
+        training = max(backward, kept + own.in_loss) + self.gradients
+        return {
+            "the program and what stays in memory": self.fixed,
+            "swapped weights": weights + self.embeddings * plan.resident_embeddings,
+            "computing": max(training, own.in_validation, self.update),
+        }
+
+    def peak(self, plan: Plan) -> int:
+        return sum(self.parts(plan).values())
+
+
+def leanest(asked: Plan, costs: Costs) -> Plan:
+    return replace(asked, prefetch=0, recomputed=len(costs.blocks), offload_activations=True)
+
+
+def best_within(budget: int, asked: Plan, costs: Costs) -> Plan:
+    """From the leanest plan, take each gain that fits. What `asked` has is kept, but its prefetch is only a limit."""
+    plan = leanest(asked, costs)
+    for gains in _gains(asked, len(costs.blocks)):
+        candidates = (replace(plan, **gain) for gain in gains)
+        plan = next((candidate for candidate in candidates if costs.peak(candidate) <= budget), plan)
+    return plan
+
+
+def _gains(asked: Plan, count: int) -> Iterator[list[dict[str, Any]]]:
+    """The kinds of gain by the time that they save, and within a kind the largest first."""
+    yield [{"prefetch": min(asked.prefetch, 1)}]
+    if not asked.offload_activations:
+        yield [{"offload_activations": False, "recomputed": blocks} for blocks in range(asked.recomputed, count + 1)]
+    yield [{"resident_embeddings": True}]
+    yield [{"prefetch": depth} for depth in range(asked.prefetch, 1, -1)]
+    # Spread out, so that reading goes on while they compute.
+    yield [{"resident": asked.resident | {i * count // n for i in range(n)}} for n in range(count, 0, -1)]

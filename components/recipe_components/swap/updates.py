@@ -1,0 +1,114 @@
+"""Trains swapped weights: their gradients and optimizer state stay in the store, and each is updated on its own."""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from recipe_components.models.placement import home_of
+from recipe_components.models.tensor_files import PIECE_ELEMENTS, StoredTensor
+from recipe_components.swap.stand_ins import Scratch, Source, Streamed
+from recipe_components.swap.store import Store
+
+
+def updates_each_alone(optimizer_class: Any) -> bool:
+    """Some optimizers take a step size from all parameters together, and would be wrong in silence."""
+    is_torchs = getattr(optimizer_class, "__module__", "").startswith("torch.optim")
+    usual = is_torchs and optimizer_class not in (torch.optim.LBFGS, torch.optim.SparseAdam)
+    return getattr(optimizer_class, "updates_each_parameter_alone", usual)
+
+
+class StoredUpdates:
+    """The gradient of a swapped weight is a `Streamed` tensor, so accumulation and clipping need not know of it."""
+
+    def __init__(self, parameters: Sequence[nn.Parameter], optimizer: Any, store: Store, scratch: Scratch) -> None:
+        self.optimizer = optimizer
+        self.store = store
+        self.scratch = scratch
+        self.homes = {parameter: store.allocate(parameter.dtype, tuple(parameter.shape)) for parameter in parameters}
+        for parameter in parameters:
+            parameter.register_post_accumulate_grad_hook(self._store_gradient)
+            state = optimizer.state.get(parameter, {})  # Adagrad makes its state at once.
+            for key, value in state.items():
+                if isinstance(value, Tensor) and value.shape == parameter.shape:
+                    state[key] = store.allocate(value.dtype, tuple(value.shape))
+                    state[key].write(value)
+
+    def _store_gradient(self, parameter: Any) -> None:
+        if not isinstance(parameter.grad, Streamed):
+            self.homes[parameter].write(parameter.grad.to_dense())
+            parameter.grad = Streamed(Source(self.homes[parameter], parameter.device, self.scratch), parameter.dtype)
+
+    def step(self) -> None:
+        """It takes the gradients away, so the optimizer's own step then passes over these parameters."""
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter in self.homes and parameter.grad is not None:
+                    self._store_gradient(parameter)  # A callback may have put in another.
+                    self._update(parameter, group)
+                    parameter.grad = None
+
+    def _update(self, parameter: Any, group: dict[str, Any]) -> None:
+        def parts(stored: Any) -> list[StoredTensor]:
+            return stored.pieces() if _works_in_pieces(self.optimizer, group) else [stored]
+
+        before = self.optimizer.state[parameter]
+        # After a resume, the state is still in the checkpoint's file, which must not be written.
+        after = {key: item for key, item in before.items() if isinstance(item, StoredTensor) and self.store.owns(item)}
+        gradient = parameter.grad.source
+        for index, home in enumerate(parts(home_of(parameter))):
+            weight = nn.Parameter(home.read().to(parameter.device))
+            weight.grad = gradient.read(parts(gradient.stored)[index])
+            state = {
+                key: parts(item)[index].read().to(weight.device) if isinstance(item, StoredTensor) else deepcopy(item)
+                for key, item in before.items()
+            }
+            for key, item in step_alone(self.optimizer, group, weight, state).items():
+                if isinstance(item, Tensor) and item.shape == weight.shape:
+                    after[key] = after.get(key) or self.store.allocate(item.dtype, tuple(parameter.shape))
+                    parts(after[key])[index].write(item)
+                else:
+                    after[key] = item
+            home.write(weight)
+        self.optimizer.state[parameter] = after
+
+    def working_bytes(self) -> int:
+        """For an update: the weight, its gradient, its state, and two temporary copies."""
+        sizes = [
+            min(parameter.nbytes, 4 * PIECE_ELEMENTS) if _works_in_pieces(self.optimizer, group) else parameter.nbytes
+            for group in self.optimizer.param_groups
+            for parameter in group["params"]
+            if parameter in self.homes
+        ]
+        return round(max(sizes, default=0) * (4 + state_per_weight(self.optimizer)))
+
+
+def _works_in_pieces(optimizer: Any, group: dict[str, Any]) -> bool:
+    """These kernels round each element the same way wherever it lies in its tensor."""
+    return type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and bool(group.get("fused"))
+
+
+def step_alone(optimizer: Any, group: dict[str, Any], weight: nn.Parameter, state: dict[str, Any]) -> dict[str, Any]:
+    """Update one weight as the optimizer would, with none of the hooks of its own step. Returns the new state."""
+    twin = object.__new__(type(optimizer))
+    vars(twin).update({name: item for name, item in vars(optimizer).items() if name != "step"})
+    twin._optimizer_step_pre_hooks, twin._optimizer_step_post_hooks = OrderedDict(), OrderedDict()
+    twin.param_groups, twin.state = [group | {"params": [weight]}], defaultdict(dict, {weight: state})
+    twin.step()
+    return twin.state[weight]
+
+
+def state_per_weight(optimizer: Any) -> float:
+    """The bytes of state for each byte of weight, found by trying. Of an optimizer that is not known, Adam's."""
+    if not updates_each_alone(type(optimizer)):
+        return 2.0
+    if isinstance(optimizer, torch.optim.Adagrad):  # It makes its state when it is built, not at its first step.
+        return 1.0
+    group = optimizer.param_groups[0]
+    weight = nn.Parameter(torch.ones(64, 64, device=group["params"][0].device))
+    weight.grad = torch.ones_like(weight)
+    state = step_alone(optimizer, group, weight, {})
+    return sum(item.nbytes for item in state.values() if isinstance(item, Tensor) and item.ndim) / weight.nbytes

@@ -1,0 +1,87 @@
+import json
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from recipe_components.swap import budget
+from recipe_components.swap.footprint import Footprint
+from recipe_components.swap.plan import Costs, Plan, best_within, leanest
+from recipe_engine import RecipeError
+from tests.helpers import assert_identical, read_jsonl, swap_of
+
+FOOTPRINT = Footprint(512, saved=[200] * 4, inputs=[10] * 4, outside=5, in_block=30, in_loss=20, in_validation=0)
+COSTS = Costs(fixed=1000, blocks=[100, 100, 100, 50], embeddings=80, gradients=0, update=0, footprint=FOOTPRINT)
+ASKED = Plan(prefetch=2, resident=frozenset(), resident_embeddings=False, recomputed=0, offload_activations=False)
+
+
+@pytest.mark.parametrize(
+    ("nbytes", "expected"),
+    [
+        # One slot, one block's saved tensors and gradients, one input, and the rest: 1000 + 100 + 230 + 10 + 5.
+        (1345, {"prefetch": 0, "recomputed": 4, "offload_activations": True}),
+        (1374, {"prefetch": 0, "recomputed": 3}),
+        (1445, {"prefetch": 1, "recomputed": 4, "offload_activations": True}),
+        (1655, {"prefetch": 1, "recomputed": 2}),
+        (2035, {"prefetch": 1}),
+        (2115, {"prefetch": 1, "resident_embeddings": True}),
+        (2265, {"resident_embeddings": True, "resident": frozenset(range(4))}),
+    ],
+)
+def test_a_larger_budget_buys_each_gain_in_turn(nbytes, expected):
+    assert best_within(nbytes, ASKED, COSTS) == replace(ASKED, **expected)
+
+
+def test_no_plan_is_over_its_budget_or_drops_what_was_asked():
+    asked = replace(ASKED, prefetch=1, resident=frozenset({3}), recomputed=4)
+    for nbytes in range(COSTS.peak(leanest(asked, COSTS)), 2400, 7):
+        plan = best_within(nbytes, asked, COSTS)
+        assert COSTS.peak(plan) <= nbytes and 3 in plan.resident and plan.recomputed == 4 and plan.prefetch <= 1
+
+
+@pytest.mark.parametrize("peft", [{"dropout": 0.1}, None], ids=["lora", "full"])
+def test_every_plan_gives_the_resident_result(train, recipe, monkeypatch, peft):
+    monkeypatch.setattr(budget, "_in_use", lambda device: 0)
+    monkeypatch.setattr(budget, "_RESERVE_BYTES", 0)
+    rows = recipe.with_name("rows.jsonl")
+    settings = {"peft": peft, "dataloader__shuffle": True, "validation_dataset__path": rows}
+    resident, plans = train(**settings), set()
+    for kibibytes in range(1200, 4000, 350):
+        try:
+            ours = train(**settings, swap__memory=f"{kibibytes}KiB")
+        except RecipeError:
+            assert not plans
+            continue
+        assert_identical(ours.weights, resident.weights)
+        plans.add(swap_of(ours).plan)
+    assert len({plan.recomputed for plan in plans}) > 2
+
+
+def test_a_stream_is_sized_by_its_next_micro_batch_and_keeps_its_place(cli):
+    planned = cli("smoke/streaming", "output_dir=planned", "swap.memory=1TiB")
+    cli("smoke/streaming", "output_dir=plain")
+    assert "sized by the next micro-batch" in planned.err
+    ours, plain = ([line["loss"] for line in read_jsonl(f"{name}/training.jsonl")] for name in ("planned", "plain"))
+    assert ours == plain
+
+
+def test_going_over_the_budget_is_reported(train, monkeypatch, caplog):
+    monkeypatch.setattr(budget, "_in_use", lambda device: 0)
+    train(swap__memory="128MiB")
+    assert caplog.text.count("over swap.memory (128 MiB)") == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the bound relies on glibc")
+def test_a_real_process_stays_within_the_smallest_budget_that_a_refusal_names():
+    """Its weights, gradients and moments alone take 500 MiB."""
+    shape = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 8, "vocab_size": 4096}
+    words = ["smoke/full", f"model.config={json.dumps(shape)}", "step_scheduler.max_steps=2", "output_dir=run"]
+    command = [Path(sys.executable).with_name("recipe-run"), *words, "device=cpu", "validation_dataset.max_rows=2"]
+    refused = subprocess.run([*command, "swap.memory=100MiB"], capture_output=True, text=True)
+    assert refused.returncode == 2 and "Traceback" not in refused.stderr
+    smallest = float(re.search(r"the smallest that can work is ([\d.]+)GiB", refused.stderr)[1])
+    subprocess.run([*command, f"swap.memory={smallest}GiB"], check=True, capture_output=True)
+    assert 0.6 * smallest < read_jsonl("run/training.jsonl")[-1]["mem"] <= smallest
