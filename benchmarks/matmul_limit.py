@@ -1,4 +1,4 @@
-"""For speed.py: the best rate of one large matmul, and the model's matrix sizes. Arguments: model, device, precision."""
+"""For speed.py: the best rate of one large matmul, and a model's sizes. Arguments: model, device, precision."""
 
 import json
 import sys

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from recipe_components.models import CausalLM
 from recipe_components.models.names import matches
 from recipe_engine import Callback, RecipeError, load_recipe
-from recipe_engine.mesh import Mesh
+from recipe_engine.mesh import Mesh, choose_mesh
 from tests.helpers import ARCHITECTURES, assert_identical
 
 
@@ -197,3 +197,10 @@ def test_activation_checkpointing_runs_each_block_twice(train):
     settings = {"callbacks__count": {"_target_": CountCalls}, "step_scheduler__local_batch_size": 1}
     assert len(train(**settings).run.calls) == 11
     assert len(train(**settings, activation_checkpointing=True).run.calls) == 22
+
+
+def test_building_a_model_reserves_no_memory_for_its_weights():
+    """Its embedding alone would be 16 TB, which the system refuses to promise."""
+    shape = {"model_type": "llama", "vocab_size": 2**30, "num_hidden_layers": 1}
+    model = CausalLM(choose_mesh("cpu", "fp32"), seed=0, config=shape).module
+    assert model.lm_head.weight.is_meta and not model.model.rotary_emb.inv_freq.is_meta

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from recipe_components.models.hub import fetch, hub_errors, weight_files
 from recipe_components.models.random_weights import RandomWeights
@@ -123,6 +124,15 @@ def _unknown_setting(key: str, config: Any) -> OptionError:
     return OptionError(f"config.{key}", f"is not a setting of {type(config).__name__}.{suggest(key, config.to_dict())}")
 
 
+class _LargeOnMeta(TorchFunctionMode):
+    """A layer allocates its weight before registering it. Even untouched, that counts against a limit on memory."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.empty and (on_meta := func(*args, **(kwargs or {}) | {"device": "meta"})).numel() > 2**22:
+            return on_meta
+        return func(*args, **kwargs or {})
+
+
 def _build_on_meta(config: Any, dtype: torch.dtype, attention: str | None, hub: dict[str, Any]) -> Any:
     """Parameters on meta, buffers real: many buffers, such as rotary frequencies, are in no file."""
     from transformers import AutoModelForCausalLM
@@ -133,7 +143,7 @@ def _build_on_meta(config: Any, dtype: torch.dtype, attention: str | None, hub: 
     options = {"attn_implementation": attention} if attention else {}
     if hub["trust_remote_code"] and "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
         options |= {key: value for key, value in hub.items() if value and key != "trust_remote_code"}
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta), _LargeOnMeta():
         model = AutoModelForCausalLM.from_config(
             config, dtype=dtype, trust_remote_code=hub["trust_remote_code"], **options
         )
