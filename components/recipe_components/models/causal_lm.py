@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -128,7 +129,7 @@ class _LargeOnMeta(TorchFunctionMode):
     """A layer allocates its weight before registering it. Even untouched, that counts against a limit on memory."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.empty and (on_meta := func(*args, **(kwargs or {}) | {"device": "meta"})).numel() > 2**22:
+        if func is torch.empty and (on_meta := func(*args, **(kwargs or {}) | {"device": "meta"})).numel() > 2**12:
             return on_meta
         return func(*args, **kwargs or {})
 
@@ -143,10 +144,14 @@ def _build_on_meta(config: Any, dtype: torch.dtype, attention: str | None, hub: 
     options = {"attn_implementation": attention} if attention else {}
     if hub["trust_remote_code"] and "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
         options |= {key: value for key, value in hub.items() if value and key != "trust_remote_code"}
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta), _LargeOnMeta():
-        model = AutoModelForCausalLM.from_config(
-            config, dtype=dtype, trust_remote_code=hub["trust_remote_code"], **options
-        )
+    for allocation in (_LargeOnMeta(), nullcontext()):
+        with nn.modules.module.register_module_parameter_registration_hook(to_meta), allocation:
+            model = AutoModelForCausalLM.from_config(
+                config, dtype=dtype, trust_remote_code=hub["trust_remote_code"], **options
+            )
+        others = (item for module in model.modules() for item in (*module.buffers(False), *vars(module).values()))
+        if not any(isinstance(item, torch.Tensor) and item.is_meta for item in others):
+            break
     # Some architectures name weights that must not be held in 16 bits.
     for pattern, wanted in model._get_dtype_plan(dtype).items():
         for name, tensor in model.state_dict(keep_vars=True).items():

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import resource
 from collections.abc import Sequence
 
 import psutil
@@ -95,4 +96,7 @@ def _in_use(device: torch.device) -> int:
     if device.type == "mps":
         return torch.mps.current_allocated_memory()
     trim_heap()
-    return psutil.Process().memory_info().rss
+    memory = psutil.Process().memory_info()
+    # That limit also counts pages that were never touched.
+    is_limited = resource.getrlimit(resource.RLIMIT_DATA)[0] != resource.RLIM_INFINITY
+    return max(memory.rss, getattr(memory, "data", 0) * is_limited)
