@@ -51,6 +51,7 @@ class PackedLoader:
         self.num_workers = num_workers
         self.pack_length = pack_length if training else None
         self.maker = _BatchMaker(dataset, seed, collate_fn or end_to_end)
+        self.may_pad = collate_fn is not None
         self.packs: list[list[int]] | None = None
         self.stream: StreamItems | None = None
         self.orders: dict[int, np.ndarray] = {}

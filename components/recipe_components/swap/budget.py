@@ -23,7 +23,7 @@ from recipe_engine.recipe import BaseRecipe
 log = logging.getLogger(__name__)
 
 # For code that the backward pass and saving are yet to load, and for the buffers of matmul libraries.
-_RESERVE_BYTES = 96 * 2**20
+_RESERVE_BYTES = 32 * 2**20
 # A GPU's allocator holds freed memory in sizes that do not always fit the next tensor.
 _GPU_SHARE = 0.9
 # The process's own size varies a little, and the budget that a refusal names must work the next time.

@@ -49,7 +49,7 @@ class Footprint:
 def measure(run: BaseRecipe, blocks: Sequence[nn.Module], weight_buffers: Iterable[Tensor]) -> Footprint:
     scheduler: Any = run.step_scheduler
     spans = getattr(scheduler, "spans_ahead", lambda: [Span(1, 0, 1)])
-    is_padded = not getattr(run.objective, "attention_per_example", False)
+    is_padded = getattr(run.dataloader, "may_pad", True) or not getattr(run.objective, "attention_per_example", False)
     span, length, tokens = _extremes(run.dataloader, spans(), is_padded)
     if not tokens:
         log.warning("swap: the examples' lengths are not known, so the plan is sized by the next micro-batch alone.")

@@ -9,15 +9,14 @@ from torch import Tensor
 from recipe_components.models.tensor_files import StoredTensor, bytes_of
 from recipe_components.swap.backends import Backend
 
-STAGING_BYTES = 8 * 2**20
-
 
 class Transfer:
     """For one thread at a time. While one buffer is copied to the device, the other is read into."""
 
-    def __init__(self, backend: Backend, staging_bytes: int = STAGING_BYTES) -> None:
+    def __init__(self, backend: Backend, staging_bytes: int | None = None) -> None:
         self.backend = backend
-        self.staging_bytes = staging_bytes
+        # On the host they serve only casts, which are quickest in pieces that stay in the cache.
+        self.staging_bytes = staging_bytes = staging_bytes or (2**20 if backend.is_host else 2**23)
         self.staging = deque((backend.staging_buffer(staging_bytes), backend.record("copy")) for _ in range(2))
 
     def run(self, pairs: Iterable[tuple[Tensor | StoredTensor, Tensor]], free: Any, label: str = "") -> Any:
