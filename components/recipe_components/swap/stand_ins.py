@@ -48,7 +48,7 @@ class Widened(Tensor):
         self.narrow_value, self.factor, self.scratch = narrow, factor, scratch
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Widened({self.narrow_value}, dtype={self.dtype})"
 
     def _cast(self, in_scratch: bool) -> Tensor:
@@ -124,7 +124,7 @@ class Streamed(Tensor):
         self.source = source
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Streamed(size={tuple(self.shape)}, dtype={self.dtype})"
 
     def _widened(self, narrow: Tensor) -> Widened:
