@@ -7,7 +7,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable ".[benchmark,hub,parquet,test]"
+	$(BIN)/pip install --constraint constraints.txt --editable ".[benchmark,hub,parquet,s3,test]"
 	touch $@
 
 run: install

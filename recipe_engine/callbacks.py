@@ -58,6 +58,10 @@ class Callbacks:
         for callback in self.members:
             callback.after_step(self.run)
 
+    def after_validation(self) -> None:
+        for callback in self.members:
+            callback.after_validation(self.run)
+
     def before_save(self) -> None:
         for callback in self.members:
             callback.before_save(self.run)

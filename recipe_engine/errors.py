@@ -34,6 +34,14 @@ class TrainingError(Exception):
     """Training cannot go on, for a reason that a traceback would not make clearer."""
 
 
+class Signalled(SystemExit):
+    """The run has saved and stopped on a signal. Unless this is caught, the program ends as the signal asked."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(128 + signal_number)
+        self.status = 128 + signal_number
+
+
 def suggest(word: str, choices: Iterable[str], otherwise: str = "") -> str:
     """A sentence, with a leading space, that names the nearest spelling."""
     by_lowercase = {choice.lower(): choice for choice in choices}

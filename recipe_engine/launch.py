@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,9 @@ from recipe_engine.assemble import Assembler
 from recipe_engine.config.loading import check_recipe, python_overrides
 from recipe_engine.config.spec import Recipe
 from recipe_engine.config.tree import Findings
-from recipe_engine.errors import first_line
+from recipe_engine.errors import Signalled, first_line
 from recipe_engine.mesh import choose_mesh
+from recipe_engine.out_of_memory import memory_explained
 from recipe_engine.run_folder import RunFolder, claim_folder
 
 log = logging.getLogger(__name__)
@@ -34,6 +36,7 @@ def run(path: str | Path, overrides: Mapping[str, Any] | None = None) -> Result:
 
     Raises:
         RecipeError: The recipe, its data or its checkpoint was refused.
+        SystemExit: The run has saved and stopped on a signal.
     """
     return launch(check_recipe(path, python_overrides(overrides), Findings(), needs_inputs=True))
 
@@ -54,17 +57,22 @@ def launch(recipe: Recipe) -> Result:
 
 def _train(parts: Assembler, folder: RunFolder) -> None:
     loop = parts.build("recipe")
-    loop.setup(parts, folder)
+    with memory_explained(parts.recipe):
+        loop.setup(parts, folder)
     folder.start(parts.mesh, loop.step)
     try:
-        loop.train()
-    except KeyboardInterrupt:
-        folder.end("stopped", "interrupted")
-        raise
+        with memory_explained(parts.recipe):
+            loop.train()
     except BaseException as error:
-        folder.end("failed", f"{type(error).__name__}: {first_line(error)}")
+        with suppress(OSError):  # A full disk must not hide the error that it has caused.
+            if isinstance(error, KeyboardInterrupt):
+                folder.end("stopped", "interrupted")
+            else:
+                folder.end("failed", f"{type(error).__name__}: {first_line(error)}")
         raise
     if loop.step < loop.step_scheduler.total_steps:
-        folder.end("stopped", loop.step_scheduler.stop_reason)
+        folder.end("stopped", loop.step_scheduler.stop_reason, loop.resume_overrides)
     else:
         folder.end("finished", f"all {loop.step} steps are done")
+    if loop.stop_signal:
+        raise Signalled(loop.stop_signal)

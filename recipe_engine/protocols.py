@@ -85,10 +85,13 @@ class Callback:
         return nullcontext()
 
     def after_backward(self, run: BaseRecipe) -> None:
-        """The step's gradients are complete, and the optimizer has not used them yet."""
+        """The step's gradients are complete, and the optimizer has not used them yet. They may not be finite."""
 
     def after_step(self, run: BaseRecipe) -> None:
         """The weights are updated, and the step is not logged yet."""
+
+    def after_validation(self, run: BaseRecipe) -> None:
+        """`run.validation` has this step's results, and the step is not saved yet."""
 
     def before_save(self, run: BaseRecipe) -> None:
         """A checkpoint is about to be written."""
@@ -156,6 +159,8 @@ class StepScheduler(Protocol):
 
 
 class Checkpointer(Protocol):
-    def save(self, step: int, parts: Mapping[str, Stateful]) -> None: ...
+    def save(self, run: BaseRecipe) -> None:
+        """Keep the state of each part in `run.stateful`."""
 
-    def restore(self, parts: Mapping[str, Stateful]) -> None: ...
+    def restore(self, run: BaseRecipe) -> None:
+        """Give each part its state back, if there is a checkpoint."""

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import torch
 
 from recipe_engine.assemble import Assembler
 from recipe_engine.callbacks import Callbacks
-from recipe_engine.config.spec import Recipe
+from recipe_engine.config.spec import Recipe, split_of
 from recipe_engine.mesh import Mesh
 from recipe_engine.metrics import Metrics
 from recipe_engine.protocols import Action, Batch, Checkpointer, Executor, Loader, Logger, Objective, StepScheduler
@@ -17,7 +18,15 @@ from recipe_engine.run_folder import RunFolder
 
 
 class BaseRecipe:
-    """Builds a recipe's components and trains. Callbacks get it as `run`; the `recipe` slot names a subclass."""
+    """Builds a recipe's components and trains. Callbacks get it as `run`; the `recipe` slot names a subclass.
+
+    Attributes:
+        validation: The results of this step's validation, by split.
+        summary: The contents of summary.json, to which components may add.
+        started: When the building began, by `time.monotonic`.
+        stop_signal: The signal that the run is stopping on.
+        resume_overrides: What the command that resumes needs beyond the run's own recipe.
+    """
 
     recipe: Recipe
     mesh: Mesh
@@ -34,7 +43,12 @@ class BaseRecipe:
     checkpointer: Checkpointer | None
     loggers: list[Logger]
     stateful: dict[str, Any]
+    validation: dict[str, dict[str, Any]]
+    summary: dict[str, Any]
+    started: float
     error: BaseException | None = None
+    stop_signal: int | None = None
+    resume_overrides: tuple[str, ...] = ()
 
     @property
     def step(self) -> int:
@@ -43,6 +57,7 @@ class BaseRecipe:
 
     def setup(self, parts: Assembler, folder: RunFolder) -> None:
         self.recipe, self.mesh, self.output_dir = parts.recipe, parts.mesh, folder.path
+        self.started, self.summary, self.validation = monotonic(), folder.summary, {}
         self.generators = Generators(self.mesh.device)
         self.callbacks = Callbacks(self)
         self.metrics = Metrics()
@@ -64,6 +79,7 @@ class BaseRecipe:
         self.checkpointer = parts.build("checkpoint")
         parts.build("clip_grad_norm")
         parts.build_group("callbacks")
+        parts.build("non_finite")
         self.loggers = [folder, *parts.build_group("loggers")]
         self.callbacks.members = parts.callbacks()
         self.stateful = parts.stateful() | {"rng": self.generators, "summary": folder}
@@ -71,7 +87,7 @@ class BaseRecipe:
         # Seeded again, so that training's draws do not depend on what the building drew.
         self.generators.seed(self.recipe.seed)
         if self.checkpointer:
-            self.checkpointer.restore(self.stateful)
+            self.checkpointer.restore(self)
 
     def train(self) -> None:
         with self.callbacks.running():
@@ -94,7 +110,7 @@ class BaseRecipe:
         for action in actions:
             {"log": self.log_step, "validate": self.validate, "save": self.save}[action]()
         # The next step's clock starts here, so that it includes the wait for its data.
-        self.metrics = Metrics()
+        self.metrics, self.validation = Metrics(), {}
 
     def log_step(self) -> None:
         self.log("training", self.metrics.as_training() | {"mem": self.mesh.peak_memory_gib()})
@@ -103,12 +119,14 @@ class BaseRecipe:
         with self.generators.preserved():
             for slot, dataloader in self.validation_dataloaders.items():
                 metrics = self.executor.evaluate(self.step_scheduler.validation_batches(slot, dataloader))
-                self.log(slot.replace("_dataset", "", 1), metrics.as_validation())
+                self.validation[split_of(slot)] = metrics.as_validation()
+                self.log(split_of(slot), self.validation[split_of(slot)])
+            self.callbacks.after_validation()
 
     def save(self) -> None:
         if self.checkpointer:
             self.callbacks.before_save()
-            self.checkpointer.save(self.step, self.stateful)
+            self.checkpointer.save(self)
 
     def log(self, split: str, values: Mapping[str, Any]) -> None:
         for logger in self.loggers:

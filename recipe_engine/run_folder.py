@@ -7,7 +7,8 @@ import logging
 import math
 import os
 import platform
-from collections.abc import Iterator, Mapping
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from importlib import metadata
@@ -16,7 +17,7 @@ from typing import Any
 
 import yaml
 
-from recipe_engine.config.changes import changes_since
+from recipe_engine.config.changes import START_ANEW, changes_since, refuse_other_data, refuse_unsafe
 from recipe_engine.config.spec import Recipe
 from recipe_engine.config.writer import to_yaml
 from recipe_engine.errors import RecipeError
@@ -26,7 +27,17 @@ from recipe_engine.mesh import Mesh
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_START_ANEW = "To start a new run, give another --output_dir."
+
+_locks: set[int] = set()
+
+
+def _drop_inherited_locks() -> None:
+    """A data worker outlives a killed run by some seconds, and must not keep the next one out meanwhile."""
+    while _locks:
+        os.close(_locks.pop())
+
+
+os.register_at_fork(after_in_child=_drop_inherited_locks)
 
 
 @contextmanager
@@ -41,15 +52,17 @@ def claim_folder(recipe: Recipe) -> Iterator["RunFolder"]:
         problem = f"output_dir: cannot use {error.filename} as a folder: {error.strerror}. Give another --output_dir."
         raise RecipeError(problem) from error
     recipe.output_dir = path
+    _locks.add(descriptor)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError as error:
-            raise RecipeError(f"{path} is in use by another process. Wait for it to end. {_START_ANEW}") from error
+            raise RecipeError(f"{path} is in use by another process. Wait for it to end. {START_ANEW}") from error
         except OSError as error:
             log.warning(f"{path} cannot be locked ({error.strerror}), so make sure that no other run uses it.")
         yield RunFolder(path, recipe)
     finally:
+        _locks.discard(descriptor)
         os.close(descriptor)
         if is_ours_to_remove:
             with suppress(OSError):
@@ -91,7 +104,7 @@ class RunFolder:
             summary = json.loads((self.path / "summary.json").read_text(encoding="utf-8"))
             version, _ = summary["format_version"], summary["versions"]["recipe-run"]
         except (OSError, ValueError, KeyError, TypeError) as error:
-            problem = f"{self.path} is not empty and is not a run's folder, so it is left alone. {_START_ANEW}"
+            problem = f"{self.path} is not empty and is not a run's folder, so it is left alone. {START_ANEW}"
             raise RecipeError(problem) from error
         if version > FORMAT_VERSION:
             raise RecipeError(f"{self.path} was written by a newer recipe-run. Upgrade to resume it.")
@@ -102,29 +115,26 @@ class RunFolder:
         try:
             changes = list(changes_since(saved.read_text(encoding="utf-8"), self.recipe))
         except (OSError, yaml.YAMLError) as error:
-            raise RecipeError(f"{saved} cannot be read, so the run cannot be resumed safely. {_START_ANEW}") from error
-        if unsafe := [f"{saved}: {change}." for change in changes if not change.safe]:
-            raise RecipeError(*unsafe, f"That would not be the same run. Undo the change to resume. {_START_ANEW}")
+            raise RecipeError(f"{saved} cannot be read, so the run cannot be resumed safely. {START_ANEW}") from error
+        refuse_unsafe(changes, saved)
         return [str(change) for change in changes]
 
     def check_data(self, datasets: Mapping[str, Any]) -> None:
         hashes = {slot: str(data.fingerprint) for slot, data in datasets.items() if hasattr(data, "fingerprint")}
         self.summary["data_hashes"] = hashes
-        before = self.previous.get("data_hashes", {}).get("dataset")
-        if self.has_results and before and before != hashes.get("dataset"):
-            raise RecipeError(
-                f"dataset: its examples are not those that {self.path} was trained on. "
-                f"Restore the data and the tokenizer to resume. {_START_ANEW}"
-            )
+        if self.has_results:
+            refuse_other_data(self.previous.get("data_hashes", {}).get("dataset"), hashes.get("dataset"), self.path)
 
     def check_can_continue(self) -> None:
         if self.has_results and not (self.has_checkpoints and "checkpoint" in self.recipe.specs):
             lack = "checkpoint is null" if self.has_checkpoints else "it has no checkpoint"
-            raise RecipeError(f"{self.path} holds a result, but cannot be resumed because {lack}. {_START_ANEW}")
+            raise RecipeError(f"{self.path} holds a result, but cannot be resumed because {lack}. {START_ANEW}")
 
     def start(self, mesh: Mesh, step: int) -> None:
         for change in self.changes:
             log.warning(f"{change}; the run goes on with that.")
+        if step and (before := self.previous.get("precision", mesh.precision)) != mesh.precision:
+            log.warning(f"precision is auto, which meant {before} and now means {mesh.precision}.")
         self.summary |= {
             "step": step,
             "device": str(mesh.device),
@@ -136,8 +146,10 @@ class RunFolder:
         self._write()
         write_atomically(self.path / "recipe.yaml", to_yaml(self.recipe))
 
-    def end(self, status: str, reason: str) -> None:
-        self.summary |= {"status": status, "reason": reason}
+    def end(self, status: str, reason: str, resume_overrides: Sequence[str] = ()) -> None:
+        can_resume = status != "finished" and "checkpoint" in self.recipe.specs
+        command = resume_command(self.path, resume_overrides) if can_resume else None
+        self.summary |= {"status": status, "reason": reason, "resume_command": command}
         self._write()
 
     def log(self, split: str, step: int, values: Mapping[str, Any]) -> None:
@@ -159,6 +171,10 @@ class RunFolder:
 
     def _write(self) -> None:
         write_atomically(self.path / "summary.json", json.dumps(self.summary, indent=2) + "\n")
+
+
+def resume_command(folder: Path, overrides: Sequence[str] = ()) -> str:
+    return shlex.join(["recipe-run", str(folder / "recipe.yaml"), *overrides])
 
 
 def _versions() -> dict[str, str]:

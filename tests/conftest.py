@@ -103,6 +103,24 @@ def train(recipe, saved_model, tmp_path):
 
 
 @pytest.fixture
+def long_run(train, recipe):
+    """Six steps over three epochs, with everything in them that has a state."""
+
+    def run(**overrides):
+        settings = {
+            "model__config__attention_dropout": 0.1,
+            "dataloader__shuffle": True,
+            "lr_scheduler": {"lr_warmup_steps": 2},
+            "validation_dataset__path": recipe.with_name("rows.jsonl"),
+            "step_scheduler": {"max_steps": 6, "val_every_steps": 2, "ckpt_every_steps": 2},
+            "callbacks__raise": {"_target_": "tests.parts.Raise"},
+        }
+        return train(**settings | overrides)
+
+    return run
+
+
+@pytest.fixture
 def cli(capsys):
     """The command line, in this process."""
 

@@ -1,4 +1,5 @@
 import json
+import socket
 from pathlib import Path
 
 import torch
@@ -96,3 +97,30 @@ def random_text(chance, extra=()):
 
 def swap_of(trained):
     return next(member for member in trained.run.callbacks.members if type(member).__name__ == "LayerSwap")
+
+
+def assert_same_run(resumed, unbroken):
+    assert_identical(resumed.weights, unbroken.weights)
+    for split, keys in (
+        ("training", ("step", "epoch", "loss", "lr", "grad_norm")),
+        ("validation", ("step", "val_loss")),
+    ):
+        ours, theirs = ([[line[key] for key in keys] for line in getattr(run, split)] for run in (resumed, unbroken))
+        assert ours == theirs
+    assert resumed.summary == unbroken.summary
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[-5] ^= 1
+    path.write_bytes(data)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def kept_steps(folder):
+    return sorted(int(path.name.removeprefix("step_")) for path in Path(folder).glob("checkpoints/step_*"))

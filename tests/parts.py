@@ -1,12 +1,15 @@
 """Components that the tests name by dotted path."""
 
+import random
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+import numpy as np
 import torch
 
 from recipe_components.models.placement import value_of
+from recipe_components.objectives import NextToken
 from recipe_engine import Callback, Stage, Transform
 
 
@@ -43,6 +46,54 @@ class Raise(Callback):
     def before_step(self, run):
         if run.step == self.step:
             raise self.error
+
+
+class RunningSum(Callback):
+    total = torch.zeros(())
+
+    def after_step(self, run):
+        self.total = self.total + torch.rand(()) + random.random() + np.random.rand()
+        run.metrics.record({"own/sum": self.total})
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
+
+
+class Scripted(NextToken, Callback):
+    """Gives `figures[step]` as a metric, is not finite in the `spoilt` steps, and has room for `most_tokens`."""
+
+    def __init__(
+        self,
+        model,
+        mesh,
+        recipe,
+        figures: list[float] | None = None,
+        spoilt: list[int] | None = None,
+        spoiler: Literal["loss", "gradient"] = "loss",
+        most_tokens: int | None = None,
+    ):
+        super().__init__(model, mesh, recipe)
+        self.figures, self.spoilt, self.spoiler, self.most_tokens = figures, spoilt or [], spoiler, most_tokens
+
+    def loss(self, output, target):
+        loss, sums = super().loss(output, target)
+        if self.step in self.spoilt and self.model.training:
+            loss = loss * torch.nan if self.spoiler == "loss" else loss + (loss - loss.detach()).sqrt()
+        if self.most_tokens and target["num_tokens"] > self.most_tokens:
+            torch.empty(2**60, dtype=torch.uint8)
+        return loss, sums | ({"figure": self.figures[self.step] * self.last_count} if self.figures else {})
+
+    def prepare(self, batch):
+        self.last_count = self.count(batch)
+        return super().prepare(batch)
+
+    def on_start(self, run):
+        self.step = run.step
+
+    before_step = on_start
 
 
 @dataclass

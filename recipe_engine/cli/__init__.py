@@ -5,12 +5,12 @@ import os
 import sys
 from collections.abc import Sequence
 
-from recipe_engine.cli import check, data, listing, new, train
+from recipe_engine.cli import check, data, export, listing, new, train
 from recipe_engine.cli.arguments import Parser, split_overrides
 from recipe_engine.cli.messages import messages_on_stderr
-from recipe_engine.errors import RecipeError, TrainingError, suggest
+from recipe_engine.errors import RecipeError, Signalled, TrainingError, suggest
 
-COMMANDS = {"check": check, "data": data, "list": listing, "new": new}
+COMMANDS = {"check": check, "data": data, "export": export, "list": listing, "new": new}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -21,6 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (RecipeError, TrainingError) as error:
         print(error, file=sys.stderr)
         return 2 if isinstance(error, RecipeError) else 1
+    except Signalled as signalled:
+        return signalled.status
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130

@@ -5,6 +5,7 @@
 other commands:
   recipe-run check RECIPE [OVERRIDE ...]   report every error, without loading weights
   recipe-run data RECIPE [OVERRIDE ...]    show what the model is taught
+  recipe-run export RUN --to DIR [--merge] write any checkpoint as a stock Hugging Face folder
   recipe-run list                          show the bundled recipes and components
   recipe-run new NAME                      copy a bundled recipe to start from
 """

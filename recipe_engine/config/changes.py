@@ -1,14 +1,24 @@
 """How a recipe differs from the one that a run was started with."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import yaml
 
-from recipe_engine.config.slots import GROUPS, slot_at
+from recipe_engine.config.slots import GROUPS, known_slots, slot_at
 from recipe_engine.config.spec import Recipe
 from recipe_engine.config.writer import to_yaml
+from recipe_engine.errors import RecipeError
+
+START_ANEW = "To start a new run, give another --output_dir."
+ORDER_SLOTS = ("seed", "dataset", "dataloader", "step_scheduler")
+WEIGHT_SLOTS = ("model", "peft", "transforms")
+_REASONS = {
+    **dict.fromkeys(ORDER_SLOTS, "It decides which examples each step gets"),
+    **dict.fromkeys(WEIGHT_SLOTS, "The saved weights belong to the model as it was"),
+    **dict.fromkeys(("optimizer", "param_groups"), "The optimizer's saved state was gathered under the old setting"),
+}
 
 
 @dataclass(frozen=True)
@@ -20,8 +30,27 @@ class Change:
     new: Any
     safe: bool
 
+    @property
+    def slot(self) -> str:
+        return self.key.partition(".")[0]
+
     def __str__(self) -> str:
         return f"{self.key} was {_show(self.old)} and is now {_show(self.new)}"
+
+
+def refuse_unsafe(changes: Iterable[Change], place: object) -> None:
+    otherwise = "The steps to come would not continue those that were taken"
+    if unsafe := [f"{place}: {item}. {_REASONS.get(item.slot, otherwise)}." for item in changes if not item.safe]:
+        remedy = "To build on this run's weights, give another --output_dir and name it in --checkpoint.restore_from."
+        raise RecipeError(*unsafe, f"Undo the change to resume. {remedy}")
+
+
+def refuse_other_data(before: str | None, now: str | None, place: object, remedy: str = START_ANEW) -> None:
+    if before and before != now:
+        raise RecipeError(
+            f"dataset: its examples are not those that {place} was trained on. "
+            f"Restore the data and the tokenizer to go on. {remedy}"
+        )
 
 
 def changes_since(saved_yaml: str, recipe: Recipe) -> Iterator[Change]:
@@ -42,15 +71,26 @@ def changes_since(saved_yaml: str, recipe: Recipe) -> Iterator[Change]:
         defaults = {name: list(item) if isinstance(item, tuple) else item for name, item in spec.defaults.items()}
         for name in dict.fromkeys([*before, *after]):
             was, now = before.get(name, defaults.get(name)), after.get(name, defaults.get(name))
-            if was != now:
-                yield Change(f"{path}.{name}", was, now, is_free or name in free_options)
+            for key, old_value, new_value in _differences(f"{path}.{name}", was, now):
+                is_free_option = slot is not None and key.rpartition(".")[2] in slot.free_options
+                yield Change(key, old_value, new_value, is_free or is_free_option or name in free_options)
+
+
+def _differences(key: str, was: Any, now: Any) -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(was, dict) and isinstance(now, dict):
+        for name in dict.fromkeys([*was, *now]):
+            yield from _differences(f"{key}.{name}", was.get(name), now.get(name))
+    elif was != now:
+        yield key, was, now
 
 
 def _by_slot(text: str) -> dict[str, Any]:
     document = yaml.safe_load(text)
     for group in GROUPS:
         document |= {f"{group}.{name}": node for name, node in document.pop(group, {}).items()}
-    return document
+    # A run from before a slot existed has it as it is by default.
+    on_by_default = {path: slot for path, slot in known_slots().items() if slot.presence in ("default", "always")}
+    return {path: {"_target_": slot.target} for path, slot in on_by_default.items()} | document
 
 
 def _show(value: Any) -> str:

@@ -37,13 +37,16 @@ def python_overrides(overrides: Mapping[str, Any] | None) -> list[Override]:
     return [(key, from_python(value, f"override {key}")) for key, value in (overrides or {}).items()]
 
 
-def check_recipe(path: str | Path, overrides: Sequence[Override], findings: Findings, needs_inputs: bool) -> Recipe:
-    """As `load_recipe`. With `needs_inputs`, a missing data file is an error rather than a warning."""
+def check_recipe(
+    path: str | Path, overrides: Sequence[Override], findings: Findings, needs_inputs: bool | None
+) -> Recipe:
+    """As `load_recipe`. A missing data file is an error with `needs_inputs`, a warning without, and nothing if None."""
     try:
         recipe = _check(find_recipe(path), overrides, findings)
     except RecipeError as error:
         raise RecipeError(*findings.errors, *error.problems) from error
-    (findings.errors if needs_inputs else findings.warnings).extend(findings.missing_inputs)
+    if needs_inputs is not None:
+        (findings.errors if needs_inputs else findings.warnings).extend(findings.missing_inputs)
     for warning in findings.warnings:
         log.warning(warning)
     if findings.errors:

@@ -9,6 +9,8 @@ from pydantic import Field, NonNegativeFloat
 
 COMMON_OFFERS = ("recipe", "seed", "mesh", "output_dir")
 
+Presence = Literal["required", "optional", "default", "always"]
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -20,19 +22,21 @@ class Slot:
         presence: "optional" is off unless named, "default" is on unless null, and "always" cannot be turned off.
         when_off: The node that stands in while the slot is off, so that the loop need not ask.
         ranges: Limits on common options, for third-party targets whose signatures state none.
-        free_on_resume: Changing it cannot change the trained weights.
+        free_on_resume: A run may go on after it has changed.
         fixed_on_resume: The options that are exceptions to that.
+        free_options: The options, at any depth, that may change on resume though the slot as a whole may not.
     """
 
     purpose: str
     target: str | None
     offers: tuple[str, ...] = ()
     methods: tuple[str, ...] = ()
-    presence: Literal["required", "optional", "default", "always"] = "optional"
+    presence: Presence = "optional"
     when_off: Mapping[str, Any] | None = None
     ranges: Mapping[str, Any] = field(default_factory=dict)
     free_on_resume: bool = False
     fixed_on_resume: tuple[str, ...] = ()
+    free_options: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,11 @@ _LOGGER = Slot("records metrics", None, ("total_steps",), ("log",), free_on_resu
 _DATASET = Slot(
     "the training examples", _ours("data.ChatDataset"), ("tokenizer",), ("__len__", "__getitem__"), "required"
 )
+
+
+def _callback(purpose: str, target: str, presence: Presence = "optional") -> Slot:
+    return replace(_CALLBACK, purpose=purpose, target=_ours(target), presence=presence)
+
 
 SLOTS: dict[str, Slot] = {
     "recipe": Slot("the loop", "recipe_engine.BaseRecipe", (), ("setup", "train"), "always"),
@@ -107,7 +116,9 @@ SLOTS: dict[str, Slot] = {
         ("count", "prepare", "loss"),
         "always",
     ),
-    "param_groups": Slot("optimizer settings by pattern", _ours("optim.ParamGroups"), ("model",), (), "always"),
+    "param_groups": Slot(
+        "optimizer settings by pattern", _ours("optim.ParamGroups"), ("model",), (), "always", free_options=("lr",)
+    ),
     "optimizer": Slot(
         "updates the weights",
         "torch.optim.AdamW",
@@ -115,6 +126,7 @@ SLOTS: dict[str, Slot] = {
         ("step", "zero_grad"),
         "required",
         ranges=dict.fromkeys(("lr", "weight_decay", "momentum"), NonNegativeFloat),
+        free_options=("lr",),
     ),
     "lr_scheduler": Slot(
         "the learning rate over time",
@@ -122,6 +134,7 @@ SLOTS: dict[str, Slot] = {
         ("optimizer", "total_steps"),
         ("step",),
         when_off={"_target_": _ours("schedule.ConstantLR")},
+        free_on_resume=True,
     ),
     "clip_grad_norm": replace(
         _CALLBACK,
@@ -130,6 +143,7 @@ SLOTS: dict[str, Slot] = {
         when_off={"_target_": _ours("callbacks.GradNorm")},
         free_on_resume=False,
     ),
+    "non_finite": _callback("skips steps that are not finite", "callbacks.SkipNonFinite", "always"),
     "executor": Slot(
         "passes micro-batches through the model",
         _ours("execution.SequentialExecutor"),
@@ -156,9 +170,13 @@ GROUPS: dict[str, Group] = {
     "callbacks": Group(
         _CALLBACK,
         {
-            "export": replace(
-                _CALLBACK, purpose="writes model/", target=_ours("checkpoint.ModelExport"), presence="default"
-            )
+            "export": _callback("writes model/", "checkpoint.ModelExport", "default"),
+            "stop_file": _callback("saves and stops when STOP appears", "callbacks.StopFile", "default"),
+            "save_file": _callback("saves when SAVE appears", "callbacks.SaveFile", "default"),
+            "signals": _callback("saves and stops on a signal", "callbacks.StopOnSignal", "default"),
+            "time_limit": _callback("saves and stops in time", "callbacks.TimeLimit"),
+            "memory_limit": _callback("saves and stops when memory runs low", "callbacks.MemoryLimit"),
+            "early_stopping": _callback("stops when validation stalls", "callbacks.EarlyStopping"),
         },
     ),
     "loggers": Group(

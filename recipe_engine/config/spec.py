@@ -72,6 +72,11 @@ def map_specs(value: Any, convert: Callable[[Spec], Any]) -> Any:
     return [map_specs(item, convert) for item in value] if type(value) is list else value
 
 
+def split_of(slot: str) -> str:
+    """The name under which a validation slot's results are logged."""
+    return slot.replace("_dataset", "", 1)
+
+
 @dataclass
 class Recipe:
     """A recipe that has passed every check.
@@ -95,6 +100,12 @@ class Recipe:
     @property
     def validation_slots(self) -> list[str]:
         return [path for path in self.specs if path.startswith("validation_dataset")]
+
+    @property
+    def validated_slots(self) -> list[str]:
+        """Those, and the slot of any examples that the training set is to hold out."""
+        holds_out = "dataset" in self.specs and self.specs["dataset"].options.get("validation_fraction")
+        return self.validation_slots + [self.held_out_slot] * bool(holds_out)
 
     @property
     def held_out_slot(self) -> str:

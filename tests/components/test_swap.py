@@ -109,7 +109,7 @@ def test_only_the_window_is_in_memory_and_the_traffic_is_logged(train, prefetch)
 
 
 def test_a_partly_frozen_swapped_model_is_exported_whole(train, monkeypatch):
-    monkeypatch.setattr("recipe_components.checkpoint.export._STREAMED_SHARD_BYTES", 100_000)
+    monkeypatch.setattr("recipe_components.checkpoint.stock_folder._SHARD_BYTES", 100_000)
     frozen = {"transforms__freeze__patterns": ["layers.[0-2]"]}
     runs = train("mixtral", **frozen, swap__prefetch=0), train("mixtral", **frozen)
     assert (runs[0].folder / "model/model.safetensors.index.json").exists()

@@ -11,7 +11,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import recipe_engine
 from recipe_engine import BaseRecipe
-from recipe_engine.errors import TrainingError
 from tests.helpers import ARCHITECTURES, ROOT, assert_identical, read_jsonl, stock_loss, tokenize_by_hand
 
 
@@ -159,13 +158,6 @@ def test_an_fp16_step_that_overflows_is_taken_again_with_the_same_dropout(train)
     assert [line["step"] for line in half.training] == [1, 2, 3] and half.training[0]["fp16/loss_scale"] < 2**16
     ours, exact = (torch.cat([value.flatten() for value in run.gradients[0].values()]) for run in (half, full))
     assert (ours - exact).norm() < 0.02 * exact.norm()
-
-
-def test_a_step_that_is_not_finite_never_reaches_the_weights(train, tmp_path):
-    with pytest.raises(TrainingError, match=r"Step \d has a loss of .* so it was not applied"):
-        train(optimizer__lr=1e30, output_dir="run", step_scheduler__ckpt_every_steps=1)
-    assert json.loads(Path("run/summary.json").read_text())["status"] == "failed"
-    assert not Path("run/model").exists() and not Path("run/checkpoints/step_000003").exists()
 
 
 class Doubling(BaseRecipe):

@@ -4,10 +4,11 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from recipe_components.models.hub import hub_errors
+from recipe_components.models.safetensors_files import write_safetensors
 from recipe_engine.errors import OptionError, first_line, some
 
 # peft's files name tensors as its wrapper model does. We adapt the model in place, so that its names stay stable.
@@ -46,12 +47,13 @@ def load_adapter_weights(model: Any, name: str) -> None:
         raise OptionError("adapter_path", f"does not fit this model: only one of the two has {some(misfits)}.")
 
 
-def save_adapter(model: Any, folder: Path, base_model: Path | None) -> None:
+def save_adapter(model: Any, folder: Path, base_model: Path | None, dtype: torch.dtype | None) -> None:
     from peft import get_peft_model_state_dict
 
     tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
-    named = {_PREFIX + key: value.detach().cpu().contiguous() for key, value in tensors.items()}
-    save_file(named, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    named = {_PREFIX + key: value for key, value in tensors.items()}
+    casts = {name: dtype for name, value in named.items() if dtype and value.is_floating_point()}
+    write_safetensors(named, folder / "adapter_model.safetensors", casts)
     config = deepcopy(model.peft_config["default"])
     config.inference_mode = True
     if base_model:

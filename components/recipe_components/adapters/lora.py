@@ -7,6 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import nn
 
 from recipe_components.adapters.files import load_adapter_weights, read_adapter_config
+from recipe_components.adapters.merging import lora_layers
 from recipe_components.models.names import matches, no_match, select, stock_name
 from recipe_components.models.placement import value_of
 from recipe_engine.config.spec import Recipe
@@ -87,7 +88,7 @@ class LoRA(Transform):
         except ValueError:
             select(self.targets, names, "target_modules")
             raise
-        self._check_targets(names, [stock_name(name) for name in _lora_layers(model)])
+        self._check_targets(names, [stock_name(name) for name in lora_layers(model)])
         return model
 
     def _check_targets(self, names: list[str], adapted: list[str]) -> None:
@@ -103,7 +104,7 @@ class LoRA(Transform):
 
     @torch.no_grad()
     def after_load(self, model: nn.Module) -> None:
-        layers = _lora_layers(model)
+        layers = lora_layers(model)
         if self.adapter_path:
             load_adapter_weights(model, self.adapter_path)
         else:
@@ -125,12 +126,6 @@ class LoRA(Transform):
             weight = value_of(base.weight).to(device, torch.float32)
             rows = weight.T if getattr(layer, "fan_in_fan_out", False) else weight.flatten(1)
             magnitude.weight.copy_(torch.linalg.norm(rows, dim=1).view_as(magnitude.weight))
-
-
-def _lora_layers(model: nn.Module) -> dict[str, Any]:
-    from peft.tuners.lora import LoraLayer
-
-    return {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
 
 
 def _for_peft(patterns: list[str], model: nn.Module) -> set[str]:

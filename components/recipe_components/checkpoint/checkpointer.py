@@ -1,79 +1,207 @@
 """Saving a run, and finding the checkpoint to resume it from."""
 
-import itertools
 import logging
-import re
+import math
 import shutil
-from collections.abc import Mapping
+import threading
+import uuid
+from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
-from recipe_components.checkpoint.encoding import read_state, write_state
-from recipe_components.checkpoint.manifest import find_damage, write_manifest
-from recipe_components.checkpoint.named_state import changing_tensors, load_model, load_optimizer, optimizer_state
-from recipe_engine.errors import RecipeError, TrainingError
-from recipe_engine.files import published_folder
+from recipe_components.callbacks.score import Mode, Score, check_validation
+from recipe_components.checkpoint.background import Background
+from recipe_components.checkpoint.manifest import read_manifest
+from recipe_components.checkpoint.mirror import Mirror
+from recipe_components.checkpoint.remote import Remote
+from recipe_components.checkpoint.restoring import Extent, resume, start_from
+from recipe_components.checkpoint.shelf import Shelf, checkpoint_in, name_of, none_whole, step_of
+from recipe_components.checkpoint.snapshot import Snapshot
+from recipe_engine.config.spec import Recipe
+from recipe_engine.config.values import NameOrPath
+from recipe_engine.errors import OptionError
+from recipe_engine.files import sync
+from recipe_engine.protocols import Callback
+from recipe_engine.recipe import BaseRecipe
 
 log = logging.getLogger(__name__)
 
 
-class Checkpointer:
-    """Saves to `checkpoints/step_NNNNNN/`, and resumes from the newest checkpoint there that is whole.
+class Checkpointer(Callback):
+    """Saves to `checkpoints/step_NNNNNN/`, and resumes from the newest checkpoint that is whole.
 
     Args:
-        keep_last: How many checkpoints to keep. By default, all.
+        keep_last: How many of the newest checkpoints to keep. By default, all.
+        keep_best: Also save and keep those of this many best validations.
+        best_metric: The key of the validation log that decides which are best.
+        best_mode: Whether a lower or a higher figure is better.
+        best_split: `validation` or `validation_<name>`. By default, the first set.
+        background: Write while training goes on. That takes a copy of the state in the host's memory.
+        remote: An fsspec URL, such as `s3://bucket/runs/a`, to copy checkpoints to and to resume from.
+        remote_options: For fsspec, such as `endpoint_url`. They also apply to a URL in `restore_from`.
+        remote_retries: How often a failed copy is tried again before it is left for the next save.
+        restore_from: Another run, or one checkpoint of it, to start from while this run has no checkpoint of its own.
+        restore: What to take from there. `all` goes on from its step; the others start at step 0.
     """
 
-    def __init__(self, output_dir: Path, keep_last: PositiveInt | None = None) -> None:
-        self.folder = output_dir / "checkpoints"
-        self.keep_last = keep_last
+    def __init__(
+        self,
+        output_dir: Path,
+        keep_last: PositiveInt | None = None,
+        keep_best: NonNegativeInt = 0,
+        best_metric: str = "val_loss",
+        best_mode: Mode = "min",
+        best_split: str | None = None,
+        background: bool = False,
+        remote: str | None = None,
+        remote_options: dict[str, Any] | None = None,
+        remote_retries: NonNegativeInt = 5,
+        restore_from: NameOrPath | None = None,
+        restore: Extent = "all",
+    ) -> None:
+        self.shelf = Shelf(output_dir)
+        self.keep_last, self.keep_best = keep_last, keep_best
+        self.score = Score(best_metric, best_mode, best_split)
+        self.in_background = background
+        self.writer = Background()
+        self.abandoned = threading.Event()
+        self.remote_options = remote_options or {}
+        self.mirror = None
+        if remote:
+            storage = Remote(remote, self.remote_options, "remote")
+            if storage.root == str(output_dir):
+                raise OptionError("remote", "is the run's own folder. Name a place for its copy.")
+            self.mirror = Mirror(storage, self.shelf, remote_retries, self.abandoned)
+        self.restore_from, self.extent = restore_from, restore
+        self.run_id: str | None = uuid.uuid4().hex
+        # Downloads stay hidden until the run has started, so that a refusal leaves the folder as it was.
+        self.incoming = output_dir / ".incoming"
+        self.fetched: Path | None = None
 
-    def save(self, step: int, parts: Mapping[str, Any]) -> None:
-        model, path = parts["model"], self.folder / f"step_{step:06d}"
-        others = {name: part.state_dict() for name, part in parts.items() if name not in ("model", "optimizer")}
+    def restore(self, run: BaseRecipe) -> None:
+        shutil.rmtree(self.incoming, ignore_errors=True)
         try:
-            with published_folder(path) as draft:
-                write_state(changing_tensors(model), draft / "model")
-                write_state(optimizer_state(parts["optimizer"], model), draft / "optimizer")
-                write_state(others, draft / "rank_0")
-                write_manifest(draft, step)
-        except OSError as error:
-            raise TrainingError(f"{path} could not be saved: {error}. Earlier checkpoints are untouched.") from error
-        for old in self._saved()[: -self.keep_last] if self.keep_last else ():
-            # Renamed first, so that a kill cannot leave half a checkpoint under a good name.
-            shutil.rmtree(old.rename(old.with_name(f".{old.name}.pruned")))
+            with run.recipe.specs["checkpoint"].blamed():
+                if not self._resume(run) and self.restore_from:
+                    start_from(run, *self._find(self.restore_from), self.extent)
+        except BaseException:
+            shutil.rmtree(self.incoming, ignore_errors=True)
+            raise
 
-    def restore(self, parts: Mapping[str, Any]) -> None:
-        path = self._newest_whole()
-        for leftover in self.folder.glob(".step_*"):
-            shutil.rmtree(leftover)
+    def _resume(self, run: BaseRecipe) -> bool:
+        local, damaged = self.shelf.newest_whole()
+        self.fetched = self.mirror.fetch_if_newer(local, self.incoming) if self.mirror else None
+        if not (path := self.fetched or local):
+            if damaged:
+                raise none_whole(damaged)
+            return False
+        place = self.mirror.remote.place_of(path.name) if self.mirror and self.fetched else path
+        changes = resume(run, path, place)
+        if self.restore_from and any(change.key == "checkpoint.restore_from" for change in changes):
+            raise OptionError("restore_from", "would be ignored: this run has checkpoints. Give another --output_dir.")
+        for change in changes if self.fetched else ():
+            log.warning(f"{change}; the run goes on with that.")
+        self.shelf.set_aside(damaged, path)
+        self.run_id = read_manifest(path).get("run_id")
+        log.info(f"Resuming from {place}")
+        return True
+
+    def _find(self, source: str) -> tuple[Path, object]:
+        """The checkpoint on this machine, and what to call it."""
+        place: object
+        if "://" in source:
+            root, _, name = source.rstrip("/").rpartition("/checkpoints/")
+            is_one = bool(root) and step_of(name) is not None
+            remote = Remote(root if is_one else source, self.remote_options, "restore_from")
+            with remote.refusing():
+                path = remote.download_newest([name] if is_one else remote.saved(), self.incoming)
+            place = remote.place_of(path.name) if path else remote.label
+        else:
+            path = checkpoint_in(Path(source).expanduser())
+            place = path or source
         if path is None:
+            remedy = "Name a run's folder, or one of its checkpoints/step_... folders."
+            raise OptionError("restore_from", f"names {place}, where there is no whole checkpoint. {remedy}")
+        return path, place
+
+    def on_start(self, run: BaseRecipe) -> None:
+        self.shelf.clear_leftovers()
+        if self.fetched:
+            self.shelf.folder.mkdir(exist_ok=True)
+            for path in [*self.fetched.iterdir(), *self.incoming.glob("*.jsonl")]:
+                sync(path)
+            for path in self.incoming.glob("*.jsonl"):
+                path.replace(run.output_dir / path.name)
+            self.fetched.rename(self.shelf.folder / self.fetched.name)
+        shutil.rmtree(self.incoming, ignore_errors=True)
+        self._after_write(run)
+
+    def after_validation(self, run: BaseRecipe) -> None:
+        if not self.keep_best:
             return
-        load_model(parts["model"], read_state(path / "model", lazily=True), str(path))
-        load_optimizer(parts["optimizer"], parts["model"], read_state(path / "optimizer", lazily=True))
-        for name, state in read_state(path / "rank_0").items():
-            if name in parts:
-                parts[name].load_state_dict(state)
-        log.info(f"Resuming from {path}")
+        self.score.require_in(run.validation, "checkpoint.best_metric")
+        self._wait_for_write(run)
+        to_beat = [*self.shelf.ranked(self.score).values(), *[math.inf] * self.keep_best][self.keep_best - 1]
+        if self.score.of(run.validation) < to_beat:
+            run.step_scheduler.request("save")
 
-    def _saved(self) -> list[Path]:
-        found = [path for path in self.folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
-        return sorted(found, key=lambda path: int(path.name.removeprefix("step_")))
+    def save(self, run: BaseRecipe) -> None:
+        self._wait_for_write(run)
+        snapshot = Snapshot(run, {"run_id": self.run_id})
+        write = partial(snapshot.write, self.shelf.folder / name_of(run.step), self.abandoned)
+        is_last = run.step_scheduler.stop_reason or run.step == run.step_scheduler.total_steps
+        if self.in_background and not is_last:
+            if snapshot.detach():
+                return self.writer.start(write)
+            self.in_background = False
+            log.warning("checkpoint.background has no effect: the swapped state is too large to copy in memory.")
+        write()
+        self._after_write(run)
 
-    def _newest_whole(self) -> Path | None:
-        damaged: dict[Path, str] = {}
-        for path in reversed(self._saved()):
-            if damage := find_damage(path):
-                damaged[path] = damage
-                continue
-            for newer, cause in damaged.items():
-                names = (newer.with_name(f"damaged_{newer.name}_{number}") for number in itertools.count(1))
-                aside = newer.rename(next(name for name in names if not name.exists()))
-                log.warning(f"{newer} is damaged: {cause}. It is set aside as {aside.name}, and {path.name} is used.")
-            return path
-        if damaged:
-            causes = (f"{path} is damaged: {cause}." for path, cause in damaged.items())
-            raise RecipeError(*causes, "No checkpoint is whole. Restore one from a copy, or give another --output_dir.")
-        return None
+    def after_step(self, run: BaseRecipe) -> None:
+        if self.writer.has_ended:
+            self._wait_for_write(run)
+        if self.mirror and self.mirror.poll():
+            self._prune(run)
+
+    def on_close(self, run: BaseRecipe) -> None:
+        try:
+            if not isinstance(run.error, KeyboardInterrupt):
+                self._wait_for_write(run)
+                if self.mirror:
+                    self.mirror.finish()
+                    self._prune(run)
+        finally:
+            self.abandoned.set()
+
+    def _wait_for_write(self, run: BaseRecipe) -> None:
+        if self.writer.thread:
+            self.writer.wait()
+            self._after_write(run)
+
+    def _after_write(self, run: BaseRecipe) -> None:
+        if self.mirror:
+            self.mirror.catch_up()
+        self._prune(run)
+
+    def _prune(self, run: BaseRecipe) -> None:
+        best = list(self.shelf.ranked(self.score))[: self.keep_best] if self.keep_best else []
+        if best:
+            run.summary["best_checkpoint"] = str(best[0].relative_to(run.output_dir))
+        old = [path for path in self.shelf.saved()[: -self.keep_last] if path not in best] if self.keep_last else []
+        self.shelf.remove(path for path in old if not self.mirror or path.name in self.mirror.verified)
+
+    @staticmethod
+    def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
+        if options["keep_best"]:
+            yield from check_validation(recipe, "keep_best", "best_split", options["best_split"])
+        for needed, dependents in (
+            ("keep_best", {"best_metric": "val_loss", "best_mode": "min", "best_split": None}),
+            ("restore_from", {"restore": "all"}),
+        ):
+            for option, default in dependents.items():
+                if not options[needed] and options[option] != default:
+                    yield OptionError(option, f"has no effect without {needed}. Set that too, or remove this.")

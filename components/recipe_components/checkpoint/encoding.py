@@ -18,14 +18,6 @@ from recipe_engine.errors import TrainingError
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
-def write_state(state: Mapping[str, Any], stem: Path) -> None:
-    encoder = _Encoder()
-    document = {name: encoder.encode(value, name) for name, value in state.items()}
-    stem.with_suffix(".json").write_text(json.dumps(document), encoding="utf-8")
-    if encoder.tensors:
-        write_safetensors(encoder.tensors, stem.with_suffix(".safetensors"))
-
-
 def read_state(stem: Path, lazily: bool = False) -> dict[str, Any]:
     """If `lazily`, each tensor comes as a StoredTensor, to be read when there is room for it."""
     tensor_file = stem.with_suffix(".safetensors")
@@ -34,9 +26,17 @@ def read_state(stem: Path, lazily: bool = False) -> dict[str, Any]:
     return {name: _decode(value, tensors, lazily) for name, value in document.items()}
 
 
-class _Encoder:
-    def __init__(self) -> None:
+class Encoded:
+    """A state that is ready to be written. Its tensors are still the live ones."""
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
         self.tensors: dict[str, Tensor | StoredTensor] = {}
+        self.text = json.dumps({name: self.encode(value, name) for name, value in state.items()})
+
+    def write(self, stem: Path) -> None:
+        stem.with_suffix(".json").write_text(self.text, encoding="utf-8")
+        if self.tensors:
+            write_safetensors(self.tensors, stem.with_suffix(".safetensors"))
 
     def encode(self, value: Any, path: str) -> Any:
         if isinstance(value, Tensor | StoredTensor):

@@ -2,39 +2,63 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from recipe_engine.errors import RecipeError
 
 FORMAT_VERSION = 1
-_NAME = "manifest.json"
+MANIFEST = "manifest.json"
 
 
-def write_manifest(folder: Path, step: int) -> None:
-    manifest = {"format_version": FORMAT_VERSION, "step": step, "files": _describe(folder)}
-    (folder / _NAME).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+def write_manifest(folder: Path, facts: Mapping[str, Any]) -> None:
+    files = {path.name: _describe(path) for path in sorted(folder.iterdir())}
+    manifest = {"format_version": FORMAT_VERSION, **facts, "files": files}
+    (folder / MANIFEST).write_text(json.dumps(manifest | {"sha256": _digest(manifest)}, indent=2), encoding="utf-8")
+
+
+def parse_manifest(text: bytes, place: object) -> dict[str, Any] | None:
+    """None if it is damaged."""
+    try:
+        manifest = json.loads(text)
+        stated = manifest.pop("sha256", None)
+        if stated not in (None, _digest(manifest)):
+            return None
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise RecipeError(f"{place} was written by a newer recipe-run. Upgrade to use it.")
+        # A name with a path in it would have a download write outside the checkpoint's folder.
+        are_plain = all(name == Path(name).name and name[0] != "." for name in manifest["files"])
+        return manifest if are_plain and "model.json" in manifest["files"] else None
+    except (ValueError, KeyError, TypeError, AttributeError, IndexError):
+        return None
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """Empty if it is missing or damaged."""
+    path = folder / MANIFEST
+    return (parse_manifest(path.read_bytes(), folder) if path.is_file() else None) or {}
 
 
 def find_damage(folder: Path) -> str | None:
     try:
-        manifest = json.loads((folder / _NAME).read_text(encoding="utf-8"))
-        if manifest["format_version"] > FORMAT_VERSION:
-            raise RecipeError(f"{folder} was written by a newer recipe-run. Upgrade to resume from it.")
-        listed = dict(manifest["files"])
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return f"its {_NAME} is missing or unreadable"
-    found = _describe(folder)
-    for name, description in listed.items():
-        if found.get(name) != description:
-            return f"{name} has changed since it was saved" if name in found else f"{name} is missing"
+        if not (manifest := read_manifest(folder)):
+            return f"its {MANIFEST} is missing or unreadable"
+        for name, description in manifest["files"].items():
+            if not (folder / name).is_file():
+                return f"{name} is missing"
+            if _describe(folder / name) != description:
+                return f"{name} has changed since it was saved"
+    except OSError as error:  # That may pass, so the checkpoint is not given up for it.
+        raise RecipeError(f"{error.filename or folder} cannot be read: {error.strerror}. Mend that first.") from error
     return None
 
 
-def _describe(folder: Path) -> dict[str, dict[str, int | str]]:
-    described: dict[str, dict[str, int | str]] = {}
-    for path in sorted(folder.iterdir()):
-        if path.name != _NAME and path.is_file():
-            with path.open("rb") as file:
-                digest = hashlib.file_digest(file, "sha256").hexdigest()
-            described[path.name] = {"size": path.stat().st_size, "sha256": digest}
-    return described
+def _describe(path: Path) -> dict[str, int | str]:
+    with path.open("rb") as file:
+        return {"size": path.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+
+
+def _digest(manifest: Mapping[str, Any]) -> str:
+    """No later format may change this, or this release would take its checkpoints for damaged ones."""
+    return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()

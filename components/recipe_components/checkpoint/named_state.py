@@ -1,6 +1,6 @@
 """A model's and an optimizer's state, keyed by parameter name rather than by position."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -19,12 +19,19 @@ def changing_tensors(model: nn.Module) -> dict[str, Tensor | StoredTensor]:
     return {name: home_of(item) for name, item in model.named_parameters() if item.requires_grad} | buffers
 
 
-@torch.no_grad()
-def load_model(model: nn.Module, saved: Mapping[str, StoredTensor], source: str) -> None:
-    tensors = changing_tensors(model)
+def require_fit(
+    tensors: Mapping[str, Tensor | StoredTensor], saved: Mapping[str, StoredTensor], source: object
+) -> None:
     misfits = sorted(tensors.keys() ^ saved.keys())
     if misfits := misfits or [name for name in tensors if tensors[name].shape != saved[name].shape]:
-        raise RecipeError(f"{source} is of another model: it differs in {some(misfits)}. Give another --output_dir.")
+        remedy = "Use the model, adapter and freezing of its own recipe.yaml, or start from its `recipe-run export`."
+        raise RecipeError(f"{source} has other trained weights than this model: {some(misfits)} differ. {remedy}")
+
+
+@torch.no_grad()
+def load_model(model: nn.Module, saved: Mapping[str, StoredTensor], source: object) -> None:
+    tensors = changing_tensors(model)
+    require_fit(tensors, saved, source)
     for name, tensor in tensors.items():
         if isinstance(tensor, StoredTensor):
             tensor.write(saved[name])
@@ -36,8 +43,24 @@ def optimizer_state(optimizer: Any, model: nn.Module) -> dict[str, Any]:
     return _rekeyed(optimizer.state_dict(), dict(enumerate(_names(optimizer, model))))
 
 
-def load_optimizer(optimizer: Any, model: nn.Module, saved: dict[str, Any]) -> None:
-    """The large state of a swapped parameter stays in the checkpoint's file until its next update."""
+def load_optimizer(optimizer: Any, model: nn.Module, saved: dict[str, Any], kept: Collection[str] = ()) -> None:
+    """The large state of a swapped parameter stays in the checkpoint's file until its next update.
+
+    Args:
+        kept: The options of the parameter groups that stay as they are now.
+    """
+    if {"state", "param_groups"} <= saved.keys():
+        before = {name: group for group in saved["param_groups"] for name in group["params"]}
+        saved["param_groups"] = [
+            group
+            | {
+                key: value
+                for key, value in before.get(next(iter(group["params"]), None), {}).items()
+                if key not in kept
+            }
+            | {"params": group["params"]}
+            for group in optimizer_state(optimizer, model)["param_groups"]
+        ]
     unread = {
         id(item)
         for name, parameter in model.named_parameters()

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from recipe_components.data.examples import NOT_TAUGHT
 from recipe_components.data.packing import best_fit
 from recipe_components.data.stream import StreamItems
+from recipe_components.data.worker_signals import leave_signals_to_parent
 from recipe_engine.config.spec import Recipe
 from recipe_engine.errors import OptionError, RecipeError
 from recipe_engine.protocols import ENDLESS, Batch, Span
@@ -85,6 +86,7 @@ class PackedLoader:
             num_workers=self.num_workers,
             collate_fn=_unchanged,
             generator=torch.Generator(),
+            worker_init_fn=leave_signals_to_parent,
         )
         for batch in loader:
             if isinstance(batch, RecipeError):

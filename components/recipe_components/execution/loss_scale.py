@@ -16,14 +16,18 @@ class LossScale:
 
     value: float = 2.0**16
     good_steps: int = 0
+    halvings: int = 0
 
     def unscale(self, parameters: Iterable[Tensor], loss: Tensor) -> bool:
         """Divide the gradients by the scale. False if they overflowed and a lower scale, now set, may help."""
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         is_finite = torch.stack([gradient.isfinite().all() for gradient in gradients]).all()
         if not is_finite and loss.isfinite() and self.value > _SMALLEST:
-            self.value, self.good_steps = self.value / 2, 0
+            self.value, self.good_steps, self.halvings = self.value / 2, 0, self.halvings + 1
             return False
+        if not is_finite:  # The step will be skipped. Its fault was not the scale's, which later steps need back.
+            self.value *= 2**self.halvings
+        self.halvings = 0
         for gradient in gradients:
             gradient /= self.value
         self.good_steps += 1

@@ -7,6 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from recipe_engine.errors import TrainingError
 from recipe_engine.files import sync, write_atomically
 from recipe_engine.protocols import Callback
 from recipe_engine.recipe import BaseRecipe
@@ -34,8 +35,12 @@ class JSONL(Callback):
             key: None if isinstance(item, float) and not math.isfinite(item) else item for key, item in values.items()
         }
         line = {"step": step, "timestamp": datetime.now().astimezone().isoformat(timespec="milliseconds"), **finite}
-        with (self.folder / f"{split}.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line, default=str) + "\n")
+        path = self.folder / f"{split}.jsonl"
+        try:
+            with path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(line, default=str) + "\n")
+        except OSError as error:
+            raise TrainingError(f"{path} cannot be written: {error.strerror}. Checkpoints are untouched.") from error
 
     def _files(self) -> list[Path]:
         return [*self.folder.glob("training.jsonl"), *self.folder.glob("validation*.jsonl")]

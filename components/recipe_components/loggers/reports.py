@@ -1,10 +1,10 @@
 """What the console says before the first step and after the last."""
 
-import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from recipe_engine import run_folder
 from recipe_engine.protocols import ENDLESS
 from recipe_engine.recipe import BaseRecipe
 
@@ -34,6 +34,10 @@ def closing_report(run: BaseRecipe, validation: Mapping[str, Sequence[float]]) -
     else:
         lines = [f"Finished {total} steps."]
     lines += [f"{split} loss: {seen[0]:.4f} -> {seen[-1]:.4f}" for split, seen in validation.items() if len(seen) > 1]
+    if skipped := run.summary.get("skipped_steps"):
+        lines.append(f"Steps that were skipped because they were not finite: {skipped}")
+    if best := run.summary.get("best_checkpoint"):
+        lines.append(f"The best checkpoint is {_shortened(run.output_dir / best)}")
     result = run.output_dir / "model"
     if result.is_dir():
         lines.append(f"The result is in {_shortened(result)}")
@@ -51,7 +55,7 @@ def closing_report(run: BaseRecipe, validation: Mapping[str, Sequence[float]]) -
 
 
 def resume_command(run: BaseRecipe) -> str:
-    return f"recipe-run {shlex.quote(_shortened(run.output_dir / 'recipe.yaml'))}"
+    return run_folder.resume_command(Path(_shortened(run.output_dir)), run.resume_overrides)
 
 
 def _trial(result: Path) -> str:

@@ -48,8 +48,12 @@ def index_safetensors(path: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
-def write_safetensors(tensors: Mapping[str, Tensor | StoredTensor], path: Path) -> None:
-    dtypes = {name: torch.bfloat16 if getattr(item, "scale", None) else item.dtype for name, item in tensors.items()}
+def write_safetensors(
+    tensors: Mapping[str, Tensor | StoredTensor], path: Path, casts: Mapping[str, torch.dtype] | None = None
+) -> None:
+    """Each tensor in its own type, unless `casts` gives it another."""
+    own = {name: torch.bfloat16 if getattr(item, "scale", None) else item.dtype for name, item in tensors.items()}
+    dtypes = own | dict(casts or {})
     # Widest first, so that every tensor is aligned for readers that map the file.
     names = sorted(tensors, key=lambda name: -dtypes[name].itemsize)
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -64,4 +68,11 @@ def write_safetensors(tensors: Mapping[str, Tensor | StoredTensor], path: Path) 
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names:
-            file.writelines(bytes_of(piece.cpu()) for piece in pieces_of(tensors[name]))
+            file.writelines(bytes_of(_cast(piece, dtypes[name], name)) for piece in pieces_of(tensors[name]))
+
+
+def _cast(piece: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    cast = piece.to("cpu", dtype)
+    if dtype is torch.float16 and piece.dtype is not dtype and cast.isinf().any() and not piece.isinf().any():
+        raise TrainingError(f"{name} has values too large for fp16. Save it as bf16 or fp32.")
+    return cast

@@ -4,7 +4,7 @@ import math
 import os
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from io import FileIO
 from pathlib import Path
@@ -113,6 +113,28 @@ class StoredTensor:
     def pieces(self) -> list["StoredTensor"]:
         flat = replace(self, shape=(self.numel(),))
         return [flat.rows(start, start + PIECE_ELEMENTS) for start in range(0, self.numel(), PIECE_ELEMENTS)]
+
+
+class _Computed:
+    """Made at the first read, and dropped at the one that reaches its end."""
+
+    def __init__(self, compute: Callable[[], Tensor], dtype: torch.dtype) -> None:
+        self.compute = compute
+        self.dtype = dtype
+        self.memory: HostMemory | None = None
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        memory = self.memory or HostMemory(self.compute().detach().to("cpu", self.dtype))
+        memory.read_into(offset, buffer)
+        self.memory = memory if offset + len(buffer) < len(memory.view) else None
+
+    def write(self, offset: int, data: memoryview) -> None:
+        raise TrainingError("A value that is computed on demand cannot be changed.")
+
+
+def on_demand(compute: Callable[[], Tensor], dtype: torch.dtype, shape: Sequence[int]) -> StoredTensor:
+    """A value that takes memory only while it is being read."""
+    return StoredTensor(_Computed(compute, dtype), 0, dtype, tuple(shape))
 
 
 def pieces_of(value: Tensor | StoredTensor) -> Iterator[Tensor]:

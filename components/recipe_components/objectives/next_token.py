@@ -113,6 +113,21 @@ class NextToken:
             logits = logits.index_select(0, target["sources"])
         return F.cross_entropy(logits.float(), target["targets"], reduction="sum"), sums
 
+    def split(self, batch: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+        """In halves, unless it is one example or has inputs of which it is not known how they follow the examples."""
+        lengths = batch.get("example_lengths")
+        tensors = {key: value for key, value in batch.items() if key != "example_lengths"}
+        half = len(lengths or batch["labels"]) // 2
+        if not half or not all(getattr(value, "shape", None) == batch["labels"].shape for value in tensors.values()):
+            return [batch]
+        if not lengths:
+            return [{key: value[rows] for key, value in tensors.items()} for rows in (slice(half), slice(half, None))]
+        seam = sum(lengths[:half])
+        return [
+            {key: value[:, tokens] for key, value in tensors.items()} | {"example_lengths": own}
+            for tokens, own in ((slice(seam), lengths[:half]), (slice(seam, None), lengths[half:]))
+        ]
+
     def working_bytes(self, tokens: int | None) -> int:
         """What the loss needs of memory that autograd does not see, for at most this many tokens."""
         head = self.probe.head if self.probe and self.chunked_logits else None

@@ -3,9 +3,10 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping
+from time import monotonic
 from typing import Any
 
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from recipe_engine.config.spec import Recipe
 from recipe_engine.errors import OptionError, RecipeError, suggest
@@ -23,6 +24,8 @@ class StepScheduler:
         max_steps_this_run: Save and stop after this many steps of this process, leaving the schedule as it is.
         val_every_steps: Validation also runs before the first step and after the last.
         ckpt_every_steps: A checkpoint is also saved at the end and at a stop.
+        ckpt_every_epochs: Save at the end of every so many epochs.
+        ckpt_every_minutes: Save after the first step that ends this long after the last save.
         val_batch_size: Examples per forward pass in validation: one number, or one for each validation slot.
             By default, `local_batch_size`.
     """
@@ -34,6 +37,8 @@ class StepScheduler:
         "max_steps_this_run",
         "val_every_steps",
         "ckpt_every_steps",
+        "ckpt_every_epochs",
+        "ckpt_every_minutes",
         "val_batch_size",
     )
 
@@ -47,17 +52,24 @@ class StepScheduler:
         max_steps_this_run: PositiveInt | None = None,
         val_every_steps: PositiveInt | None = None,
         ckpt_every_steps: PositiveInt | None = None,
+        ckpt_every_epochs: PositiveInt | None = None,
+        ckpt_every_minutes: PositiveFloat | None = None,
         val_batch_size: PositiveInt | dict[str, PositiveInt] | None = None,
     ) -> None:
         self.num_examples = len(dataloader)
         if self.num_examples == ENDLESS and (num_epochs or not max_steps):
             raise OptionError("", "needs max_steps and no num_epochs, because a stream's length is not known.")
+        if self.num_examples == ENDLESS and ckpt_every_epochs:
+            raise OptionError("ckpt_every_epochs", "does not work on a stream. Use ckpt_every_steps.")
         self.global_batch_size = global_batch_size
         self.local_batch_size = min(local_batch_size, global_batch_size)
         self.val_batch_size = val_batch_size
         self.max_steps_this_run = max_steps_this_run
-        self.intervals = {"validate": val_every_steps, "save": ckpt_every_steps}
         self.steps_per_epoch = math.ceil(self.num_examples / global_batch_size)
+        by_epochs = ckpt_every_epochs and ckpt_every_epochs * self.steps_per_epoch
+        self.intervals = {"validate": [val_every_steps], "save": [ckpt_every_steps, by_epochs]}
+        self.seconds_between_saves = 60 * (ckpt_every_minutes or math.inf)
+        self.saved_at = monotonic()
         limits = [max_steps, num_epochs and num_epochs * self.steps_per_epoch]
         self.total_steps = min((limit for limit in limits if limit), default=self.steps_per_epoch)
         self.step = 0
@@ -96,10 +108,14 @@ class StepScheduler:
 
     def due(self) -> Iterator[Action]:
         """Each action is decided only after the one before it, which may have asked for a stop."""
+        if monotonic() - self.saved_at >= self.seconds_between_saves:
+            self.request("save")
         for action in self.last_done:
             if self.last_done[action] != self.step and (action in self.requested or self._is_scheduled(action)):
                 self.last_done[action] = self.step
                 yield action
+                if action == "save":
+                    self.saved_at = monotonic()
             self.requested.discard(action)
 
     def request(self, action: Action) -> None:
@@ -131,14 +147,11 @@ class StepScheduler:
     def _is_scheduled(self, action: Action) -> bool:
         if action == "log" or self.step in (0, self.total_steps) or (action == "save" and self.stop_reason):
             return True
-        interval = self.intervals[action]
-        return interval is not None and self.step % interval == 0
+        return any(interval and self.step % interval == 0 for interval in self.intervals[action])
 
     @staticmethod
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
-        slots = recipe.validation_slots
-        if "dataset" in recipe.specs and recipe.specs["dataset"].options.get("validation_fraction"):
-            slots.append(recipe.held_out_slot)
+        slots = recipe.validated_slots
         for name in options["val_batch_size"] if isinstance(options["val_batch_size"], dict) else ():
             if name not in slots:
                 hint = suggest(name, slots, f"The recipe has {', '.join(slots) or 'none'}.")

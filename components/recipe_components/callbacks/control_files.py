@@ -1,0 +1,40 @@
+"""Files that tell a running job to save or to stop."""
+
+from pathlib import Path
+
+from recipe_engine.protocols import Callback
+from recipe_engine.recipe import BaseRecipe
+
+
+class StopFile(Callback):
+    """Save and stop when a file appears.
+
+    Args:
+        path: Relative paths start at the run's folder. There the file is removed, so that the run can be resumed.
+            Elsewhere it is left, since other runs may be watching it.
+    """
+
+    def __init__(self, output_dir: Path, path: Path = Path("STOP")) -> None:
+        self.path = (output_dir / path.expanduser()).resolve()
+
+    def after_step(self, run: BaseRecipe) -> None:
+        if self.path.exists():
+            run.step_scheduler.stop(f"{self.path} appeared")
+            if self.path.is_relative_to(run.output_dir):
+                self.path.unlink(missing_ok=True)
+
+
+class SaveFile(Callback):
+    """Save and go on when a file appears. The file is removed.
+
+    Args:
+        path: Relative paths start at the run's folder.
+    """
+
+    def __init__(self, output_dir: Path, path: Path = Path("SAVE")) -> None:
+        self.path = output_dir / path.expanduser()
+
+    def after_step(self, run: BaseRecipe) -> None:
+        if self.path.exists():
+            run.step_scheduler.request("save")
+            self.path.unlink(missing_ok=True)

@@ -1,0 +1,70 @@
+"""Stopping when validation no longer improves."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from pydantic import NonNegativeFloat, PositiveInt
+
+from recipe_components.callbacks.score import Mode, Score, check_validation
+from recipe_engine.config.spec import Recipe
+from recipe_engine.errors import OptionError
+from recipe_engine.protocols import Callback
+from recipe_engine.recipe import BaseRecipe
+
+
+class EarlyStopping(Callback):
+    """Save and stop after several validations in a row that do not beat the best. A rerun stays stopped.
+
+    Args:
+        patience: How many such validations end the run.
+        min_delta: How much better a figure must be to count.
+        metric: A key of the validation log.
+        mode: Whether a lower or a higher figure is better.
+        split: `validation` or `validation_<name>`. By default, the first set.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        patience: PositiveInt = 3,
+        min_delta: NonNegativeFloat = 0.0,
+        metric: str = "val_loss",
+        mode: Mode = "min",
+        split: str | None = None,
+    ) -> None:
+        self.path = next((path for path, spec in recipe.specs.items() if spec.target is type(self)), "early_stopping")
+        self.patience = patience
+        self.min_delta = min_delta
+        self.score = Score(metric, mode, split)
+        self.best = math.inf
+        self.misses = 0
+
+    def on_start(self, run: BaseRecipe) -> None:
+        """A kill just after the last save must not lead to more steps than an unbroken run takes."""
+        self._stop_if_stalled(run)
+
+    def after_validation(self, run: BaseRecipe) -> None:
+        self.score.require_in(run.validation, f"{self.path}.metric")
+        if (score := self.score.of(run.validation)) < self.best - self.min_delta:
+            self.best, self.misses = score, 0
+        else:
+            self.misses += 1
+        self._stop_if_stalled(run)
+
+    def _stop_if_stalled(self, run: BaseRecipe) -> None:
+        if self.misses >= self.patience:
+            run.step_scheduler.stop(f"{self.score.metric} has not improved in {self.misses} validations")
+            run.resume_overrides = (f"--{self.path}", "null")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"score": asdict(self.score), "best": self.best, "misses": self.misses}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["score"] == asdict(self.score):
+            self.best, self.misses = state["best"], state["misses"]
+
+    @staticmethod
+    def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
+        return check_validation(recipe, "", "split", options["split"])

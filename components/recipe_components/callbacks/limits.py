@@ -1,0 +1,72 @@
+"""Stopping well before the job's time or the machine's memory runs out."""
+
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+from typing import Annotated
+
+import psutil
+from pydantic import ByteSize, Field, PositiveFloat
+
+from recipe_engine.protocols import Callback
+from recipe_engine.recipe import BaseRecipe
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUP = Path("/proc/self/cgroup")
+
+
+class TimeLimit(Callback):
+    """Save and stop when one more step, as slow as the slowest so far, would end after the limit.
+
+    Args:
+        minutes: From the start of this process's loading. Leave time after it for the last save.
+    """
+
+    def __init__(self, minutes: PositiveFloat) -> None:
+        self.minutes = minutes
+        self.slowest = 0.0
+
+    def on_start(self, run: BaseRecipe) -> None:
+        self.last = monotonic()
+
+    def after_step(self, run: BaseRecipe) -> None:
+        now = monotonic()
+        self.slowest, self.last = max(self.slowest, now - self.last), now
+        if now + self.slowest > run.started + 60 * self.minutes:
+            run.step_scheduler.stop(f"the time limit of {self.minutes:g} minutes is near")
+
+
+class MemoryLimit(Callback):
+    """Save and stop when the host's memory runs low, before the system kills the process.
+
+    Args:
+        max_percent: Of the machine's memory, or of the limit of the container or the job if that is fuller.
+        max_process: A limit on this process's own resident memory, such as `20GiB`.
+    """
+
+    def __init__(
+        self, max_percent: Annotated[float, Field(ge=1, le=100)] = 90, max_process: ByteSize | None = None
+    ) -> None:
+        self.max_percent = max_percent
+        self.max_process = max_process
+
+    def after_step(self, run: BaseRecipe) -> None:
+        if (percent := max([psutil.virtual_memory().percent, *_cgroup_percents()])) > self.max_percent:
+            run.step_scheduler.stop(f"host memory is {percent:.0f}% full, and the limit is {self.max_percent:g}%")
+        if self.max_process and (used := ByteSize(psutil.Process().memory_info().rss)) > self.max_process:
+            limit = self.max_process.human_readable()
+            run.step_scheduler.stop(f"the process holds {used.human_readable()} of memory, and the limit is {limit}")
+
+
+def _cgroup_percents() -> list[float]:
+    """Of each Linux control group (version 2) around this process that has a limit. Cached files do not count."""
+    percents = []
+    with suppress(OSError):
+        own = Path(_OWN_CGROUP.read_text().rpartition("::/")[2].strip())
+        for group in (_CGROUPS / part for part in (own, *own.parents)):
+            with suppress(OSError, ValueError):  # With no limit, it reads "max".
+                sizes = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+                used = int((group / "memory.current").read_text())
+                used -= sum(int(sizes.get(kind, 0)) for kind in ("active_file", "inactive_file"))
+                percents.append(100 * used / int((group / "memory.max").read_text()))
+    return percents

@@ -1,0 +1,43 @@
+"""Stopping well when the job is preempted or interrupted."""
+
+import os
+import signal
+import threading
+from contextlib import ExitStack, suppress
+from types import FrameType
+
+from recipe_engine.protocols import Callback
+from recipe_engine.recipe import BaseRecipe
+
+
+class StopOnSignal(Callback):
+    """On SIGTERM, SIGUSR1 or Ctrl-C, finish the step, save and stop. A second Ctrl-C leaves at once."""
+
+    def __init__(self) -> None:
+        self.undo = ExitStack()
+
+    def on_start(self, run: BaseRecipe) -> None:
+        self.run = run
+        if threading.current_thread() is not threading.main_thread():  # Python gives signals to no other.
+            return
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+            self.undo.callback(signal.signal, number, signal.signal(number, self._note) or signal.SIG_DFL)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        """Only a note: a stop asked for between two hooks could come after the choice not to save."""
+        if self.run.stop_signal is None:
+            self.run.stop_signal = number
+            notice = f"\n{signal.Signals(number).name}: stopping after this step. Ctrl-C leaves at once, unsaved.\n"
+            with suppress(OSError):  # Not print, which this handler may have interrupted.
+                os.write(2, notice.encode())
+        elif number == signal.SIGINT:
+            raise KeyboardInterrupt
+
+    def after_step(self, run: BaseRecipe) -> None:
+        if run.stop_signal:
+            run.step_scheduler.stop(f"{signal.Signals(run.stop_signal).name} was received")
+
+    after_validation = before_save = after_step
+
+    def on_close(self, run: BaseRecipe) -> None:
+        self.undo.close()

@@ -1,0 +1,117 @@
+"""Keeps the remote copy of a run up to date, and brings the run back from it."""
+
+import logging
+import threading
+from pathlib import Path
+
+from recipe_components.checkpoint.background import Background
+from recipe_components.checkpoint.manifest import read_manifest
+from recipe_components.checkpoint.remote import Remote
+from recipe_components.checkpoint.shelf import Shelf, step_of
+from recipe_engine.errors import OptionError, RecipeError, TrainingError, first_line, some
+
+log = logging.getLogger(__name__)
+
+_FIRST_PAUSE_SECONDS = 1.0
+_LONGEST_PAUSE_SECONDS = 60.0
+
+
+class Mirror:
+    """Copies in the background. An outage never stops training.
+
+    Attributes:
+        verified: The names of the local checkpoints whose copies are known to be whole.
+        is_behind: A checkpoint has been saved since the copying last began.
+        is_checked: The storage is known to hold no other run.
+    """
+
+    def __init__(self, remote: Remote, shelf: Shelf, retries: int, abandoned: threading.Event) -> None:
+        self.remote = remote
+        self.shelf = shelf
+        self.retries = retries
+        self.abandoned = abandoned
+        self.verified: set[str] = set()
+        self.background = Background()
+        self.is_behind = False
+        self.is_checked = True
+        self.failure = ""
+
+    def fetch_if_newer(self, local: Path | None, folder: Path) -> Path | None:
+        """With its logs. A run that has a checkpoint of its own goes on even if the storage does not answer."""
+        remote = self.remote
+        try:
+            with remote.refusing():
+                names = remote.saved()
+                self._require_same_run(names, local)
+                remote.check_writable()
+                newer = [name for name in names if not local or (step_of(name) or 0) > (step_of(local.name) or 0)]
+                if fetched := remote.download_newest(newer, folder):
+                    remote.download_logs(folder)
+                    self.verified.add(fetched.name)
+                elif not local and any(remote.manifest(name) is not None for name in newer):
+                    raise RecipeError(f"No checkpoint at {remote.label} is whole. To start anew, name another URL.")
+                older = [path for path in self.shelf.saved() if path.name in names and path.name not in newer]
+                self.verified |= {path.name for path in older if remote.manifest(path.name) == read_manifest(path)}
+                return fetched
+        except OptionError as error:
+            if not local:
+                raise
+            log.warning(f"checkpoint.{error} The run goes on, and keeps its checkpoints until they can be copied.")
+            self.is_checked = False
+            return None
+
+    def _require_same_run(self, names: list[str], local: Path | None) -> None:
+        newest = next(filter(None, map(self.remote.manifest, names)), None)
+        if newest and local and newest.get("run_id") != read_manifest(local).get("run_id"):
+            raise RecipeError(f"checkpoint.remote: {self.remote.label} holds another run. Name a URL for this one.")
+
+    def catch_up(self) -> None:
+        self.is_behind = True
+        self.poll()
+
+    def poll(self) -> bool:
+        """Start the copying that is due. True if some has ended since the last call."""
+        if has_ended := self.background.has_ended:
+            self.background.wait()
+        if self.is_behind and not self.background.is_busy:
+            self.is_behind = False
+            self.background.start(self._copy_all)
+        return has_ended
+
+    def finish(self) -> None:
+        if self._pending():
+            log.info(f"Waiting for the copy to {self.remote.label}")
+        self.background.wait()
+        if self.is_behind or not self.failure:
+            self._copy_all()
+        if pending := self._pending():
+            raise TrainingError(
+                f"{some(path.name for path in pending)} could not be copied to {self.remote.label}: {self.failure}. "
+                f"All is safe in {self.shelf.folder}. Rerun to retry, or with --checkpoint.remote null to do without."
+            )
+
+    def _pending(self) -> list[Path]:
+        return [path for path in self.shelf.saved() if path.name not in self.verified]
+
+    def _copy_all(self) -> None:
+        """The newest first, because that is the one that a lost machine would miss."""
+        self.failure = ""
+        while (pending := self._pending()) and self._copy(pending[-1]):
+            self.verified.add(pending[-1].name)
+
+    def _copy(self, path: Path) -> bool:
+        run_folder = self.shelf.folder.parent
+        for attempt in range(self.retries + 1):
+            if self.abandoned.wait(attempt and min(_FIRST_PAUSE_SECONDS * 2 ** (attempt - 1), _LONGEST_PAUSE_SECONDS)):
+                return False
+            try:
+                if not self.is_checked:
+                    self._require_same_run(self.remote.saved(), path)
+                    self.is_checked = True
+                self.remote.upload(path, [*run_folder.glob("training.jsonl"), *run_folder.glob("validation*.jsonl")])
+                return True
+            except Exception as error:  # Each storage library has types of its own.
+                cause = first_line(error)
+        self.failure = cause
+        log.warning(f"{path.name} could not be copied to {self.remote.label}: {cause}. It is kept, and tried again.")
+        return False

@@ -1,0 +1,94 @@
+"""Puts a checkpoint into a run: its own to resume, or another run's to start from."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+import yaml
+
+from recipe_components.checkpoint.encoding import read_state
+from recipe_components.checkpoint.manifest import read_manifest
+from recipe_components.checkpoint.named_state import load_model, load_optimizer
+from recipe_engine.config.changes import (
+    ORDER_SLOTS,
+    WEIGHT_SLOTS,
+    Change,
+    changes_since,
+    refuse_other_data,
+    refuse_unsafe,
+)
+from recipe_engine.errors import RecipeError
+from recipe_engine.recipe import BaseRecipe
+
+log = logging.getLogger(__name__)
+
+Extent = Literal["all", "weights_and_optimizer", "weights"]
+
+_OPTIMIZER_SLOTS = ("optimizer", "param_groups")
+# torch's schedulers keep the last three in the optimizer's groups.
+_RATES = ("lr", "initial_lr", "max_lr", "min_lr")
+
+
+def resume(run: BaseRecipe, path: Path, place: object) -> list[Change]:
+    """Returns what has changed since this checkpoint, which may be older than the run's recipe.yaml."""
+    changes = _changes_since(path, run)
+    refuse_unsafe(changes, place)
+    refuse_other_data(read_manifest(path).get("data_hash"), run.summary["data_hashes"].get("dataset"), place)
+    load_model(run.model, read_state(path / "model", lazily=True), place)
+    _load_progress(run, path, changes, left_out=())
+    return changes
+
+
+def start_from(run: BaseRecipe, path: Path, place: object, extent: Extent) -> None:
+    changes = _changes_since(path, run)
+    if extent == "all":
+        remedy = "To start at step 0 instead, set checkpoint.restore to weights_and_optimizer or weights."
+        if reordering := [f"{place}: {item}." for item in changes if item.slot in ORDER_SLOTS and not item.safe]:
+            raise RecipeError(*reordering, f"Its position in the data would then mean nothing. {remedy}")
+        hashes = read_manifest(path).get("data_hash"), run.summary["data_hashes"].get("dataset")
+        refuse_other_data(*hashes, place, remedy)
+    if extent != "weights" and (other := next((item for item in changes if item.key == "optimizer"), None)):
+        raise RecipeError(f"{place}: {other}, which cannot use its state. Set checkpoint.restore to weights.")
+    load_model(run.model, read_state(path / "model", lazily=True), place)
+    if extent == "all":
+        _load_progress(run, path, changes, left_out=("summary",))
+    elif extent == "weights_and_optimizer":
+        _load_optimizer(run, path, changes, keep_rates=True)
+    for change in changes:
+        if not change.safe and (extent == "all" or change.slot in WEIGHT_SLOTS):
+            log.warning(f"{place}: {change}.")
+    log.info(f"Starting at step {run.step} from {place} ({extent.replace('_', ' ')})")
+
+
+def _changes_since(path: Path, run: BaseRecipe) -> list[Change]:
+    """The saved recipe is only compared as text. Nothing that it names is imported."""
+    source = path / "recipe.yaml" if (path / "recipe.yaml").is_file() else path.parent.parent / "recipe.yaml"
+    try:
+        return list(changes_since(source.read_text(encoding="utf-8"), run.recipe))
+    except (OSError, yaml.YAMLError) as error:
+        raise RecipeError(f"{source} cannot be read, so it is not known what {path} was trained with.") from error
+
+
+def _load_progress(run: BaseRecipe, path: Path, changes: Sequence[Change], left_out: Sequence[str]) -> None:
+    has_new_rate = any(item.slot in (*_OPTIMIZER_SLOTS, "lr_scheduler") for item in changes)
+    # A part whose target has changed would get the state of another class.
+    left_out = [*left_out, *(item.key for item in changes), *["lr_scheduler"] * has_new_rate]
+    _load_optimizer(run, path, changes, keep_rates=has_new_rate)
+    for name, state in read_state(path / "rank_0").items():
+        if name in run.stateful and name not in left_out:
+            run.stateful[name].load_state_dict(state)
+    # A scheduler's saved state may hold the old rates, so the new one is walked to this step instead.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+        for _ in range(run.step * has_new_rate):
+            run.lr_scheduler.step()
+
+
+def _load_optimizer(run: BaseRecipe, path: Path, changes: Sequence[Change], keep_rates: bool) -> None:
+    changed = [item.key.rpartition(".")[2] for item in changes if item.slot in _OPTIMIZER_SLOTS]
+    if any(item.slot == "param_groups" and not item.safe for item in changes):
+        changed += [key for group in run.optimizer.param_groups for key in group]
+    saved = read_state(path / "optimizer", lazily=True)
+    load_optimizer(run.optimizer, run.model, saved, [*changed, *_RATES * keep_rates])

@@ -1,0 +1,135 @@
+"""Against rclone's S3 server, on loopback."""
+
+import os
+import shutil
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from recipe_components.checkpoint import mirror
+from recipe_components.checkpoint.remote import Remote
+from recipe_engine import RecipeError
+from recipe_engine.errors import TrainingError
+from tests.helpers import assert_identical, assert_same_run, flip_a_bit, free_port, kept_steps
+from tests.parts import Recorder
+
+SECRET = "not-to-be-written-down"
+
+
+class Server:
+    def __init__(self, folder):
+        self.folder, self.port = folder, free_port()
+        self.bucket = folder / "bucket"
+        self.bucket.mkdir(parents=True)
+        once = {"retries": {"total_max_attempts": 1}, "proxies": {}}
+        self.options = {
+            "endpoint_url": f"http://127.0.0.1:{self.port}",
+            "key": "tester",
+            "secret": SECRET,
+            "config_kwargs": once,
+        }
+
+    def start(self):
+        settings = ["--addr", f"127.0.0.1:{self.port}", "--auth-key", f"tester,{SECRET}", "--config", ""]
+        # Short, because tests change its files. At 0 it spins on every core.
+        settings += ["--dir-cache-time", "100ms"]
+        self.process = subprocess.Popen(["rclone", "serve", "s3", self.folder, "-q", *settings])
+        for _ in range(600):
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", self.port)) == 0:
+                    return
+            time.sleep(0.05)
+        pytest.fail("rclone did not start")
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    def checkpoint(self, **options):
+        return {"remote": "s3://bucket/a", "remote_options": self.options, **options}
+
+
+@pytest.fixture
+def s3(tmp_path, monkeypatch):
+    if not shutil.which("rclone"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("rclone 1.65 or later is not installed")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setattr(mirror, "_FIRST_PAUSE_SECONDS", 0.05)
+    server = Server(tmp_path / "storage")
+    server.start()
+    yield server
+    server.stop()
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_run_whose_machine_is_lost_goes_on_from_its_remote_copy(long_run, s3, background):
+    settings = {"output_dir": "run", "checkpoint": s3.checkpoint(keep_last=1, background=background)}
+    long_run(step_scheduler__max_steps_this_run=3, **settings)
+    assert (kept_steps("run"), kept_steps(s3.bucket / "a")) == ([3], [2, 3])
+    assert not any(SECRET.encode() in path.read_bytes() for path in Path().rglob("*") if path.is_file())
+    shutil.rmtree("run")
+    resumed = long_run(**settings)
+    assert len(resumed.gradients) == 3 and sorted(path.name for path in Path("run").glob(".*")) == []
+    assert_same_run(resumed, long_run())
+
+
+def test_a_damaged_or_unfinished_copy_is_passed_over(long_run, s3, caplog):
+    unbroken = long_run(checkpoint=s3.checkpoint())
+    (s3.bucket / "a/checkpoints/step_000006/manifest.json").unlink()
+    flip_a_bit(s3.bucket / "a/checkpoints/step_000004/model.safetensors")
+    resumed = long_run(checkpoint=s3.checkpoint())
+    assert len(resumed.gradients) == 4 and "s3://bucket/a/checkpoints/step_000004 is damaged" in caplog.text
+    assert_same_run(resumed, unbroken)
+    forked = long_run(
+        checkpoint={"restore_from": "s3://bucket/a/checkpoints/step_000004", "remote_options": s3.options}
+    )
+    assert_identical(forked.weights, unbroken.weights)
+
+
+def test_an_outage_stops_nothing_and_prunes_nothing_and_a_rerun_catches_up(long_run, s3, monkeypatch):
+    settings = {"output_dir": "run", "checkpoint": s3.checkpoint(keep_last=1, remote_retries=1)}
+    with monkeypatch.context() as patch, pytest.raises(TrainingError, match="could not be copied to s3://bucket/a"):
+        patch.setattr(Recorder, "before_step", lambda *_: s3.stop())
+        long_run(**settings)
+    assert kept_steps("run") == [2, 4, 6]
+    s3.start()
+    assert long_run(**settings).summary["status"] == "finished"
+    assert (kept_steps("run"), kept_steps(s3.bucket / "a")) == ([6], [2, 4, 6])
+
+
+def test_a_copy_that_arrives_changed_is_noticed_and_sent_again(train, s3, monkeypatch):
+    digest, spoilt = Remote._digest, []
+
+    def after_damage(remote, path):
+        if not spoilt and path.endswith("model.safetensors"):
+            spoilt.append(path)
+            flip_a_bit(s3.folder / path)
+        return digest(remote, path)
+
+    monkeypatch.setattr(Remote, "_digest", after_damage)
+    saved = train(checkpoint=s3.checkpoint()).folder / "checkpoints/step_000003/model.safetensors"
+    assert (s3.folder / spoilt[0]).read_bytes() == saved.read_bytes()
+
+
+def test_a_wrong_setting_is_found_before_the_first_step(train, s3):
+    for change in (
+        {"remote": "s3://buckit/a"},
+        {"remote_options": s3.options | {"secret": "wrong"}},
+        {"remote": "s4://a"},
+    ):
+        with pytest.raises(RecipeError, match=r"checkpoint\.remote names s.*, which cannot be used"):
+            train(output_dir="run", checkpoint=s3.checkpoint(**change))
+        assert not Path("run").exists() and [path.name for path in s3.folder.iterdir()] == ["bucket"]
+
+
+def test_the_copy_of_another_run_is_never_overwritten(train, tmp_path):
+    remote = {"remote": f"file://{tmp_path}/copy"}
+    train(checkpoint=remote)
+    with pytest.raises(RecipeError, match="seed was 42 and is now 1"):
+        train(output_dir="other", checkpoint=remote, seed=1)
+    train(output_dir="other", seed=1)
+    with pytest.raises(RecipeError, match="holds another run"):
+        train(output_dir="other", checkpoint=remote, seed=1)
