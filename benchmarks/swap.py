@@ -1,6 +1,6 @@
 """Peak memory and step time under layer swap, each run a process of its own. Linux only.
 
-A run with a budget is capped at it by RLIMIT_DATA. Unless --warm is given, the page cache of a swapped run's files is
+A run with a budget is capped at it by RLIMIT_DATA. Unless --warm is given, the page cache of a run's files is
 dropped twice a second, so that its reads reach the disk. Any further arguments are overrides for every run.
 """
 
@@ -8,16 +8,19 @@ import argparse
 import hashlib
 import os
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
-from measuring import HERE, LLAMA_8B_SHAPE, RECIPE_RUN, measure, print_table, random_rows, write_rows
+from measuring import HERE, LLAMA_8B_SHAPE, RECIPE_RUN, Measured, measure, print_table, random_rows, write_rows
 
 BYTES = "tokenizer._target_=recipe_components.models.ByteTokenizer"
 
@@ -53,14 +56,10 @@ class Bench:
             options["preexec_fn"] = lambda: resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
         elif budget_gib:
             words = [*words, f"transforms.cap={{_target_: {HERE / 'gpu_cap.py'}:GpuCap, gib: {budget_gib}}}"]
-        done = threading.Event()
-        if not self.arguments.warm and "swap=null" not in words:
-            threading.Thread(target=drop_cached_pages, args=(done,), daemon=True).start()
         before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_inblock
-        with tempfile.TemporaryDirectory(dir=self.folder) as output:
+        with tempfile.TemporaryDirectory(dir=self.folder) as output, self.reading_from_disk():
             command = [*RECIPE_RUN, "llama_sft", f"output_dir={output}", *words, *self.common]
             result = measure(command, Path(output), **options)
-            done.set()
             adapter = Path(output, "model/adapter_model.safetensors")
             digest = hashlib.sha256(adapter.read_bytes()).hexdigest()[:12] if adapter.exists() else ""
         last = result.steps[-1]
@@ -89,12 +88,56 @@ class Bench:
         return [self.run("Full AdamW, 3 GiB", words, 3)]
 
     def case_overhead(self) -> list[dict[str, Any]]:
-        rows = self.rows_of(self.arguments.tokens, self.arguments.steps + 1)
-        words = [*self.model, *rows, "activation_checkpointing=true", "checkpoint=null"]
+        """The first round warms up, and is not counted."""
+        rows = self.rows_of(self.arguments.tokens, self.arguments.rounds + 1)
+        words = [*self.model, *rows, "activation_checkpointing=true", "checkpoint=null", "callbacks.export=null"]
         swaps = {"resident": "null", "prefetch 1": "{prefetch: 1}", "prefetch 0": "{prefetch: 0}"}
-        results = [self.run(name, [*words, f"swap={swap}"]) for name, swap in swaps.items()]
-        resident = float(results[0]["Tokens/s"])
-        return [result | {"Time / resident": f"{resident / float(result['Tokens/s']):.2f}"} for result in results]
+        results = self.run_in_turns([[*words, f"swap={swap}"] for swap in swaps.values()])
+        table = []
+        for name, result in zip(swaps, results, strict=True):
+            steps, resident = result.steps[1:], results[0].steps[1:]
+            ratios = [ours["turn/seconds"] / other["turn/seconds"] for ours, other in zip(steps, resident, strict=True)]
+            seconds = statistics.mean(step["turn/seconds"] for step in steps)
+            table.append(
+                {
+                    "Run": name,
+                    "Step, s": f"{seconds:.1f}",
+                    "Time / resident": f"{statistics.median(ratios):.3f}",
+                    "In each round": " ".join(f"{ratio:.2f}" for ratio in ratios),
+                    "Stalled": f"{statistics.mean(step.get('swap/stall_s', 0) for step in steps) / seconds:.0%}",
+                    "Peak, GiB": f"{result.peak_gib:.2f}",
+                }
+            )
+        return table
+
+    def run_in_turns(self, runs: list[list[str]]) -> list[Measured]:
+        pipes = [self.folder / f"turn_{index}" for index in range(len(runs))]
+        for pipe in pipes:
+            os.mkfifo(pipe)
+        descriptors = [os.open(pipe, os.O_RDWR) for pipe in pipes]
+
+        def take_part(index: int) -> Measured:
+            following, output = (index + 1) % len(runs), self.folder / f"run_{index}"
+            turns = f"{{_target_: {HERE / 'turns.py'}:TakeTurns, own: {pipes[index]}, next_run: {pipes[following]}}}"
+            words = [f"output_dir={output}", *runs[index], f"callbacks.turns={turns}", *self.common]
+            try:
+                return measure([*RECIPE_RUN, "llama_sft", *words], output)
+            finally:  # If this run has failed, the next must not wait for it.
+                os.write(descriptors[following], b"." * self.arguments.rounds * 2)
+
+        os.write(descriptors[0], b".")
+        with self.reading_from_disk(), ThreadPoolExecutor(len(runs)) as pool:
+            return list(pool.map(take_part, range(len(runs))))
+
+    @contextmanager
+    def reading_from_disk(self) -> Iterator[None]:
+        done = threading.Event()
+        if not self.arguments.warm:
+            threading.Thread(target=drop_cached_pages, args=(done,), daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
 
 
 def drop_cached_pages(done: threading.Event) -> None:
@@ -117,6 +160,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=512, help="in each step of the overhead case")
+    parser.add_argument("--rounds", type=int, default=6, help="the steps that the overhead case counts in each run")
     parser.add_argument("--warm", action="store_true", help="leave the page cache alone")
     parser.add_argument("--folder", type=Path, help="for up to 35 GB of temporary files")
     arguments, overrides = parser.parse_known_args()
