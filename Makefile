@@ -13,8 +13,9 @@ install: .venv/installed
 run: install
 	$(BIN)/recipe-run recipes/llama_sft.yaml --swap.prefetch 1
 
+# Tiny models gain nothing from threads. The tests of a file stay together, because they share launches.
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

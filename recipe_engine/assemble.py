@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from recipe_engine.config.checker import lacking_methods
 from recipe_engine.config.slots import COMMON_OFFERS, slot_at
 from recipe_engine.config.spec import Recipe
 from recipe_engine.errors import OptionError, RecipeError, some
-from recipe_engine.mesh import Mesh
+from recipe_engine.mesh import Mesh, is_sharded, local_part
 from recipe_engine.protocols import ENDLESS, STORED_VALUE, Callback, DeferredModel, Loader, Stateful
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,9 @@ class Assembler:
     def build_group(self, group: str) -> list[Any]:
         return [self.build(path) for path in self.recipe.specs if path.startswith(f"{group}.")]
 
+    def build_loggers(self) -> list[Any]:
+        return self.build_group("loggers") if self.mesh.ranks.is_first else []
+
     def build_datasets(self) -> dict[str, Any]:
         """By slot, the training set first."""
         datasets = {slot: self.build(slot) for slot in ("dataset", *self.recipe.validation_slots)}
@@ -75,7 +79,7 @@ class Assembler:
         return self.build("dataloader", dataset=datasets["dataset"], training=True), validation
 
     def build_model(self) -> nn.Module:
-        source = self.build("model")
+        source = self.mesh.ranks.patiently(partial(self.build, "model"))
         is_deferred = not isinstance(source, nn.Module)
         if is_deferred and not isinstance(source, DeferredModel):
             raise self._refusal("model", f"must be a torch.nn.Module, but its target gave a {type(source).__name__}.")
@@ -87,11 +91,12 @@ class Assembler:
         for path in self.transform_paths:
             with specs[path].blamed():
                 model = transforms[path].apply(model)
-        _keep_trainable_in_fp32(model)
+        keep_trainable_in_fp32(model)
         if is_deferred:
             with specs["model"].blamed():
-                source.load(model)
-        model.to(self.mesh.device)
+                self.mesh.ranks.patiently(partial(source.load, model))
+        # A shard is where its transform has put it, which may be the host.
+        model._apply(lambda tensor: tensor if is_sharded(tensor) else tensor.to(self.mesh.device))
         for path in self.transform_paths:
             with specs[path].blamed():
                 transforms[path].after_load(model)
@@ -128,7 +133,7 @@ class Assembler:
         if not trainable:
             raise self._refusal("model", "has no trainable parameter. Freeze less, or add an adapter with `peft`.")
         present = {name: parameter for name, parameter in trainable.items() if not hasattr(parameter, STORED_VALUE)}
-        if unset := [name for name, parameter in present.items() if parameter.isnan().any()]:
+        if unset := [name for name, parameter in present.items() if local_part(parameter).isnan().any()]:
             raise self._refusal("model", f"has weights that are NaN or were never set: {some(unset)}.")
 
     def _refusal(self, path: str, complaint: str) -> RecipeError:
@@ -142,7 +147,7 @@ def report_of(dataset: Any) -> list[tuple[int, str]]:
     return lines + [(logging.WARNING, warning) for warning in getattr(dataset, "warnings", ())]
 
 
-def _keep_trainable_in_fp32(model: nn.Module) -> None:
+def keep_trainable_in_fp32(model: nn.Module) -> None:
     """In 16 bits, most updates are smaller than the gap between neighbouring values and are rounded away."""
     for parameter in model.parameters():
         if parameter.requires_grad and parameter.dtype in (torch.bfloat16, torch.float16):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import NamedTuple
 
 
 class RecipeError(Exception):
@@ -30,6 +31,10 @@ class OptionError(RecipeError):
         self.complaint = complaint
 
 
+# As a warning's `extra`, it has the warning shown by whichever rank gives it, and not only by the first.
+ABOUT_ONE_RANK = {"is_about_one_rank": True}
+
+
 class TrainingError(Exception):
     """Training cannot go on, for a reason that a traceback would not make clearer."""
 
@@ -40,6 +45,15 @@ class Signalled(SystemExit):
     def __init__(self, signal_number: int) -> None:
         super().__init__(128 + signal_number)
         self.status = 128 + signal_number
+
+
+class Failure(NamedTuple):
+    """The first error of a job of several ranks. Each rank's own error carries it, as `first_failure`."""
+
+    rank: int
+    node: int
+    text: str
+    status: int
 
 
 def suggest(word: str, choices: Iterable[str], otherwise: str = "") -> str:

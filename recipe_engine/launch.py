@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from recipe_engine.config.loading import check_recipe, python_overrides
 from recipe_engine.config.spec import Recipe
 from recipe_engine.config.tree import Findings
 from recipe_engine.errors import Signalled, first_line
-from recipe_engine.mesh import choose_mesh
+from recipe_engine.job import Job
+from recipe_engine.job_variables import rank_count
+from recipe_engine.mesh import Mesh, choose_mesh
 from recipe_engine.out_of_memory import memory_explained
 from recipe_engine.run_folder import RunFolder, claim_folder
 
@@ -28,7 +31,7 @@ class Result:
 
 
 def run(path: str | Path, overrides: Mapping[str, Any] | None = None) -> Result:
-    """Train, or resume if the recipe's `output_dir` holds this run.
+    """Train, or resume if the recipe's `output_dir` holds this run. Under torchrun, call it on every rank.
 
     Args:
         path: A recipe file, or the name of a bundled recipe.
@@ -38,27 +41,44 @@ def run(path: str | Path, overrides: Mapping[str, Any] | None = None) -> Result:
         RecipeError: The recipe, its data or its checkpoint was refused.
         SystemExit: The run has saved and stopped on a signal.
     """
-    return launch(check_recipe(path, python_overrides(overrides), Findings(), needs_inputs=True))
+    return launch(check_recipe(path, python_overrides(overrides), Findings(), True, rank_count()))
 
 
 def launch(recipe: Recipe) -> Result:
-    mesh = choose_mesh(recipe.device, recipe.precision)
-    with claim_folder(recipe) as folder:
+    mesh, distributed = choose_mesh(recipe.device, recipe.precision, rank_count()), recipe.specs["distributed"]
+    job = Job(mesh.device, timedelta(minutes=(distributed.defaults | distributed.options).get("timeout_minutes", 10)))
+    try:
+        return _launch_in(job, recipe, replace(mesh, ranks=job.ranks, axis_sizes=recipe.axis_sizes))
+    except Exception as error:
+        if job.ranks.count > 1:
+            vars(error)["first_failure"] = job.first_failure(error)
+        raise
+
+
+def _launch_in(job: Job, recipe: Recipe, mesh: Mesh) -> Result:
+    recipe.output_dir = recipe.output_dir or job.earlier_folder()
+    with claim_folder(recipe, job.ranks) as folder:
+        job.remember_folder(folder.path)
         parts = Assembler(recipe, mesh, folder.path)
         if folder.was_finished and not folder.changes:
             parts.build("tokenizer")
             folder.check_data({"dataset": parts.build("dataset")})
             log.info(f"This run has already finished, so nothing was changed: {folder.path}")
-            return Result(folder.path, folder.previous)
-        folder.check_can_continue()
-        _train(parts, folder)
-        return Result(folder.path, folder.summary)
+            summary = folder.previous
+        else:
+            folder.check_can_continue()
+            _train(parts, folder, job)
+            summary = folder.summary
+    job.forget_folder()
+    return Result(folder.path, summary)
 
 
-def _train(parts: Assembler, folder: RunFolder) -> None:
+def _train(parts: Assembler, folder: RunFolder, job: Job) -> None:
     loop = parts.build("recipe")
     with memory_explained(parts.recipe):
         loop.setup(parts, folder)
+    # No rank may still be reading the folder when it changes.
+    job.ranks.gather(None)
     folder.start(parts.mesh, loop.step)
     try:
         with memory_explained(parts.recipe):
@@ -68,11 +88,19 @@ def _train(parts: Assembler, folder: RunFolder) -> None:
             if isinstance(error, KeyboardInterrupt):
                 folder.end("stopped", "interrupted")
             else:
-                folder.end("failed", f"{type(error).__name__}: {first_line(error)}")
+                folder.end("failed", _reason(error, job))
         raise
     if loop.step < loop.step_scheduler.total_steps:
         folder.end("stopped", loop.step_scheduler.stop_reason, loop.resume_overrides)
     else:
         folder.end("finished", f"all {loop.step} steps are done")
-    if loop.stop_signal:
-        raise Signalled(loop.stop_signal)
+    # Nor may one leave before the first has written all, because torchrun would then end the others.
+    if stop_signal := next(filter(None, job.ranks.gather(loop.stop_signal)), None):
+        raise Signalled(stop_signal)
+
+
+def _reason(error: BaseException, job: Job) -> str:
+    if job.ranks.count == 1:
+        return f"{type(error).__name__}: {first_line(error)}"
+    failure = job.first_failure(error)
+    return f"rank {failure.rank}: {failure.text.splitlines()[0]}"

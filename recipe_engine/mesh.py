@@ -1,25 +1,36 @@
-"""Where a run computes, and in what precision."""
+"""Where a run computes, in what precision, and how its ranks are arranged."""
 
-import os
+import math
 import resource
 import sys
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
+from recipe_engine.config.axes import AXES
 from recipe_engine.errors import RecipeError
+from recipe_engine.job_variables import local_rank
+from recipe_engine.ranks import Ranks
+from recipe_engine.rng import derive_seed
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-AXES = ("dp_replicate_size", "dp_shard_size", "tp_size", "pp_size", "cp_size", "ep_size")
+# From the axis whose ranks lie furthest apart to the one with the most traffic, whose ranks are neighbours.
+GRID = ("pp", "dp_replicate", "dp_shard", "cp", "tp")
+DATA = ("dp_replicate", "dp_shard")
 
 
 @dataclass(frozen=True)
 class Mesh:
+    """Axes are named as in `GRID`. Several together count as one, in that order."""
+
     device: torch.device
     precision: str
+    ranks: Ranks = field(default_factory=Ranks)
+    axis_sizes: dict[str, int] = field(default_factory=lambda: dict.fromkeys(AXES, 1))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -27,8 +38,31 @@ class Mesh:
         return DTYPES[self.precision]
 
     @property
-    def axis_sizes(self) -> dict[str, int]:
-        return dict.fromkeys(AXES, 1)
+    def splits_model(self) -> bool:
+        """Whether a pass through the model involves other ranks."""
+        return self.size("dp_replicate") < self.ranks.count or self.size("ep") > 1
+
+    def size(self, *axes: str) -> int:
+        return math.prod(self.axis_sizes[f"{axis}_size"] for axis in axes)
+
+    def index(self, *axes: str) -> int:
+        """This rank's place along the axes."""
+        return next(line.index(self.ranks.rank) for line in self.lines(*axes) if self.ranks.rank in line)
+
+    def lines(self, *axes: str) -> list[list[int]]:
+        """The sets of ranks that differ only along the axes."""
+        grid = np.arange(self.ranks.count).reshape([self.size(axis) for axis in GRID])
+        along = sorted(map(GRID.index, axes))
+        return np.moveaxis(grid, along, range(-len(along), 0)).reshape(-1, self.size(*axes)).tolist()
+
+    def group(self, *axes: str) -> Any:
+        """This rank's process group along the axes. All ranks must ask for it the first time."""
+        return self.ranks.group_among(self.lines(*axes))
+
+    def own_seed(self, seed: int, step: int = 0) -> int:
+        """Ranks draw differently, except those of tensor parallelism, which repeat parts of each other's work."""
+        stream = self.ranks.rank // self.size("tp")
+        return derive_seed(seed, "rank", stream, step) if stream or step else seed
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self.dtype is torch.float32:
@@ -48,6 +82,16 @@ class Mesh:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
+def is_sharded(tensor: object) -> bool:
+    """Whether it is a DTensor, without the second that it takes to import those."""
+    return hasattr(tensor, "device_mesh")
+
+
+def local_part(tensor: Any) -> torch.Tensor:
+    """What this rank holds of a tensor, in the same memory."""
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
+
+
 def sent_to(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """From memory that is not pinned, a copy to a GPU would wait for all the work queued there."""
     if device.type == "cuda" and tensor.is_cpu:
@@ -61,10 +105,9 @@ def arithmetic_dtype(tensor: torch.Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
 
 
-def choose_mesh(device_name: str, precision: str) -> Mesh:
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise RecipeError("This version trains in one process, and WORLD_SIZE asks for several. Start it alone.")
-    device = _choose_device(device_name)
+def choose_mesh(device_name: str, precision: str, rank_count: int = 1) -> Mesh:
+    """Of this process alone, with the device that it has as one of `rank_count`."""
+    device = _choose_device(device_name, rank_count)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if precision == "auto":
@@ -72,9 +115,13 @@ def choose_mesh(device_name: str, precision: str) -> Mesh:
     return Mesh(device, precision)
 
 
-def _choose_device(name: str) -> torch.device:
-    present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
+def _choose_device(name: str, rank_count: int) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    present = [*gpus, *["mps"] * (torch.backends.mps.is_available() and rank_count == 1), "cpu"]
+    if rank_count > 1 and gpus and name in ("auto", "cuda"):
+        if local_rank() >= len(gpus):
+            raise RecipeError(f"This machine has {len(gpus)} GPUs, and more ranks. Lower --nproc-per-node.")
+        return torch.device(gpus[local_rank()])
     chosen = {"auto": present[0], "cuda": "cuda:0"}.get(name, name)
     if chosen not in present:
         raise RecipeError(f"device is {name}, but this machine has only {', '.join(present)}. Use --device auto.")

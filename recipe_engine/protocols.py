@@ -41,7 +41,7 @@ class Executor(Protocol):
     """How micro-batches pass through the model."""
 
     def forward_backward(self, batches: list[Batch]) -> Metrics:
-        """Leave the gradient of the step's mean loss on the parameters."""
+        """Leave this rank's part of the gradient of the step's mean loss. The metrics are those of all ranks."""
 
     def evaluate(self, batches: Iterable[Batch]) -> Metrics: ...
 
@@ -133,6 +133,12 @@ class Span(NamedTuple):
     stop: int
 
 
+class Filler(NamedTuple):
+    """A micro-batch that counts for nothing. A rank that is short of examples passes it to keep in step."""
+
+    batch: Batch
+
+
 class Loader(Protocol):
     def __len__(self) -> int:
         """The examples, or packs of them, in one epoch."""
@@ -151,7 +157,8 @@ class StepScheduler(Protocol):
 
     def validation_batches(self, slot: str, dataloader: Loader) -> Iterator[Batch]: ...
 
-    def due(self) -> Iterator[Action]: ...
+    def due(self) -> Iterator[Action]:
+        """The same on every rank."""
 
     def request(self, action: Action) -> None: ...
 

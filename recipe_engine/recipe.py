@@ -65,7 +65,7 @@ class BaseRecipe:
         # Data comes first: its errors need not wait for the model, and it gives the number of steps.
         self.generators.seed(self.recipe.seed)
         self.tokenizer = parts.build("tokenizer")
-        datasets = parts.build_datasets()
+        datasets = self.mesh.ranks.patiently(parts.build_datasets)
         folder.check_data(datasets)
         self.dataloader, self.validation_dataloaders = parts.build_dataloaders(datasets)
         self.step_scheduler = parts.build("step_scheduler", dataloader=self.dataloader)
@@ -80,12 +80,12 @@ class BaseRecipe:
         parts.build("clip_grad_norm")
         parts.build_group("callbacks")
         parts.build("non_finite")
-        self.loggers = [folder, *parts.build_group("loggers")]
+        self.loggers = [folder, *parts.build_loggers()]
         self.callbacks.members = parts.callbacks()
         self.stateful = parts.stateful() | {"rng": self.generators, "summary": folder}
 
         # Seeded again, so that training's draws do not depend on what the building drew.
-        self.generators.seed(self.recipe.seed)
+        self.generators.seed(self.mesh.own_seed(self.recipe.seed))
         if self.checkpointer:
             self.checkpointer.restore(self)
 
@@ -113,7 +113,8 @@ class BaseRecipe:
         self.metrics, self.validation = Metrics(), {}
 
     def log_step(self) -> None:
-        self.log("training", self.metrics.as_training() | {"mem": self.mesh.peak_memory_gib()})
+        peak = max(self.mesh.ranks.gather(self.mesh.peak_memory_gib()))
+        self.log("training", self.metrics.as_training() | {"mem": peak})
 
     def validate(self) -> None:
         with self.generators.preserved():

@@ -1,16 +1,12 @@
-"""A run's folder: who may write to it, whether a recipe may resume in it, and its recipe.yaml and summary.json."""
+"""A run's folder: whether a recipe may resume in it, and its recipe.yaml and summary.json."""
 
-import fcntl
-import itertools
 import json
 import logging
 import math
-import os
 import platform
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from datetime import datetime
+from contextlib import ExitStack, contextmanager
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -22,68 +18,30 @@ from recipe_engine.config.spec import Recipe
 from recipe_engine.config.writer import to_yaml
 from recipe_engine.errors import RecipeError
 from recipe_engine.files import write_atomically
+from recipe_engine.folder_lock import locked_folder, require_shared
+from recipe_engine.job_variables import local_rank_count, rank_count
 from recipe_engine.mesh import Mesh
+from recipe_engine.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
-_locks: set[int] = set()
-
-
-def _drop_inherited_locks() -> None:
-    """A data worker outlives a killed run by some seconds, and must not keep the next one out meanwhile."""
-    while _locks:
-        os.close(_locks.pop())
-
-
-os.register_at_fork(after_in_child=_drop_inherited_locks)
-
 
 @contextmanager
-def claim_folder(recipe: Recipe) -> Iterator["RunFolder"]:
-    """Create or reopen the run's folder, for this process alone. A folder that stays empty is removed again."""
-    try:
-        path = recipe.output_dir.expanduser().resolve() if recipe.output_dir else _new_folder(recipe.path.stem)
-        is_ours_to_remove = recipe.output_dir is None or not path.exists()
-        path.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(path, os.O_RDONLY)
-    except OSError as error:
-        problem = f"output_dir: cannot use {error.filename} as a folder: {error.strerror}. Give another --output_dir."
-        raise RecipeError(problem) from error
-    recipe.output_dir = path
-    _locks.add(descriptor)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise RecipeError(f"{path} is in use by another process. Wait for it to end. {START_ANEW}") from error
-        except OSError as error:
-            log.warning(f"{path} cannot be locked ({error.strerror}), so make sure that no other run uses it.")
-        yield RunFolder(path, recipe)
-    finally:
-        _locks.discard(descriptor)
-        os.close(descriptor)
-        if is_ours_to_remove:
-            with suppress(OSError):
-                path.rmdir()
-
-
-def _new_folder(name: str) -> Path:
-    stem = Path.cwd() / "outputs" / name / datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
-    suffixes = itertools.chain([""], (f"_{number}" for number in itertools.count(2)))
-    stem.parent.mkdir(parents=True, exist_ok=True)
-    while True:
-        path = stem.with_name(stem.name + next(suffixes))
-        with suppress(FileExistsError):
-            path.mkdir()
-            return path
+def claim_folder(recipe: Recipe, ranks: Ranks) -> Iterator["RunFolder"]:
+    """Create or reopen the run's folder, for this job alone."""
+    with ExitStack() as stack:
+        recipe.output_dir = path = ranks.from_first(lambda: stack.enter_context(locked_folder(recipe)))
+        require_shared(path, ranks)
+        yield ranks.patiently(lambda: RunFolder(path, recipe, ranks.is_first))
 
 
 class RunFolder:
-    """Keeps summary.json current by listening to the logs."""
+    """Keeps summary.json current by listening to the logs. Only the first rank's writes."""
 
-    def __init__(self, path: Path, recipe: Recipe) -> None:
+    def __init__(self, path: Path, recipe: Recipe, is_writer: bool) -> None:
+        self.is_writer = is_writer
         self.path = path
         self.recipe = recipe
         self.previous = self._read_summary()
@@ -144,7 +102,8 @@ class RunFolder:
             "format_version": FORMAT_VERSION,
         }
         self._write()
-        write_atomically(self.path / "recipe.yaml", to_yaml(self.recipe))
+        if self.is_writer:
+            write_atomically(self.path / "recipe.yaml", to_yaml(self.recipe))
 
     def end(self, status: str, reason: str, resume_overrides: Sequence[str] = ()) -> None:
         can_resume = status != "finished" and "checkpoint" in self.recipe.specs
@@ -170,11 +129,14 @@ class RunFolder:
         self.summary |= state
 
     def _write(self) -> None:
-        write_atomically(self.path / "summary.json", json.dumps(self.summary, indent=2) + "\n")
+        if self.is_writer:
+            write_atomically(self.path / "summary.json", json.dumps(self.summary, indent=2) + "\n")
 
 
 def resume_command(folder: Path, overrides: Sequence[str] = ()) -> str:
-    return shlex.join(["recipe-run", str(folder / "recipe.yaml"), *overrides])
+    """On several nodes, it is what torchrun is to start with `--no-python`."""
+    ranks = ["--nproc-per-node", str(rank_count())] * (1 < rank_count() == local_rank_count())
+    return shlex.join(["recipe-run", str(folder / "recipe.yaml"), *ranks, *overrides])
 
 
 def _versions() -> dict[str, str]:

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import recipe_engine
 from recipe_components.models import ByteTokenizer
 from recipe_engine.cli import main
-from tests.helpers import ARCHITECTURES, ODD_ARCHITECTURES, read_jsonl, tokenize_by_hand, write_jsonl
+from tests.helpers import ARCHITECTURES, ODD_ARCHITECTURES, OTHER_MODELS, read_jsonl, tokenize_by_hand, write_jsonl
 from tests.parts import Recorder
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -53,8 +53,8 @@ def saved_model(tmp_path_factory):
     @functools.cache
     def save(architecture="llama", dtype=torch.float32, shard_size="1GB"):
         torch.manual_seed(0)
-        settings = (ARCHITECTURES | ODD_ARCHITECTURES)[architecture]
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings))
+        settings = {"model_type": architecture} | (ARCHITECTURES | ODD_ARCHITECTURES | OTHER_MODELS)[architecture]
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))
         with torch.no_grad():
             for parameter in model.parameters():  # So that no two norms or biases are alike.
                 parameter += 0.05 * torch.randn_like(parameter)

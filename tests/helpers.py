@@ -29,6 +29,14 @@ ODD_ARCHITECTURES = {
     "llama4_text": _LLAMA_LIKE | {"head_dim": 8, "attention_chunk_size": 16, "intermediate_size_mlp": 48},
     "lfm2": _LLAMA_LIKE | {"layer_types": ["conv", "full_attention"] * 2},
 }
+# Of these, a name need not be the model's type.
+OTHER_MODELS = {
+    "one_key_head": _LLAMA_LIKE | {"model_type": "llama", "num_key_value_heads": 1},
+    "deepseek_v3": _LLAMA_LIKE
+    | {"num_key_value_heads": 4, "first_k_dense_replace": 1, "moe_intermediate_size": 16, "n_routed_experts": 8}
+    | {"n_group": 2, "topk_group": 1, "num_experts_per_tok": 2, "q_lora_rank": 12, "kv_lora_rank": 12}
+    | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 6},
+}
 
 
 def read_jsonl(path):

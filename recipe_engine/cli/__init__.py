@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from recipe_engine.cli import check, data, export, listing, new, train
 from recipe_engine.cli.arguments import Parser, split_overrides
-from recipe_engine.cli.messages import messages_on_stderr
+from recipe_engine.cli.local_ranks import RanksEnded
+from recipe_engine.cli.messages import leave_failed_job, messages_on_stderr
 from recipe_engine.errors import RecipeError, Signalled, TrainingError, suggest
 
 COMMANDS = {"check": check, "data": data, "export": export, "list": listing, "new": new}
@@ -18,17 +19,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with messages_on_stderr():
             _dispatch(words)
-    except (RecipeError, TrainingError) as error:
-        print(error, file=sys.stderr)
-        return 2 if isinstance(error, RecipeError) else 1
-    except Signalled as signalled:
-        return signalled.status
+    except (Signalled, RanksEnded) as ended:
+        return ended.status
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
     except BrokenPipeError:  # The reader has seen enough, as with `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except Exception as error:
+        if failure := getattr(error, "first_failure", None):
+            leave_failed_job(error, failure)
+        if not isinstance(error, RecipeError | TrainingError):
+            raise
+        print(error, file=sys.stderr)
+        return 2 if isinstance(error, RecipeError) else 1
     return 0
 
 
@@ -40,10 +45,11 @@ def _dispatch(words: list[str]) -> None:
     if not name and len(words) > 1 and words[0].isalpha() and words[1].endswith((".yaml", ".yml")):
         hint = suggest(words[0], COMMANDS, f"The commands are {', '.join(COMMANDS)}.")
         raise RecipeError(f"{words[0]} is not a command.{hint}")
+    typed = list(words)
     overrides: list[tuple[str, str | None]] = []
     if parser.takes_overrides:
         words, overrides = split_overrides(words, parser.flags)
-    known, stray = parser.parse_known_args(words, argparse.Namespace(overrides=overrides))
+    known, stray = parser.parse_known_args(words, argparse.Namespace(overrides=overrides, words=typed))
     if stray and not parser.takes_overrides:
         parser.error(f"unexpected {' '.join(stray)}")
     known.stray = stray

@@ -32,7 +32,7 @@ class Parser(argparse.ArgumentParser):
         self.usage = "%(prog)s RECIPE [OVERRIDE ...] [options]"
         self.epilog = f"{_FORMS}.\nValues are YAML, and null removes a key."
         self.add_argument("recipe", metavar="RECIPE", help="a YAML file, or the name of a bundled recipe")
-        self.add_argument("--nproc-per-node", type=int, default=1, help=argparse.SUPPRESS)
+        self.add_argument("--nproc-per-node", type=int, metavar="N", help="how many ranks to run on this machine")
 
     def error(self, message: str) -> NoReturn:
         raise RecipeError(f"{self.prog}: {message}. See `{self.prog} --help`.")
@@ -56,20 +56,20 @@ def split_overrides(words: Sequence[str], flags: Collection[str]) -> tuple[list[
     return own, overrides
 
 
-def recipe_from(arguments: argparse.Namespace, needs_inputs: bool) -> Recipe:
+def recipe_from(arguments: argparse.Namespace, needs_inputs: bool, rank_count: int | None = None) -> Recipe:
     from recipe_engine.config.loading import check_recipe
     from recipe_engine.config.reader import read_value
     from recipe_engine.config.tree import Findings
 
     findings = Findings([f"command line: `{word}` belongs to no key. {_FORMS}." for word in arguments.stray])
-    if arguments.nproc_per_node != 1:
-        findings.errors.append("--nproc-per-node: this version trains in one process. Leave the flag out.")
+    if arguments.nproc_per_node is not None and arguments.nproc_per_node < 1:
+        raise RecipeError(f"--nproc-per-node must be 1 or more, not {arguments.nproc_per_node}.")
     overrides = []
     for key, text in arguments.overrides:
         if text is None:
             findings.errors.append(f"{key}: the value is missing. {_FORMS}; a switch takes true or false.")
         else:
             overrides.append((key.removeprefix("--"), read_value(text, key, findings)))
-    recipe = check_recipe(arguments.recipe, overrides, findings, needs_inputs)
+    recipe = check_recipe(arguments.recipe, overrides, findings, needs_inputs, rank_count or arguments.nproc_per_node)
     adopt_library_loggers()
     return recipe

@@ -10,5 +10,6 @@ def add_arguments(parser: Parser) -> None:
 
 
 def execute(arguments: Namespace) -> None:
-    recipe_from(arguments, needs_inputs=False)
-    print(f"{arguments.recipe}: no errors.")
+    recipe = recipe_from(arguments, needs_inputs=False)
+    layout = ", ".join(f"{axis} {size}" for axis, size in recipe.axis_sizes.items() if size > 1)
+    print(f"{arguments.recipe}: no errors{layout and f' with {layout}'}.")

@@ -1,11 +1,18 @@
 """Our messages in full on stderr, and other libraries' warnings kept to a few lines."""
 
 import logging
+import os
 import sys
 import textwrap
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from time import sleep
+from typing import NoReturn
+
+from recipe_engine.errors import Failure, RecipeError, TrainingError
+from recipe_engine.job_variables import local_rank, node, rank
 
 _OURS = ("recipe_engine", "recipe_components")
 _MOST_FOREIGN_WARNINGS = 5
@@ -17,6 +24,9 @@ class _Handler(logging.Handler):
         self.foreign: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
+        # The ranks mostly have the same to say.
+        if rank() and record.levelno < logging.ERROR and not hasattr(record, "is_about_one_rank"):
+            return
         message, library = record.getMessage(), record.name.partition(".")[0]
         if library in ("py", "torch", "transformers", "huggingface_hub", "peft") and record.levelno < logging.ERROR:
             if message in self.foreign or len(self.foreign) > _MOST_FOREIGN_WARNINGS:
@@ -26,6 +36,7 @@ class _Handler(logging.Handler):
             message = (
                 "more warnings from libraries are not shown." if is_one_too_many else textwrap.shorten(message, 300)
             )
+        message = f"rank {rank()}: {message}" if rank() else message
         # Looked up each time, because a progress bar takes stderr over while it is shown.
         print(f"warning: {message}" if record.levelno >= logging.WARNING else message, file=sys.stderr, flush=True)
 
@@ -42,6 +53,22 @@ def messages_on_stderr() -> Iterator[None]:
             yield
     finally:
         logging.root.removeHandler(handler)
+
+
+def leave_failed_job(error: Exception, failure: Failure) -> NoReturn:
+    """Each node shows the job's first error once."""
+    if failure.rank == rank() or (failure.node != node() and local_rank() == 0):
+        is_a_surprise = not isinstance(error, RecipeError | TrainingError) and failure.text.startswith(
+            type(error).__name__
+        )
+        if failure.rank == rank() and is_a_surprise:
+            traceback.print_exception(error)
+        print(failure.text if failure.status == 2 else f"Rank {failure.rank} failed: {failure.text}", file=sys.stderr)
+    else:
+        sleep(1)  # Once one rank has left, torchrun ends the one that has yet to speak.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(failure.status)  # Closing the process groups in the usual way would wait for ranks that are gone.
 
 
 def adopt_library_loggers() -> None:

@@ -1,6 +1,7 @@
 """Train a model from a YAML recipe. A rerun with the same output_dir resumes.
 
   recipe-run recipes/llama_sft.yaml --swap.prefetch 1
+  recipe-run recipes/llama_full.yaml --nproc-per-node 8
 
 other commands:
   recipe-run check RECIPE [OVERRIDE ...]   report every error, without loading weights
@@ -10,9 +11,13 @@ other commands:
   recipe-run new NAME                      copy a bundled recipe to start from
 """
 
+import logging
 from argparse import Namespace
 
 from recipe_engine.cli.arguments import Parser, recipe_from
+from recipe_engine.cli.local_ranks import start_ranks
+from recipe_engine.errors import RecipeError
+from recipe_engine.job_variables import local_rank_count, rank_count
 
 
 def add_arguments(parser: Parser) -> None:
@@ -20,7 +25,17 @@ def add_arguments(parser: Parser) -> None:
 
 
 def execute(arguments: Namespace) -> None:
-    recipe = recipe_from(arguments, needs_inputs=True)
+    wanted = arguments.nproc_per_node
+    if wanted and wanted > 1 and rank_count() == 1:
+        logging.disable(logging.WARNING)  # The first rank will give the same warnings.
+        try:
+            recipe_from(arguments, needs_inputs=True)
+        finally:
+            logging.disable(logging.NOTSET)
+        return start_ranks(arguments.words, wanted)
+    if wanted and wanted != local_rank_count():
+        raise RecipeError(f"--nproc-per-node is {wanted}, but torchrun has started {local_rank_count()}. Leave it out.")
+    recipe = recipe_from(arguments, True, rank_count())
 
     from recipe_engine.launch import launch
 

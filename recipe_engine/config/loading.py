@@ -3,10 +3,12 @@
 import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from recipe_engine.bundled import find_recipe
+from recipe_engine.config.axes import SPLIT_MODEL, axis_sizes
 from recipe_engine.config.checker import Checker
 from recipe_engine.config.interpolation import interpolate
 from recipe_engine.config.layers import Override, merge_layers
@@ -15,7 +17,7 @@ from recipe_engine.config.slots import GROUPS, SCALARS, SLOTS, known_slots, slot
 from recipe_engine.config.spec import Recipe, Spec
 from recipe_engine.config.tree import Findings, Node, from_python
 from recipe_engine.config.values import ValueReader
-from recipe_engine.errors import RecipeError, suggest
+from recipe_engine.errors import OptionError, RecipeError, suggest
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +40,20 @@ def python_overrides(overrides: Mapping[str, Any] | None) -> list[Override]:
 
 
 def check_recipe(
-    path: str | Path, overrides: Sequence[Override], findings: Findings, needs_inputs: bool | None
+    path: str | Path,
+    overrides: Sequence[Override],
+    findings: Findings,
+    needs_inputs: bool | None,
+    rank_count: int | None = None,
 ) -> Recipe:
-    """As `load_recipe`. A missing data file is an error with `needs_inputs`, a warning without, and nothing if None."""
+    """As `load_recipe`.
+
+    Args:
+        needs_inputs: A missing data file is an error if True, a warning if False, and nothing if None.
+        rank_count: By default, the fewest that the recipe allows.
+    """
     try:
-        recipe = _check(find_recipe(path), overrides, findings)
+        recipe = _check(find_recipe(path), overrides, findings, rank_count)
     except RecipeError as error:
         raise RecipeError(*findings.errors, *error.problems) from error
     if needs_inputs is not None:
@@ -54,7 +65,7 @@ def check_recipe(
     return recipe
 
 
-def _check(path: Path, overrides: Sequence[Override], findings: Findings) -> Recipe:
+def _check(path: Path, overrides: Sequence[Override], findings: Findings, rank_count: int | None) -> Recipe:
     typed, folders = merge_layers(path, overrides, findings)
     root = interpolate(typed, findings)
     scalars = _read_scalars(root, findings)
@@ -68,12 +79,25 @@ def _check(path: Path, overrides: Sequence[Override], findings: Findings) -> Rec
     import_paths = list(dict.fromkeys([*checker.importer.used_folders, *extra_folders]))
     secrets = find_secrets(typed, root)
     recipe = Recipe(path, import_paths=import_paths, specs=specs, turned_off=turned_off, secrets=secrets, **scalars)
+    if "distributed" in specs.keys() - faulty:
+        _divide_ranks(recipe, rank_count, findings)
     for spec in specs.values():
         if spec.path not in faulty and hasattr(spec.target, "check_options"):
             findings.errors += map(spec.place, spec.target.check_options(spec.defaults | spec.options, recipe))
     if faulty <= specs.keys():  # What a target that failed to import would provide is unknown.
-        _check_combination(specs, findings)
+        _check_combination(recipe, findings)
     return recipe
+
+
+def _divide_ranks(recipe: Recipe, rank_count: int | None, findings: Findings) -> None:
+    distributed = recipe.specs["distributed"]
+    may_shard = all(SPLIT_MODEL not in getattr(spec.target, "conflicts", ()) for spec in recipe.specs.values())
+    try:
+        recipe.axis_sizes = axis_sizes(distributed.options, rank_count, may_shard)
+    except OptionError as error:
+        findings.errors.append(distributed.place(error))
+        with suppress(OptionError):  # So that the other checks still see the layout that was meant.
+            recipe.axis_sizes = axis_sizes(distributed.options, None, may_shard)
 
 
 def _read_scalars(root: Node, findings: Findings) -> dict[str, Any]:
@@ -155,8 +179,11 @@ def _where_it_belongs(key: str, root: Node) -> str:
     return suggest(key, [*SLOTS, *GROUPS, *SCALARS, "_base_"], "`recipe-run list` shows the keys.")
 
 
-def _check_combination(specs: Mapping[str, Spec], findings: Findings) -> None:
+def _check_combination(recipe: Recipe, findings: Findings) -> None:
+    specs = recipe.specs
     providers = {trait: path for path, spec in specs.items() for trait in getattr(spec.target, "provides", ())}
+    if splitting := [axis for axis, size in recipe.axis_sizes.items() if size > 1 and axis != "dp_replicate_size"]:
+        providers[SPLIT_MODEL] = f"distributed.{splitting[0]}"
     for path, spec in specs.items():
         for trait, reason in getattr(spec.target, "needs", {}).items():
             if trait not in providers:

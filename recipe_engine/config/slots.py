@@ -95,6 +95,13 @@ SLOTS: dict[str, Slot] = {
         free_on_resume=True,
         fixed_on_resume=("storage_dtype",),
     ),
+    "distributed": replace(
+        _TRANSFORM,
+        purpose="spreads the run over several ranks",
+        target=_ours("parallel.Distributed"),
+        presence="always",
+        free_on_resume=True,
+    ),
     "dataset": _DATASET,
     "validation_dataset": replace(
         _DATASET,
@@ -146,10 +153,11 @@ SLOTS: dict[str, Slot] = {
     "non_finite": _callback("skips steps that are not finite", "callbacks.SkipNonFinite", "always"),
     "executor": Slot(
         "passes micro-batches through the model",
-        _ours("execution.SequentialExecutor"),
+        _ours("execution.executor_for_layout"),
         ("model", "objective", "around_microbatch"),
         ("forward_backward", "evaluate"),
         "always",
+        free_on_resume=True,
     ),
     "step_scheduler": Slot(
         "batch sizes, length and intervals",
@@ -171,6 +179,7 @@ GROUPS: dict[str, Group] = {
         _CALLBACK,
         {
             "export": _callback("writes model/", "checkpoint.ModelExport", "default"),
+            "expert_load": _callback("logs and evens out the experts' load", "callbacks.ExpertLoad", "default"),
             "stop_file": _callback("saves and stops when STOP appears", "callbacks.StopFile", "default"),
             "save_file": _callback("saves when SAVE appears", "callbacks.SaveFile", "default"),
             "signals": _callback("saves and stops on a signal", "callbacks.StopOnSignal", "default"),

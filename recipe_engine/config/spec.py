@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from recipe_engine.config.axes import AXES
 from recipe_engine.config.signatures import REQUIRED, Signature
 from recipe_engine.config.targets import raised_at
 from recipe_engine.config.tree import Node
@@ -85,6 +86,7 @@ class Recipe:
         specs: The components that are on, by recipe path: "model", "callbacks.export".
         turned_off: The paths of slots that are off, whether or not a stand-in fills them.
         secrets: Values that are never saved, each with the environment variable that stands for it.
+        axis_sizes: Those of `distributed`, with the left-over ranks given out.
     """
 
     path: Path
@@ -96,6 +98,7 @@ class Recipe:
     specs: dict[str, Spec]
     turned_off: set[str]
     secrets: dict[str, str]
+    axis_sizes: dict[str, int] = field(default_factory=lambda: dict.fromkeys(AXES, 1))
 
     @property
     def validation_slots(self) -> list[str]:

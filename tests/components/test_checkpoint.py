@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 import recipe_engine
 from recipe_components.checkpoint import export_checkpoint
 from recipe_components.checkpoint.encoding import Encoded, read_state
-from recipe_components.checkpoint.manifest import write_manifest
+from recipe_components.checkpoint.manifest import describe, write_manifest
 from recipe_components.checkpoint.snapshot import Snapshot
 from recipe_engine import RecipeError
 from recipe_engine.errors import TrainingError
@@ -96,9 +96,9 @@ def test_a_kill_between_two_files_of_a_save_falls_back_to_the_checkpoint_before(
 def test_a_background_save_holds_its_own_step_while_training_goes_on(long_run, monkeypatch):
     usual, write, gone_on = long_run(), Snapshot.write, threading.Event()
 
-    def late_write(snapshot, path, abandoned):
+    def late_write(*arguments):
         assert gone_on.wait(60), "training waited for the save"
-        write(snapshot, path, abandoned)
+        write(*arguments)
 
     monkeypatch.setattr(Snapshot, "write", late_write)
     monkeypatch.setattr(Recorder, "after_step", lambda self, run: run.step == 3 and gone_on.set())
@@ -179,7 +179,7 @@ def test_a_checkpoint_from_a_stranger_runs_no_code(long_run):
         recipe.write("transforms: {trap: {_target_: os.mkdir, path: sprung}}\n")
     (folder / "rank_0.safetensors").write_bytes(pickle.dumps(Trap()))
     (folder / "manifest.json").unlink()
-    write_manifest(folder, {"step": 2})
+    write_manifest(folder, {"step": 2}, {path.name: describe(path) for path in folder.iterdir()})
     with pytest.raises(RecipeError, match="not a readable safetensors file"):
         long_run(checkpoint__restore_from=folder)
     assert not Path("sprung").exists()

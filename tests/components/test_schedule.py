@@ -7,14 +7,17 @@ import transformers
 from recipe_components.data import PackedLoader
 from recipe_components.schedule import LRSchedule, StepScheduler
 from recipe_engine import RecipeError, load_recipe
+from recipe_engine.mesh import choose_mesh
 from tests.parts import Rows
+
+ALONE = choose_mesh("cpu", "fp32")
 
 
 def steps_of(rows, shuffle=False, workers=0, noise=False, **options):
     """The examples of each step."""
     dataset = Rows([[row] for row in range(rows)], noise)
     loader = PackedLoader(dataset, 0, True, shuffle, workers, collate_fn=list)
-    steps = StepScheduler(loader, **options).steps(loader)
+    steps = StepScheduler(loader, ALONE, **options).steps(loader)
     return [[example["input_ids"] for batch in batches for example in batch] for batches in steps]
 
 
@@ -49,7 +52,7 @@ def test_a_steps_examples_and_their_noise_do_not_depend_on_micro_batches_or_work
 
 def test_what_is_due_follows_the_intervals_the_end_and_requests():
     loader = PackedLoader(Rows([[1]]), 0, True)
-    scheduler = StepScheduler(loader, max_steps=5, val_every_steps=2, ckpt_every_steps=4)
+    scheduler = StepScheduler(loader, ALONE, max_steps=5, val_every_steps=2, ckpt_every_steps=4)
     due = [list(scheduler.due())]
     for _ in scheduler.steps(loader):
         if scheduler.step == 1:

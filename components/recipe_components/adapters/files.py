@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 
 from recipe_components.models.hub import hub_errors
 from recipe_components.models.safetensors_files import write_safetensors
+from recipe_components.parallel.stages import stages_of
 from recipe_engine.errors import OptionError, first_line, some
 
 # peft's files name tensors as its wrapper model does. We adapt the model in place, so that its names stay stable.
@@ -39,7 +40,9 @@ def load_adapter_weights(model: Any, name: str) -> None:
     try:
         with hub_errors("adapter_path", name):
             stored = load_peft_weights(name, device="cpu")
-        result = set_peft_model_state_dict(model, {key.removeprefix(_PREFIX): value for key, value in stored.items()})
+        named, stages = {key.removeprefix(_PREFIX): value for key, value in stored.items()}, stages_of(model)
+        here = {key: value for key, value in named.items() if not (stages and stages.is_elsewhere(key))}
+        result = set_peft_model_state_dict(model, here)
     except (RuntimeError, KeyError, SafetensorError) as error:
         detail = " ".join(str(error).splitlines()[1:2]).strip() or first_line(error)
         raise OptionError("adapter_path", f"does not fit this model: {detail}") from error

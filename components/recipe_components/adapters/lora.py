@@ -10,10 +10,11 @@ from recipe_components.adapters.files import load_adapter_weights, read_adapter_
 from recipe_components.adapters.merging import lora_layers
 from recipe_components.models.names import matches, no_match, select, stock_name
 from recipe_components.models.placement import value_of
+from recipe_components.models.shards import whole_for_setting
 from recipe_engine.config.spec import Recipe
 from recipe_engine.config.values import NameOrPath
 from recipe_engine.errors import OptionError
-from recipe_engine.mesh import DTYPES
+from recipe_engine.mesh import DTYPES, Mesh
 from recipe_engine.protocols import Stage, Transform
 from recipe_engine.rng import Generators, derive_seed
 
@@ -42,6 +43,7 @@ class LoRA(Transform):
         self,
         recipe: Recipe,
         seed: int,
+        mesh: Mesh,
         rank: PositiveInt | None = None,
         alpha: PositiveInt | PositiveFloat | None = None,
         dropout: Annotated[float, Field(ge=0, lt=1)] | None = None,
@@ -54,6 +56,7 @@ class LoRA(Transform):
         from peft import LoraConfig
 
         self.seed = seed
+        self.device = mesh.device
         self.dtype = DTYPES[dtype]
         self.adapter_path = adapter_path
         targets = [target_modules] if isinstance(target_modules, str) else target_modules
@@ -106,17 +109,20 @@ class LoRA(Transform):
     def after_load(self, model: nn.Module) -> None:
         layers = lora_layers(model)
         if self.adapter_path:
-            load_adapter_weights(model, self.adapter_path)
-        else:
-            for name, layer in layers.items():
+            names = [name for name, _ in model.named_parameters() if ".lora_" in name or ".modules_to_save." in name]
+            with whole_for_setting(model, names, self.device):
+                load_adapter_weights(model, self.adapter_path)
+        for name, layer in {} if self.adapter_path else layers.items():
+            with whole_for_setting(
+                layer, [key for key, _ in layer.named_parameters() if key.startswith("lora_")], self.device
+            ):
                 self._initialise(name, layer)
         for name, parameter in model.named_parameters():
-            if "lora_" in name:
+            if "lora_" in name and parameter.dtype is not self.dtype:
                 parameter.data = parameter.data.to(self.dtype)
 
     def _initialise(self, name: str, layer: Any) -> None:
-        base = layer.get_base_layer()
-        device = next(base.parameters()).device
+        base, device = layer.get_base_layer(), self.device
         generators = Generators(device)
         with generators.preserved():
             generators.seed(derive_seed(self.seed, name))

@@ -1,8 +1,13 @@
 """Measuring and clipping the gradient."""
 
+import math
+
+import torch
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 
+from recipe_components.models.shards import is_copy
+from recipe_engine.mesh import local_part
 from recipe_engine.protocols import Callback
 from recipe_engine.recipe import BaseRecipe
 
@@ -11,14 +16,16 @@ class GradNorm(Callback):
     """Logs the gradient's norm. It stands in for clipping."""
 
     def after_backward(self, run: BaseRecipe) -> None:
-        parameters = [parameter for parameter in run.model.parameters() if parameter.grad is not None]
-        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        gradients = {item: local_part(item.grad) for item in run.model.parameters() if item.grad is not None}
+        counted = [gradient for parameter, gradient in gradients.items() if not is_copy(parameter)]
         # One at a time, as swapped gradients must be, because CUDA's kernel for many at once sums in another order.
-        norm = nn.utils.get_total_norm(gradients, foreach=False)
+        norm = nn.utils.get_total_norm(counted, foreach=False)
+        if run.mesh.ranks.count > 1:
+            norm = torch.tensor(math.hypot(*run.mesh.ranks.gather(float(norm))))
         run.metrics.record({"grad_norm": norm})
-        self.limit(parameters, norm)
+        self.limit(list(gradients.values()), norm)
 
-    def limit(self, parameters: list[nn.Parameter], norm: Tensor) -> None:
+    def limit(self, gradients: list[Tensor], norm: Tensor) -> None:
         return None
 
 
@@ -32,5 +39,8 @@ class ClipGradNorm(GradNorm):
     def __init__(self, max_norm: PositiveFloat = 1.0) -> None:
         self.max_norm = max_norm
 
-    def limit(self, parameters: list[nn.Parameter], norm: Tensor) -> None:
-        nn.utils.clip_grads_with_norm_(parameters, self.max_norm, norm)
+    def limit(self, gradients: list[Tensor], norm: Tensor) -> None:
+        """As torch's own clipping does it, which cannot take shards and whole tensors together."""
+        factor = (self.max_norm / (norm + 1e-6)).clamp(max=1.0)
+        for gradient in gradients:
+            gradient.mul_(factor)

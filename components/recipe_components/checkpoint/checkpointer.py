@@ -6,6 +6,7 @@ import shutil
 import threading
 import uuid
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from recipe_engine.config.spec import Recipe
 from recipe_engine.config.values import NameOrPath
 from recipe_engine.errors import OptionError
 from recipe_engine.files import sync
+from recipe_engine.mesh import Mesh
 from recipe_engine.protocols import Callback
 from recipe_engine.recipe import BaseRecipe
 
@@ -50,6 +52,7 @@ class Checkpointer(Callback):
     def __init__(
         self,
         output_dir: Path,
+        mesh: Mesh,
         keep_last: PositiveInt | None = None,
         keep_best: NonNegativeInt = 0,
         best_metric: str = "val_loss",
@@ -62,6 +65,9 @@ class Checkpointer(Callback):
         restore_from: NameOrPath | None = None,
         restore: Extent = "all",
     ) -> None:
+        # All ranks write and read a checkpoint. Only the first chooses, copies and prunes them.
+        self.ranks = mesh.ranks
+        self.writing_ranks = replace(mesh.ranks, channel="checkpoints")
         self.shelf = Shelf(output_dir)
         self.keep_last, self.keep_best = keep_last, keep_best
         self.score = Score(best_metric, best_mode, best_split)
@@ -70,7 +76,7 @@ class Checkpointer(Callback):
         self.abandoned = threading.Event()
         self.remote_options = remote_options or {}
         self.mirror = None
-        if remote:
+        if remote and self.ranks.is_first:
             storage = Remote(remote, self.remote_options, "remote")
             if storage.root == str(output_dir):
                 raise OptionError("remote", "is the run's own folder. Name a place for its copy.")
@@ -80,34 +86,42 @@ class Checkpointer(Callback):
         # Downloads stay hidden until the run has started, so that a refusal leaves the folder as it was.
         self.incoming = output_dir / ".incoming"
         self.fetched: Path | None = None
+        self.damaged: dict[Path, str] = {}
 
     def restore(self, run: BaseRecipe) -> None:
-        shutil.rmtree(self.incoming, ignore_errors=True)
+        self._clear_incoming()
         try:
             with run.recipe.specs["checkpoint"].blamed():
-                if not self._resume(run) and self.restore_from:
-                    start_from(run, *self._find(self.restore_from), self.extent)
+                if own := self.ranks.from_first(self._find_own):
+                    self._resume(run, *own)
+                elif self.restore_from:
+                    start_from(run, *self.ranks.from_first(partial(self._find, self.restore_from)), self.extent)
         except BaseException:
-            shutil.rmtree(self.incoming, ignore_errors=True)
+            self._clear_incoming()
             raise
 
-    def _resume(self, run: BaseRecipe) -> bool:
-        local, damaged = self.shelf.newest_whole()
+    def _clear_incoming(self) -> None:
+        if self.ranks.is_first:
+            shutil.rmtree(self.incoming, ignore_errors=True)
+
+    def _find_own(self) -> tuple[Path, object] | None:
+        local, self.damaged = self.shelf.newest_whole()
         self.fetched = self.mirror.fetch_if_newer(local, self.incoming) if self.mirror else None
-        if not (path := self.fetched or local):
-            if damaged:
-                raise none_whole(damaged)
-            return False
-        place = self.mirror.remote.place_of(path.name) if self.mirror and self.fetched else path
+        if self.mirror and self.fetched:
+            return self.fetched, self.mirror.remote.place_of(self.fetched.name)
+        if self.damaged and not local:
+            raise none_whole(self.damaged)
+        return (local, local) if local else None
+
+    def _resume(self, run: BaseRecipe, path: Path, place: object) -> None:
         changes = resume(run, path, place)
         if self.restore_from and any(change.key == "checkpoint.restore_from" for change in changes):
             raise OptionError("restore_from", "would be ignored: this run has checkpoints. Give another --output_dir.")
         for change in changes if self.fetched else ():
             log.warning(f"{change}; the run goes on with that.")
-        self.shelf.set_aside(damaged, path)
+        self.shelf.set_aside(self.damaged, path)
         self.run_id = read_manifest(path).get("run_id")
         log.info(f"Resuming from {place}")
-        return True
 
     def _find(self, source: str) -> tuple[Path, object]:
         """The checkpoint on this machine, and what to call it."""
@@ -128,6 +142,8 @@ class Checkpointer(Callback):
         return path, place
 
     def on_start(self, run: BaseRecipe) -> None:
+        if not self.ranks.is_first:
+            return
         self.shelf.clear_leftovers()
         if self.fetched:
             self.shelf.folder.mkdir(exist_ok=True)
@@ -136,7 +152,7 @@ class Checkpointer(Callback):
             for path in self.incoming.glob("*.jsonl"):
                 path.replace(run.output_dir / path.name)
             self.fetched.rename(self.shelf.folder / self.fetched.name)
-        shutil.rmtree(self.incoming, ignore_errors=True)
+        self._clear_incoming()
         self._after_write(run)
 
     def after_validation(self, run: BaseRecipe) -> None:
@@ -145,16 +161,17 @@ class Checkpointer(Callback):
         self.score.require_in(run.validation, "checkpoint.best_metric")
         self._wait_for_write(run)
         to_beat = [*self.shelf.ranked(self.score).values(), *[math.inf] * self.keep_best][self.keep_best - 1]
-        if self.score.of(run.validation) < to_beat:
+        if self.ranks.is_first and self.score.of(run.validation) < to_beat:
             run.step_scheduler.request("save")
 
     def save(self, run: BaseRecipe) -> None:
         self._wait_for_write(run)
         snapshot = Snapshot(run, {"run_id": self.run_id})
-        write = partial(snapshot.write, self.shelf.folder / name_of(run.step), self.abandoned)
+        write = partial(snapshot.write, self.shelf.folder / name_of(run.step), self.writing_ranks, self.abandoned)
         is_last = run.step_scheduler.stop_reason or run.step == run.step_scheduler.total_steps
         if self.in_background and not is_last:
-            if snapshot.detach():
+            if self.ranks.all(snapshot.can_detach):
+                snapshot.detach()
                 return self.writer.start(write)
             self.in_background = False
             log.warning("checkpoint.background has no effect: the swapped state is too large to copy in memory.")
@@ -171,11 +188,17 @@ class Checkpointer(Callback):
         try:
             if not isinstance(run.error, KeyboardInterrupt):
                 self._wait_for_write(run)
-                if self.mirror:
-                    self.mirror.finish()
-                    self._prune(run)
+                if run.error is None:
+                    self.ranks.from_first(partial(self._finish_copy, run))
+                else:  # Other ranks may be gone.
+                    self._finish_copy(run)
         finally:
             self.abandoned.set()
+
+    def _finish_copy(self, run: BaseRecipe) -> None:
+        if self.mirror:
+            self.mirror.finish()
+            self._prune(run)
 
     def _wait_for_write(self, run: BaseRecipe) -> None:
         if self.writer.thread:
@@ -185,7 +208,8 @@ class Checkpointer(Callback):
     def _after_write(self, run: BaseRecipe) -> None:
         if self.mirror:
             self.mirror.catch_up()
-        self._prune(run)
+        if self.ranks.is_first:
+            self._prune(run)
 
     def _prune(self, run: BaseRecipe) -> None:
         best = list(self.shelf.ranked(self.score))[: self.keep_best] if self.keep_best else []

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from recipe_components.models.safetensors_files import index_safetensors, write_safetensors
+from recipe_components.models.shards import Patch, patched_together, region_of
 from recipe_components.models.tensor_files import StoredTensor
-from recipe_engine.errors import TrainingError
+from recipe_engine.errors import RecipeError, TrainingError
+from recipe_engine.mesh import is_sharded, local_part
 
 # JSON keeps lists, text and numbers as they are. Every JSON object is a tag: {kind: contents}.
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
@@ -24,6 +26,27 @@ def read_state(stem: Path, lazily: bool = False) -> dict[str, Any]:
     tensors = index_safetensors(tensor_file) if tensor_file.exists() else {}
     document = json.loads(stem.with_suffix(".json").read_text(encoding="utf-8"))
     return {name: _decode(value, tensors, lazily) for name, value in document.items()}
+
+
+def read_shared_state(folder: Path, name: str) -> dict[str, Any]:
+    """A state of which each rank may have written a part, with its tensors left in the files."""
+    parts = [folder / name, *(path.with_suffix("") for path in sorted(folder.glob(f"{name}_rank_*.json")))]
+    return _joined([read_state(stem, lazily=True) for stem in parts], f"{folder / name}")
+
+
+def stem_of_part(name: str, rank: int) -> str:
+    return f"{name}_rank_{rank}" if rank else name
+
+
+def _joined(parts: list[Any], path: str) -> Any:
+    if type(parts[0]) is dict:
+        keys = dict.fromkeys(key for part in parts for key in part)
+        return {key: _joined([part[key] for part in parts if key in part], f"{path}/{key}") for key in keys}
+    if isinstance(parts[0], Patch):
+        if (whole := patched_together(parts)) is None:
+            raise RecipeError(f"{path} lacks some of its shards. Use another checkpoint.")
+        return whole
+    return [group for part in parts for group in part] if path.endswith("/param_groups") else parts[0]
 
 
 class Encoded:
@@ -39,6 +62,11 @@ class Encoded:
             write_safetensors(self.tensors, stem.with_suffix(".safetensors"))
 
     def encode(self, value: Any, path: str) -> Any:
+        if is_sharded(value):
+            if any(placement.is_partial() for placement in value.placements):
+                raise TrainingError(f"{path} is a sum that the ranks have yet to take. Use dp_replicate_size.")
+            start = [part.start for part in region_of(value)]
+            return {"shard": [self._keep(local_part(value), path), list(value.shape), start]}
         if isinstance(value, Tensor | StoredTensor):
             return {"tensor": self._keep(value, path)}
         if isinstance(value, np.ndarray):
@@ -79,6 +107,7 @@ def _decode(value: Any, tensors: Mapping[str, StoredTensor], lazily: bool) -> An
     ((kind, contents),) = value.items()
     readers: dict[str, Any] = _COLLECTIONS | {
         "tensor": lambda key: tensors[key] if lazily else tensors[key].read(),
+        "shard": lambda parts: Patch(tensors[parts[0]], *parts[1:]),
         "array": lambda key: tensors[key].read().numpy(),
         "bytes": bytes.fromhex,
         "path": Path,

@@ -1,35 +1,19 @@
 """Any checkpoint as a stock folder, without the run's data and without the model ever being whole in memory."""
 
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any, Literal
-
-import torch
-from torch import nn
+from typing import Literal
 
 from recipe_components.adapters.files import has_adapter
 from recipe_components.callbacks.score import Score
-from recipe_components.checkpoint.encoding import read_state
 from recipe_components.checkpoint.manifest import read_manifest
-from recipe_components.checkpoint.named_state import changing_tensors, require_fit
+from recipe_components.checkpoint.rebuilding import rebuild
 from recipe_components.checkpoint.shelf import Shelf, checkpoint_in, name_of, step_of
 from recipe_components.checkpoint.stock_folder import StockFolder
-from recipe_components.models.freeze import Freeze
-from recipe_components.models.names import stock_name
-from recipe_components.models.placement import is_offloaded, offload
-from recipe_components.models.tensor_files import on_demand
-from recipe_components.models.weights import Weights
-from recipe_engine.assemble import Assembler
 from recipe_engine.config.loading import check_recipe, python_overrides
 from recipe_engine.config.spec import Recipe
 from recipe_engine.config.tree import Findings
 from recipe_engine.errors import RecipeError, some
-from recipe_engine.mesh import DTYPES, choose_mesh
-from recipe_engine.protocols import STORED_VALUE, Stage, Transform
-from recipe_engine.rng import Generators
-
-_ONLY_FOR_TRAINING = ("swap", "activation_checkpointing", "kernels", "compile")
+from recipe_engine.mesh import DTYPES
 
 
 def export_checkpoint(
@@ -59,7 +43,7 @@ def export_checkpoint(
         raise RecipeError(f"--step: {run} is a checkpoint already. Name the run's folder, or leave --step out.")
     recipe = _read_recipe(folder)
     checkpoint = _choose(source, None if step is None else str(step), recipe)
-    model, tokenizer = _build(recipe, checkpoint, folder)
+    model, tokenizer = rebuild(recipe, checkpoint, folder)
     if merge and not has_adapter(model):
         raise RecipeError("--merge: this run has no adapter, so its export is the whole model anyway. Leave it out.")
     stop_tokens = read_manifest(checkpoint).get("stop_tokens", ())
@@ -71,10 +55,7 @@ def export_checkpoint(
 
 def _read_recipe(folder: Path) -> Recipe:
     """Without the parts that may ask for secrets or for libraries that only training needs."""
-    overrides = {
-        **dict.fromkeys(("loggers", "callbacks", "checkpoint.remote_options")),
-        "transforms.left_in_files": {"_target_": f"{__name__}.LeftInFiles"},
-    }
+    overrides = dict.fromkeys(("loggers", "callbacks", "distributed", "checkpoint.remote_options"))
     return check_recipe(folder / "recipe.yaml", python_overrides(overrides), Findings(), needs_inputs=None)
 
 
@@ -96,43 +77,3 @@ def _choose(source: Path, step: str | None, recipe: Recipe) -> Path:
     if not (checkpoint := checkpoint_in(source)):
         raise RecipeError(f"{source} has no checkpoint. The result of a run with `checkpoint: null` is its model/.")
     return checkpoint
-
-
-@torch.no_grad()
-def _build(recipe: Recipe, checkpoint: Path, folder: Path) -> tuple[nn.Module, Any]:
-    own = [spec for path, spec in recipe.specs.items() if path.startswith("transforms.")]
-    # Such a transform may read or set any weight, unless it was written to work beside swap.
-    needs_weights = "swap" not in recipe.specs and any(spec.target not in (Freeze, LeftInFiles) for spec in own)
-    left_out = (*_ONLY_FOR_TRAINING, *["transforms.left_in_files"] * needs_weights)
-    specs = {path: spec for path, spec in recipe.specs.items() if path not in left_out}
-    parts = Assembler(replace(recipe, specs=specs), choose_mesh("cpu", "fp32"), folder)
-    with Generators().preserved():
-        Generators().seed(recipe.seed)
-        tokenizer = parts.build("tokenizer")
-        model = parts.build_model()
-    saved = read_state(checkpoint / "model", lazily=True)
-    require_fit(changing_tensors(model), saved, checkpoint)
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if name in saved and is_offloaded(tensor):
-            setattr(tensor, STORED_VALUE, saved[name])
-        elif name in saved:
-            tensor.copy_(saved[name].read())
-    return model.eval(), tokenizer
-
-
-class LeftInFiles(Transform):
-    """Leaves the base model's matrices where they are, until each is written."""
-
-    stage = Stage.PLACE
-
-    def __init__(self, weights: Weights | None) -> None:
-        self.weights = weights
-
-    def apply(self, model: nn.Module) -> nn.Module:
-        for name, parameter in model.named_parameters():
-            key, is_large = stock_name(name), parameter.is_meta and parameter.ndim > 1
-            if self.weights is not None and is_large and key in self.weights and ".modules_to_save." not in name:
-                read = partial(self.weights.read, key)
-                stored = self.weights.locate(key) or on_demand(read, parameter.dtype, parameter.shape)
-                offload(parameter, torch.tensor(torch.nan, dtype=parameter.dtype).expand(parameter.shape), stored)
-        return model

@@ -12,9 +12,8 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 
 
-def write_manifest(folder: Path, facts: Mapping[str, Any]) -> None:
-    files = {path.name: _describe(path) for path in sorted(folder.iterdir())}
-    manifest = {"format_version": FORMAT_VERSION, **facts, "files": files}
+def write_manifest(folder: Path, facts: Mapping[str, Any], files: Mapping[str, Any]) -> None:
+    manifest = {"format_version": FORMAT_VERSION, **facts, "files": dict(sorted(files.items()))}
     (folder / MANIFEST).write_text(json.dumps(manifest | {"sha256": _digest(manifest)}, indent=2), encoding="utf-8")
 
 
@@ -47,14 +46,14 @@ def find_damage(folder: Path) -> str | None:
         for name, description in manifest["files"].items():
             if not (folder / name).is_file():
                 return f"{name} is missing"
-            if _describe(folder / name) != description:
+            if describe(folder / name) != description:
                 return f"{name} has changed since it was saved"
     except OSError as error:  # That may pass, so the checkpoint is not given up for it.
         raise RecipeError(f"{error.filename or folder} cannot be read: {error.strerror}. Mend that first.") from error
     return None
 
 
-def _describe(path: Path) -> dict[str, int | str]:
+def describe(path: Path) -> dict[str, int | str]:
     with path.open("rb") as file:
         return {"size": path.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
 

@@ -1,6 +1,7 @@
 """A model's and an optimizer's state, keyed by parameter name rather than by position."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,8 +9,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from recipe_components.models.placement import home_of, is_offloaded
+from recipe_components.models.shards import is_copy, read_region, region_of, sharded_like
 from recipe_components.models.tensor_files import StoredTensor
 from recipe_engine.errors import RecipeError, some
+from recipe_engine.mesh import DATA, Mesh, is_sharded, local_part
+from recipe_engine.ranks import Ranks
 
 
 def changing_tensors(model: nn.Module) -> dict[str, Tensor | StoredTensor]:
@@ -19,28 +23,46 @@ def changing_tensors(model: nn.Module) -> dict[str, Tensor | StoredTensor]:
     return {name: home_of(item) for name, item in model.named_parameters() if item.requires_grad} | buffers
 
 
+def own_part(model: nn.Module, mesh: Mesh) -> dict[str, Tensor | StoredTensor]:
+    """Those of `changing_tensors` that it falls to this rank to save."""
+    copies = {name for name, parameter in model.named_parameters() if is_copy(parameter)}
+    copies |= {name for name, _ in model.named_buffers() if mesh.index(*DATA, "cp", "tp")}
+    return {name: tensor for name, tensor in changing_tensors(model).items() if name not in copies}
+
+
 def require_fit(
-    tensors: Mapping[str, Tensor | StoredTensor], saved: Mapping[str, StoredTensor], source: object
+    tensors: Mapping[str, Tensor | StoredTensor], saved: Mapping[str, StoredTensor], source: object, ranks: Ranks
 ) -> None:
-    misfits = sorted(tensors.keys() ^ saved.keys())
-    if misfits := misfits or [name for name in tensors if tensors[name].shape != saved[name].shape]:
+    on_each_rank = ranks.gather({name: tuple(tensor.shape) for name, tensor in tensors.items()})
+    shapes = {name: shape for own in on_each_rank for name, shape in own.items()}
+    misfits = sorted(shapes.keys() ^ saved.keys())
+    if misfits := misfits or [name for name in shapes if shapes[name] != saved[name].shape]:
         remedy = "Use the model, adapter and freezing of its own recipe.yaml, or start from its `recipe-run export`."
         raise RecipeError(f"{source} has other trained weights than this model: {some(misfits)} differ. {remedy}")
 
 
 @torch.no_grad()
-def load_model(model: nn.Module, saved: Mapping[str, StoredTensor], source: object) -> None:
+def load_model(model: nn.Module, saved: Mapping[str, StoredTensor], source: object, ranks: Ranks) -> None:
     tensors = changing_tensors(model)
-    require_fit(tensors, saved, source)
+    require_fit(tensors, saved, source, ranks)
     for name, tensor in tensors.items():
         if isinstance(tensor, StoredTensor):
             tensor.write(saved[name])
         else:
-            tensor.copy_(saved[name].read())
+            local_part(tensor).copy_(read_region(saved[name], region_of(tensor)))
 
 
 def optimizer_state(optimizer: Any, model: nn.Module) -> dict[str, Any]:
     return _rekeyed(optimizer.state_dict(), dict(enumerate(_names(optimizer, model))))
+
+
+def own_optimizer_state(optimizer: Any, model: nn.Module) -> dict[str, Any]:
+    """Without the state of the parameters that a lower rank saves."""
+    state = optimizer_state(optimizer, model)
+    copies = {name for name, parameter in model.named_parameters() if is_copy(parameter)}
+    if "state" in state:
+        state["state"] = {name: item for name, item in state["state"].items() if name not in copies}
+    return state
 
 
 def load_optimizer(optimizer: Any, model: nn.Module, saved: dict[str, Any], kept: Collection[str] = ()) -> None:
@@ -49,6 +71,7 @@ def load_optimizer(optimizer: Any, model: nn.Module, saved: dict[str, Any], kept
     Args:
         kept: The options of the parameter groups that stay as they are now.
     """
+    placed: dict[str, Any] = {}
     if {"state", "param_groups"} <= saved.keys():
         before = {name: group for group in saved["param_groups"] for name in group["params"]}
         saved["param_groups"] = [
@@ -61,15 +84,24 @@ def load_optimizer(optimizer: Any, model: nn.Module, saved: dict[str, Any], kept
             | {"params": group["params"]}
             for group in optimizer_state(optimizer, model)["param_groups"]
         ]
-    unread = {
-        id(item)
-        for name, parameter in model.named_parameters()
-        if is_offloaded(parameter)
-        for item in saved.get("state", {}).get(name, {}).values()
-        if isinstance(item, StoredTensor) and item.shape == parameter.shape
-    }
-    saved = tree_map_only(StoredTensor, lambda item: item if id(item) in unread else item.read(), saved)
+        # Under a pipeline, the state of other ranks' parameters is there too.
+        parameters = dict(model.named_parameters())
+        own = {name for group in saved["param_groups"] for name in group["params"]}
+        placed["state"] = {
+            name: tree_map_only(StoredTensor, partial(_laid_out, parameters.get(name)), item)
+            for name, item in saved.pop("state").items()
+            if name in own or not isinstance(name, str) or name not in before
+        }
+    saved = tree_map_only(StoredTensor, StoredTensor.read, saved) | placed
     optimizer.load_state_dict(_rekeyed(saved, {name: index for index, name in enumerate(_names(optimizer, model))}))
+
+
+def _laid_out(parameter: Tensor | None, stored: StoredTensor) -> Tensor | StoredTensor:
+    if parameter is None or stored.shape != parameter.shape:
+        return stored.read()
+    if is_sharded(parameter):
+        return sharded_like(parameter, stored, dtype=stored.dtype)
+    return stored if is_offloaded(parameter) else stored.read()
 
 
 def _names(optimizer: Any, model: nn.Module) -> list[str]:

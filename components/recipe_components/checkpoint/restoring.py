@@ -2,13 +2,16 @@
 
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
 import yaml
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from recipe_components.checkpoint.encoding import read_state
+from recipe_components.checkpoint.encoding import read_shared_state, read_state
 from recipe_components.checkpoint.manifest import read_manifest
 from recipe_components.checkpoint.named_state import load_model, load_optimizer
 from recipe_engine.config.changes import (
@@ -19,7 +22,7 @@ from recipe_engine.config.changes import (
     refuse_other_data,
     refuse_unsafe,
 )
-from recipe_engine.errors import RecipeError
+from recipe_engine.errors import RecipeError, some
 from recipe_engine.recipe import BaseRecipe
 
 log = logging.getLogger(__name__)
@@ -36,7 +39,7 @@ def resume(run: BaseRecipe, path: Path, place: object) -> list[Change]:
     changes = _changes_since(path, run)
     refuse_unsafe(changes, place)
     refuse_other_data(read_manifest(path).get("data_hash"), run.summary["data_hashes"].get("dataset"), place)
-    load_model(run.model, read_state(path / "model", lazily=True), place)
+    load_model(run.model, read_shared_state(path, "model"), place, run.mesh.ranks)
     _load_progress(run, path, changes, left_out=())
     return changes
 
@@ -51,7 +54,7 @@ def start_from(run: BaseRecipe, path: Path, place: object, extent: Extent) -> No
         refuse_other_data(*hashes, place, remedy)
     if extent != "weights" and (other := next((item for item in changes if item.key == "optimizer"), None)):
         raise RecipeError(f"{place}: {other}, which cannot use its state. Set checkpoint.restore to weights.")
-    load_model(run.model, read_state(path / "model", lazily=True), place)
+    load_model(run.model, read_shared_state(path, "model"), place, run.mesh.ranks)
     if extent == "all":
         _load_progress(run, path, changes, left_out=("summary",))
     elif extent == "weights_and_optimizer":
@@ -72,13 +75,18 @@ def _changes_since(path: Path, run: BaseRecipe) -> list[Change]:
 
 
 def _load_progress(run: BaseRecipe, path: Path, changes: Sequence[Change], left_out: Sequence[str]) -> None:
-    has_new_rate = any(item.slot in (*_OPTIMIZER_SLOTS, "lr_scheduler") for item in changes)
+    saved_sizes = read_manifest(path).get("distributed", dict.fromkeys(run.mesh.axis_sizes, 1))
+    has_new_layout = saved_sizes != run.mesh.axis_sizes
+    # The layout decides how many groups the optimizer has, and a scheduler keeps a rate for each.
+    has_new_rate = has_new_layout or any(item.slot in (*_OPTIMIZER_SLOTS, "lr_scheduler") for item in changes)
     # A part whose target has changed would get the state of another class.
     left_out = [*left_out, *(item.key for item in changes), *["lr_scheduler"] * has_new_rate]
     _load_optimizer(run, path, changes, keep_rates=has_new_rate)
-    for name, state in read_state(path / "rank_0").items():
+    for name, state in read_state(path / f"rank_{0 if has_new_layout else run.mesh.ranks.rank}").items():
         if name in run.stateful and name not in left_out:
             run.stateful[name].load_state_dict(state)
+    if has_new_layout:
+        _adopt_layout(run, path, saved_sizes)
     # A scheduler's saved state may hold the old rates, so the new one is walked to this step instead.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
@@ -86,9 +94,29 @@ def _load_progress(run: BaseRecipe, path: Path, changes: Sequence[Change], left_
             run.lr_scheduler.step()
 
 
+def _adopt_layout(run: BaseRecipe, path: Path, saved_sizes: Mapping[str, int]) -> None:
+    before, now = (
+        ", ".join(f"{axis} {size}" for axis, size in sizes.items() if size > 1) or "one rank"
+        for sizes in (saved_sizes, run.mesh.axis_sizes)
+    )
+    log.warning(f"The checkpoint was saved on {before}, and the run goes on with {now}.")
+    if run.mesh.own_seed(run.recipe.seed) != run.recipe.seed:  # Or it would draw just as the first rank does.
+        run.generators.seed(run.mesh.own_seed(run.recipe.seed, run.step))
+    if run.mesh.ranks.is_first:
+        first, *others = (_comparable(read_state(file.with_suffix(""))) for file in sorted(path.glob("rank_*.json")))
+        if differing := [name for name in first if any(other.get(name) != first[name] for other in others)]:
+            log.warning(f"The state of {some(differing)} differed between the ranks. All now have the first rank's.")
+
+
+def _comparable(state: Mapping[str, Any]) -> dict[str, str]:
+    """Without the parts that are known to differ, and to need no more than the first rank's."""
+    plain = tree_map_only((Tensor, np.ndarray), lambda item: item.tolist(), dict(state))
+    return {name: repr(item) for name, item in plain.items() if name not in ("rng", "dataloader", "lr_scheduler")}
+
+
 def _load_optimizer(run: BaseRecipe, path: Path, changes: Sequence[Change], keep_rates: bool) -> None:
     changed = [item.key.rpartition(".")[2] for item in changes if item.slot in _OPTIMIZER_SLOTS]
     if any(item.slot == "param_groups" and not item.safe for item in changes):
         changed += [key for group in run.optimizer.param_groups for key in group]
-    saved = read_state(path / "optimizer", lazily=True)
+    saved = read_shared_state(path, "optimizer")
     load_optimizer(run.optimizer, run.model, saved, [*changed, *_RATES * keep_rates])

@@ -1,62 +1,99 @@
 """All that one checkpoint holds, taken from a run between two steps."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from recipe_components.checkpoint.encoding import Encoded
-from recipe_components.checkpoint.manifest import write_manifest
-from recipe_components.checkpoint.named_state import changing_tensors, optimizer_state
+from recipe_components.checkpoint.encoding import Encoded, stem_of_part
+from recipe_components.checkpoint.manifest import describe, write_manifest
+from recipe_components.checkpoint.named_state import own_optimizer_state, own_part
 from recipe_components.checkpoint.stock_folder import stop_tokens_of
 from recipe_components.models.tensor_files import pieces_of
 from recipe_engine.config.writer import to_yaml
 from recipe_engine.errors import TrainingError
-from recipe_engine.files import published_folder
+from recipe_engine.files import published_folder, sync
+from recipe_engine.ranks import Ranks
 from recipe_engine.recipe import BaseRecipe
+
+_UNTOUCHED = "Earlier checkpoints are untouched."
 
 
 class Snapshot:
-    def __init__(self, run: BaseRecipe, facts: Mapping[str, Any]) -> None:
-        others = {name: part.state_dict() for name, part in run.stateful.items() if name not in ("model", "optimizer")}
-        self.states = {
-            "model": Encoded(changing_tensors(run.model)),
-            "optimizer": Encoded(optimizer_state(run.optimizer, run.model)),
-            "rank_0": Encoded(others),
-        }
-        self.weight_names = [name for name, parameter in run.model.named_parameters() if parameter.requires_grad]
+    """This rank's part. Each rank writes its own files, and the first publishes the folder."""
+
+    def __init__(self, run: BaseRecipe, facts: Mapping[str, Any], only_weights: bool = False) -> None:
+        rank, weights = run.mesh.ranks.rank, Encoded(own_part(run.model, run.mesh))
+        self.states = {stem_of_part("model", rank): weights} if weights.tensors or not rank else {}
+        if self.states and not only_weights:
+            self.states[stem_of_part("optimizer", rank)] = Encoded(own_optimizer_state(run.optimizer, run.model))
+        if not only_weights:
+            others = {name: part for name, part in run.stateful.items() if name not in ("model", "optimizer")}
+            self.states[f"rank_{rank}"] = Encoded({name: part.state_dict() for name, part in others.items()})
+        self.weights = weights.tensors
+        self.weight_names = [name for name, _ in run.model.named_parameters() if name in weights.tensors]
         self.recipe = to_yaml(run.recipe)
         self.facts = {
             "step": run.step,
             "data_hash": run.summary["data_hashes"].get("dataset"),
             "validation": dict(run.validation),
             "stop_tokens": stop_tokens_of(run),
+            "distributed": run.mesh.axis_sizes,
             **facts,
         }
 
-    def detach(self) -> bool:
-        """Copy the tensors, so that training can go on. False if some are swapped, and so too large for that."""
-        tensors = [state.tensors for state in self.states.values()]
-        if not all(isinstance(tensor, Tensor) for own in tensors for tensor in own.values()):
-            return False
-        for own in tensors:
-            own |= {name: item.detach().to("cpu", copy=True) for name, item in own.items() if isinstance(item, Tensor)}
-        return True
+    @property
+    def can_detach(self) -> bool:
+        """Not if some tensors are swapped, and so too large to copy."""
+        return all(isinstance(tensor, Tensor) for state in self.states.values() for tensor in state.tensors.values())
 
-    def write(self, path: Path, abandoned: threading.Event) -> None:
-        untouched = "Earlier checkpoints are untouched."
+    def detach(self) -> None:
+        """Copy the tensors, so that training can go on."""
+        for own in (state.tensors for state in self.states.values()):
+            own |= {name: item.detach().to("cpu", copy=True) for name, item in own.items() if isinstance(item, Tensor)}
+
+    def write(self, path: Path, ranks: Ranks, abandoned: threading.Event) -> None:
+        with ExitStack() as stack:
+
+            def begin() -> Path:
+                with _disk_errors(path):
+                    return stack.enter_context(published_folder(path))
+
+            def publish() -> None:
+                with _disk_errors(path), stack.pop_all():
+                    (draft / "recipe.yaml").write_text(self.recipe, encoding="utf-8")
+                    write_manifest(draft, self.facts, files | {"recipe.yaml": describe(draft / "recipe.yaml")})
+                    if abandoned.is_set():  # The folder may be another run's by now.
+                        raise TrainingError(f"{path} is not saved, because the run was interrupted. {_UNTOUCHED}")
+
+            draft = ranks.from_first(begin)
+            files = {
+                name: item for own in ranks.each(partial(self._write_own, path, draft)) for name, item in own.items()
+            }
+            ranks.from_first(publish)
+
+    def _write_own(self, path: Path, draft: Path) -> dict[str, Any]:
         for name in self.weight_names:
-            if not all(piece.isfinite().all() for piece in pieces_of(self.states["model"].tensors[name])):
-                raise TrainingError(f"{path} is not saved: {name} is not finite. Try a lower optimizer.lr. {untouched}")
-        try:
-            with published_folder(path) as draft:
-                for name, state in self.states.items():
-                    state.write(draft / name)
-                (draft / "recipe.yaml").write_text(self.recipe, encoding="utf-8")
-                write_manifest(draft, self.facts)
-                if abandoned.is_set():  # The folder may be another run's by now.
-                    raise TrainingError(f"{path} is not saved, because the run was interrupted. {untouched}")
-        except OSError as error:
-            raise TrainingError(f"{path} could not be saved: {error}. {untouched} Make room, and rerun.") from error
+            if not all(piece.isfinite().all() for piece in pieces_of(self.weights[name])):
+                raise TrainingError(
+                    f"{path} is not saved: {name} is not finite. Try a lower optimizer.lr. {_UNTOUCHED}"
+                )
+        with _disk_errors(path):
+            for name, state in self.states.items():
+                state.write(draft / name)
+            written = [file for name in self.states for file in draft.glob(f"{name}.*")]
+            for file in written:
+                sync(file)
+            return {file.name: describe(file) for file in written}
+
+
+@contextmanager
+def _disk_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TrainingError(f"{path} could not be saved: {error}. {_UNTOUCHED} Make room, and rerun.") from error

@@ -1,9 +1,10 @@
-"""Micro-batches one after another, on one device."""
+"""Micro-batches one after another."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +16,21 @@ from recipe_components.models.rewind import Rewind
 from recipe_engine.errors import RecipeError
 from recipe_engine.mesh import Mesh, sent_to
 from recipe_engine.metrics import Metrics
-from recipe_engine.protocols import Batch, Objective
+from recipe_engine.protocols import Batch, Filler, Objective
 from recipe_engine.rng import Generators
+
+
+class Prepared(NamedTuple):
+    inputs: dict[str, Any]
+    target: Any
+    is_filler: bool
+
+    def tallied(self, loss: Tensor, sums: dict[str, Any], metrics: Metrics) -> Tensor:
+        """Add this micro-batch's figures to the metrics, and return its loss as it is to be differentiated."""
+        if self.is_filler:
+            return loss * 0
+        metrics.add(Metrics(sums=tree_map_only(Tensor, Tensor.detach, {"loss": loss, **sums})))
+        return loss
 
 
 class SequentialExecutor:
@@ -26,8 +40,6 @@ class SequentialExecutor:
         split_on_out_of_memory: Take a step that runs out of memory again in smaller micro-batches. As with another
             `local_batch_size`, that step then sums in another order and draws other dropout masks.
     """
-
-    free_on_resume = ("split_on_out_of_memory",)
 
     def __init__(
         self,
@@ -43,16 +55,20 @@ class SequentialExecutor:
         self.around_microbatch = around_microbatch
         self.loss_scale = LossScale() if mesh.dtype is torch.float16 else None
         self.rewind = Rewind(model)
-        self.splitter = Splitter(objective if split_on_out_of_memory else None)
+        # The other ranks of a split model would be left waiting in the pass that failed here.
+        self.splitter = Splitter(objective if split_on_out_of_memory and not mesh.splits_model else None)
 
     def forward_backward(self, batches: list[Batch]) -> Metrics:
+        if not (count := self._of_all_ranks(Metrics(self._count(batches))).count):
+            raise RecipeError("dataset: a whole step has nothing to learn from. Leave out examples with no label.")
         generators = Generators(self.mesh.device)
         before = generators.state_dict()
         self.rewind.mark()
         # A step that overflows, or runs out of memory, is taken again, so that no example is skipped.
         while True:
-            metrics, batches = self.splitter.attempt(self._accumulate, batches)
-            if metrics and self._is_in_range(metrics):
+            factor = (self.loss_scale.value if self.loss_scale else 1.0) / count
+            own, batches = self.splitter.attempt(partial(self._accumulate, factor), batches)
+            if own and self._is_in_range(metrics := replace(self._of_all_ranks(own), count=count)):
                 return metrics
             self.rewind.to_mark()
             generators.load_state_dict(before)
@@ -61,47 +77,65 @@ class SequentialExecutor:
         if self.loss_scale is None:
             return True
         metrics.record({"fp16/loss_scale": self.loss_scale.value})
-        return self.loss_scale.unscale(self.model.parameters(), metrics.sums["loss"])
+        return self.loss_scale.unscale(self.model.parameters(), metrics.sums["loss"], self.mesh.ranks)
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> Metrics:
         modes = {module: module.training for module in self.model.modules()}
         self.model.eval()
         metrics = Metrics()
+        for own in self._scores(batches):
+            metrics.add(own)
+        for module, mode in modes.items():
+            module.training = mode
+        if not (metrics := self._of_all_ranks(metrics)).count:
+            raise RecipeError("A validation set has nothing to score: every one of its labels is masked.")
+        return metrics
+
+    def _scores(self, batches: Iterable[Batch]) -> Iterator[Metrics]:
         for batch in batches:
             own, parts = None, [batch]
             while own is None:
                 own, parts = self.splitter.attempt(self._score, parts)
-            metrics.add(own)
-        for module, mode in modes.items():
-            module.training = mode
-        if not metrics.count:
-            raise RecipeError("A validation set has nothing to score: every one of its labels is masked.")
-        return metrics
+            yield own
 
     def _score(self, batches: list[Batch]) -> Metrics:
-        metrics = Metrics(count=sum(map(self.objective.count, batches)))
+        metrics = Metrics(self._count(batches))
         for batch in batches:
             self._forward(batch, metrics)
         return metrics
 
-    def _accumulate(self, batches: list[Batch]) -> Metrics:
-        scale = self.loss_scale.value if self.loss_scale else 1.0
-        metrics = Metrics(count=sum(map(self.objective.count, batches)))
-        if not metrics.count:
-            raise RecipeError("dataset: a whole step has nothing to learn from. Leave out examples with no label.")
+    def _accumulate(self, factor: float, batches: list[Batch]) -> Metrics:
+        metrics = Metrics()
         for position, batch in enumerate(batches, 1):
             with self.around_microbatch(position == len(batches)):
-                (self._forward(batch, metrics) * scale / metrics.count).backward()
+                (self._forward(batch, metrics) * factor).backward()
         return metrics
 
     def _forward(self, batch: Batch, metrics: Metrics) -> Tensor:
-        prepared = self.objective.prepare(batch)
-        inputs, target = tree_map_only(Tensor, lambda tensor: sent_to(tensor, self.mesh.device), prepared)
+        item = self._prepare(batch)
         with self.mesh.autocast():
-            loss, sums = self.objective.loss(self.model(**inputs), target)
-        metrics.add(Metrics(sums=tree_map_only(Tensor, Tensor.detach, {"loss": loss, **sums})))
-        return loss
+            return item.tallied(*self.objective.loss(self.model(**item.inputs), item.target), metrics)
+
+    def _prepare(self, batch: Batch) -> Prepared:
+        is_filler = isinstance(batch, Filler)
+        prepared = self.objective.prepare(batch.batch if is_filler else batch)
+        inputs, target = tree_map_only(Tensor, lambda tensor: sent_to(tensor, self.mesh.device), prepared)
+        return Prepared(inputs, target, is_filler)
+
+    def _count(self, batches: list[Batch]) -> int:
+        return sum(self.objective.count(batch) for batch in batches if not isinstance(batch, Filler))
+
+    def _of_all_ranks(self, own: Metrics) -> Metrics:
+        """Ranks with the same examples have the same count, and a part each of the sums unless tensor-parallel."""
+        mesh = self.mesh
+        if mesh.ranks.count == 1:
+            return own
+        sums = {} if mesh.index("tp") else tree_map_only(Tensor, Tensor.cpu, own.sums)
+        total = Metrics()
+        for part in mesh.ranks.gather(Metrics(0 if mesh.index("pp", "cp", "tp") else own.count, sums)):
+            total.add(part)
+        return total
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self.loss_scale) if self.loss_scale else {}

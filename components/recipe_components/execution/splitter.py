@@ -4,9 +4,10 @@ import gc
 import logging
 from collections.abc import Callable
 
+from recipe_engine.errors import ABOUT_ONE_RANK
 from recipe_engine.metrics import Metrics
 from recipe_engine.out_of_memory import is_out_of_memory
-from recipe_engine.protocols import Batch, Objective
+from recipe_engine.protocols import Batch, Filler, Objective
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ class Splitter:
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
-            smaller = [part for batch in batches for part in self.split(batch)]
+            smaller = [part for batch in batches for part in self._parts(batch)]
             if len(smaller) == len(batches):
                 raise
         gc.collect()  # Only now, because the error held the failed pass's activations.
@@ -35,6 +36,10 @@ class Splitter:
             self.has_warned = True
             log.warning(
                 "Memory ran out, so the work is done again in smaller micro-batches, as it will be each time. "
-                "A lower step_scheduler.local_batch_size saves the failed attempts."
+                "A lower step_scheduler.local_batch_size saves the failed attempts.",
+                extra=ABOUT_ONE_RANK,
             )
         return None, smaller
+
+    def _parts(self, batch: Batch) -> list[Batch]:
+        return [batch] if isinstance(batch, Filler) else self.split(batch)

@@ -1,17 +1,19 @@
 """What the console says before the first step and after the last."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from recipe_components.parallel.stages import parameter_counts
 from recipe_engine import run_folder
+from recipe_engine.mesh import DATA
 from recipe_engine.protocols import ENDLESS
 from recipe_engine.recipe import BaseRecipe
 
 
 def opening_report(run: BaseRecipe) -> str:
-    total = sum(parameter.numel() for parameter in run.model.parameters())
-    trainable = sum(parameter.numel() for parameter in run.model.parameters() if parameter.requires_grad)
+    total, trainable = parameter_counts(run.model)
     name = getattr(run.model, "name_or_path", None)
     chosen = [
         f"{value} (auto)" if asked == "auto" else str(value)
@@ -21,9 +23,11 @@ def opening_report(run: BaseRecipe) -> str:
         "model": type(run.model).__name__ + (f" from {name}" if name else ""),
         "parameters": f"{total:,}, of which {trainable:,} ({trainable / total:.2%}) are trained",
         "device": f"{chosen[0]}, precision {chosen[1]}",
-        "steps": _batch_arithmetic(run.step_scheduler, run.dataloader),
+        "steps": _batch_arithmetic(run.step_scheduler, run.dataloader, run.mesh.size(*DATA)),
         "output": _shortened(run.output_dir),
     }
+    if layout := [f"{axis} {size}" for axis, size in run.mesh.axis_sizes.items() if size > 1]:
+        rows["ranks"] = f"{run.mesh.ranks.count}: {', '.join(layout)}"
     return "\n".join(f"{label:<12}{text}" for label, text in rows.items())
 
 
@@ -66,12 +70,12 @@ def _trial(result: Path) -> str:
     )
 
 
-def _batch_arithmetic(scheduler: Any, loader: Any) -> str:
+def _batch_arithmetic(scheduler: Any, loader: Any, shares: int) -> str:
     if not hasattr(scheduler, "steps_per_epoch"):
         return f"{scheduler.total_steps:,}"
     unit = "packs" if getattr(loader, "pack_length", None) else "examples"
-    whole, rest = divmod(scheduler.global_batch_size, scheduler.local_batch_size)
-    cut = f"{whole} x {scheduler.local_batch_size}" + (f" + {rest}" if rest else "")
+    whole, rest = divmod(math.ceil(scheduler.global_batch_size / shares), scheduler.local_batch_size)
+    cut = f"{whole} x {scheduler.local_batch_size}" + (f" + {rest}" if rest else "") + " a rank" * (shares > 1)
     steps = f"{scheduler.total_steps:,}, each of {scheduler.global_batch_size} {unit} in micro-batches of {cut}"
     if len(loader) == ENDLESS:
         return f"{steps}, from a stream"

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from recipe_components.models.tensor_files import StoredTensor
+from recipe_engine.mesh import is_sharded
 from recipe_engine.protocols import STORED_VALUE
 
 
@@ -27,6 +28,8 @@ def home_of(parameter: Tensor) -> Tensor | StoredTensor:
 
 
 def value_of(parameter: Tensor) -> Tensor:
-    """The parameter's true value, wherever it is kept."""
+    """The parameter's true value, wherever it is kept. For a shard, all the ranks that share it must ask."""
+    if is_sharded(parameter):
+        return parameter.detach().to(parameter.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
     home = home_of(parameter)
     return home.read().to(parameter.device, parameter.dtype) if isinstance(home, StoredTensor) else home.detach()

@@ -115,7 +115,7 @@ class StoredTensor:
         return [flat.rows(start, start + PIECE_ELEMENTS) for start in range(0, self.numel(), PIECE_ELEMENTS)]
 
 
-class _Computed:
+class Computed:
     """Made at the first read, and dropped at the one that reaches its end."""
 
     def __init__(self, compute: Callable[[], Tensor], dtype: torch.dtype) -> None:
@@ -134,7 +134,7 @@ class _Computed:
 
 def on_demand(compute: Callable[[], Tensor], dtype: torch.dtype, shape: Sequence[int]) -> StoredTensor:
     """A value that takes memory only while it is being read."""
-    return StoredTensor(_Computed(compute, dtype), 0, dtype, tuple(shape))
+    return StoredTensor(Computed(compute, dtype), 0, dtype, tuple(shape))
 
 
 def pieces_of(value: Tensor | StoredTensor) -> Iterator[Tensor]:

@@ -7,7 +7,9 @@ from torch import Tensor, nn
 
 from recipe_components.models.names import stock_name
 from recipe_components.models.placement import materialize
+from recipe_components.models.shards import ON_HOST, sharded_like
 from recipe_components.models.tensor_files import StoredTensor
+from recipe_engine.mesh import is_sharded
 
 
 class Weights(Protocol):
@@ -26,10 +28,13 @@ def load_weights(model: nn.Module, weights: Weights, device: torch.device) -> No
     for name, parameter in model.named_parameters():
         if not parameter.is_meta:
             continue
-        if stock_name(name) in weights:
-            materialize(parameter, weights.read(stock_name(name)).to(device, parameter.dtype))
+        key, home = stock_name(name), torch.device("cpu") if hasattr(parameter, ON_HOST) else device
+        if key not in weights:
+            materialize(parameter, torch.full_like(parameter, torch.nan, device=home))
+        elif is_sharded(parameter):
+            materialize(parameter, sharded_like(parameter, weights.locate(key) or weights.read(key), device=home))
         else:
-            materialize(parameter, torch.full_like(parameter, torch.nan, device=device))
+            materialize(parameter, weights.read(key).to(home, parameter.dtype))
     for name, buffer in model.named_buffers():
         if stock_name(name) in weights:
             buffer.copy_(weights.read(stock_name(name)))

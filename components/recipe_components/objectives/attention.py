@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from recipe_components.objectives.blockwise_attention import Rule, blockwise_attention
 from recipe_components.objectives.layout import Layout
+from recipe_components.parallel.collectives import gathered
 from recipe_engine.mesh import arithmetic_dtype
 
 _NAME = "recipe_run_per_example"
@@ -73,6 +74,9 @@ def _attend(
     rule = Rule(query.shape[-1] ** -0.5 if scaling is None else scaling, attention_mask.window, softcap, dropout)
     dtype = arithmetic_dtype(query)
     query, key, value = (part.squeeze(0).to(dtype) for part in (query, key, value))
+    if example_layout.group:
+        both = gathered(torch.cat([key, value], 2), example_layout.group).transpose(0, 1).flatten(1, 2)
+        key, value = both.split([key.shape[2], value.shape[2]], 2)
     if example_layout.shares_tokens:
         key, value = (part.index_select(1, example_layout.paths) for part in (key, value))
     kernel = _flash_attention if _suits_flash(query, value, rule) else blockwise_attention
@@ -91,7 +95,9 @@ def _flash_attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, 
 
     longest = max(segment.example_length for segment in layout.segments)
     is_windowed = rule.window is not None and rule.window < longest
-    if len(layout.segments) == 1 and not is_windowed:  # Here torch may choose cuDNN, which is faster still.
+    if len(layout.segments) == 1 and not (
+        is_windowed or layout.shares_tokens
+    ):  # Here torch may choose cuDNN, which is faster still.
         parts = query[None], key[None], value[None]
         return F.scaled_dot_product_attention(*parts, is_causal=True, scale=rule.scale, enable_gqa=True)[0].transpose(
             0, 1

@@ -26,7 +26,8 @@ class LossInHead:
         self.result: SummedLoss | None = None
         head.forward = partial(self._forward, head, head.forward)  # type: ignore[method-assign]
         model.register_forward_pre_hook(self._take_request, with_kwargs=True)
-        model.register_forward_hook(self._give_result)
+        # First, because FSDP's hook must see the tensor from which the backward pass starts.
+        model.register_forward_hook(self._give_result, prepend=True)
 
     def _take_request(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         self.request = kwargs.pop("next_tokens", None)

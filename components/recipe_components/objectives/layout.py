@@ -39,14 +39,16 @@ class Layout:
 
     Attributes:
         paths: For one segment after another, where each token of its whole example stands in the row.
+        group: The ranks that share out the row, if several do. `paths` then count through all their tokens.
     """
 
     segments: list[Segment]
     paths: Tensor
+    group: Any = None
 
     @property
     def shares_tokens(self) -> bool:
-        return any(segment.shared for segment in self.segments)
+        return self.group is not None or any(segment.shared for segment in self.segments)
 
     @cached_property
     def boundaries(self) -> Tensor:

@@ -7,19 +7,25 @@ from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
+from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 
 from recipe_components.data.examples import NOT_TAUGHT
 from recipe_components.objectives import layout
 from recipe_components.objectives.attention import offer_attention
 from recipe_components.objectives.chunked_loss import working_bytes
+from recipe_components.objectives.context import own_share
 from recipe_components.objectives.head import LossInHead, SummedLoss
 from recipe_components.objectives.layout import Arranged, Examples
 from recipe_components.objectives.probe import Probe
+from recipe_components.objectives.routing import Routing, examples_in
+from recipe_components.parallel.rules import SHARED_TOKENS
 from recipe_engine.config.spec import Recipe
 from recipe_engine.errors import RecipeError
 from recipe_engine.mesh import Mesh
+from recipe_engine.rng import CPU
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +44,11 @@ class NextToken:
         share_prefixes: Compute once what the examples of a micro-batch begin with alike. It needs
             `attention_per_example`, and is not used in training if the model has dropout.
         chunked_logits: Make logits for taught tokens only, a bounded number at a time.
+        aux_loss_coef: For a mixture of experts, the weight of the loss that evens out their load in training. By
+            default the config's `router_aux_loss_coef` if it sets `output_router_logits`, and otherwise 0.
     """
 
+    provides = (SHARED_TOKENS,)
     free_on_resume = ("attention_per_example", "share_prefixes", "chunked_logits")
 
     def __init__(
@@ -50,12 +59,16 @@ class NextToken:
         attention_per_example: bool = True,
         share_prefixes: bool = True,
         chunked_logits: bool = True,
+        aux_loss_coef: NonNegativeFloat | None = None,
     ) -> None:
         self.model = model
         self.mesh = mesh
         self.arguments = inspect.signature(model.forward).parameters
         # With its cache on, a transformers model lets packed examples see each other.
         self.fixed = {"use_cache": False} if "use_cache" in self.arguments else {}
+        self.routing = Routing(model, mesh, aux_loss_coef)
+        if getattr(getattr(model, "config", None), "output_router_logits", False):
+            self.fixed["output_router_logits"] = False
         self.probe = Probe(model, mesh, self.fixed) if hasattr(model, "get_input_embeddings") else None
         self.chunked_logits = chunked_logits and self.probe is not None and self.probe.finds_head_plain()
         self.attention_per_example = self.share_prefixes = False
@@ -63,7 +76,15 @@ class NextToken:
             self._try_attention(share_prefixes)
         if self.chunked_logits and self.probe and self.probe.squash:
             LossInHead(model, self.probe.squash)
-        self.has_dropout = _has_dropout(model)
+        self.has_dropout = not mesh.ranks.all(not _has_dropout(model))
+        if mesh.size("cp") > 1 and not (self.attention_per_example and self._has_fixed_rotation):
+            raise RecipeError(
+                f"distributed.cp_size needs objective.attention_per_example and rotations that do not change with the "
+                f"length, which this {type(model).__name__} does not have. Use dp_shard_size or tp_size."
+            )
+        if mesh.ranks.count > 1 and not self.attention_per_example:
+            # A trial needs all ranks, and a micro-batch of several examples may come to only one.
+            self.can_pack = self._try_packing()
 
     def _try_attention(self, share: bool) -> None:
         if self.probe is None or "position_ids" not in self.arguments or not offer_attention(self.model):
@@ -77,10 +98,14 @@ class NextToken:
             self.attention_per_example, self.share_prefixes = True, share
 
     def _segmented(self, share: bool) -> Callable[[Examples], Arranged]:
-        # These kinds of rotary embedding change with the length of the input.
-        rope = str(getattr(getattr(self.model, "config", None), "rope_parameters", ""))
-        trim = not re.search("dynamic|longrope", rope)
-        return partial(layout.segmented, device=self.mesh.device, share=share, trim=trim)
+        return partial(layout.segmented, device=self.mesh.device, share=share, trim=self._has_fixed_rotation)
+
+    @cached_property
+    def _has_fixed_rotation(self) -> bool:
+        """Some kinds of rotary embedding change with the length of the input."""
+        return not re.search(
+            "dynamic|longrope", str(getattr(getattr(self.model, "config", None), "rope_parameters", ""))
+        )
 
     def count(self, batch: Mapping[str, Any]) -> int:
         if not isinstance(batch, Mapping) or not {"input_ids", "labels"} <= batch.keys():
@@ -95,23 +120,44 @@ class NextToken:
         self._check_fit(given["input_ids"], labels, max(lengths) if lengths else labels.shape[1])
         mask = given.get("attention_mask")
         num_tokens = int(mask.sum()) if mask is not None and mask.ndim == 2 else labels.numel()
-        inputs, sources, targets = self._arrange(given, labels, lengths)
+        arranged = self._arrange(given, labels, lengths)
+        target: dict[str, Any] = {"num_tokens": 0 if self.mesh.index("cp") else num_tokens}
+        if self._routes:
+            target["examples"] = examples_in(arranged, batch)
+        if self.mesh.size("cp") > 1:
+            arranged, tokens = own_share(arranged, self.mesh)
+            if self._routes:
+                target["examples"] = target["examples"].of_tokens(tokens)
+        inputs, sources, targets = arranged
         if self.chunked_logits:
-            return inputs | self.fixed | {"next_tokens": (sources, targets)}, {"num_tokens": num_tokens}
+            return inputs | self.fixed | {"next_tokens": (sources, targets)}, target
         is_narrowed = "logits_to_keep" in self.arguments and len(inputs["input_ids"]) == 1
         if is_narrowed:
             inputs["logits_to_keep"] = sources
-        target = {"sources": sources, "targets": targets, "is_narrowed": is_narrowed, "num_tokens": num_tokens}
-        return inputs | self.fixed, target
+        return inputs | self.fixed, target | {"sources": sources, "targets": targets, "is_narrowed": is_narrowed}
 
     def loss(self, output: Any, target: Mapping[str, Any]) -> tuple[Tensor, dict[str, Any]]:
-        sums = {"num_tokens": target["num_tokens"]}
+        loss, sums = self._cross_entropy(output, target), {"num_tokens": target["num_tokens"]}
+        if "examples" not in target:
+            return loss, sums
+        side, figures = self.side_loss(target)
+        return loss + side, sums | figures
+
+    def side_loss(self, target: Mapping[str, Any]) -> tuple[Tensor, dict[str, Any]]:
+        """What the blocks that have just run add by themselves. A pipeline asks for it at each stage but the last."""
+        return self.routing.outcome(target["examples"]) if "examples" in target else (torch.zeros(()), {})
+
+    @property
+    def _routes(self) -> bool:
+        return self.model.training and self.routing.layer_count > 0
+
+    def _cross_entropy(self, output: Any, target: Mapping[str, Any]) -> Tensor:
         if isinstance(output, SummedLoss):
-            return output.value, sums
+            return output.value
         logits = getattr(output, "logits", output).flatten(0, 1)
         if not (target["is_narrowed"] and len(logits) == len(target["sources"])):
             logits = logits.index_select(0, target["sources"])
-        return F.cross_entropy(logits.float(), target["targets"], reduction="sum"), sums
+        return F.cross_entropy(logits.float(), target["targets"], reduction="sum")
 
     def split(self, batch: Mapping[str, Any]) -> list[Mapping[str, Any]]:
         """In halves, unless it is one example or has inputs of which it is not known how they follow the examples."""
@@ -134,17 +180,26 @@ class NextToken:
         return working_bytes(head, tokens, self.mesh.device) if head else 0
 
     def _arrange(self, given: dict[str, Any], labels: Tensor, lengths: list[int] | None) -> Arranged:
+        is_shared_out = self.mesh.size("cp") > 1
+        if is_shared_out and not (lengths and len(given) == 1):
+            raise RecipeError("distributed.cp_size needs packed examples and no other input. Remove the collate_fn.")
         if not lengths:
             return layout.as_given(given, labels)
         examples = list(zip(given.pop("input_ids")[0].split(lengths), labels[0].split(lengths), strict=True))
         # Other inputs may run along the row, so then no token may move.
         if self.attention_per_example and not given:
-            return self._segmented(self.share_prefixes and not (self.model.training and self.has_dropout))(examples)
-        arranged = layout.end_to_end(examples) if len(examples) > 1 and self._can_pack else layout.padded(examples)
+            # An expert's load counts every token of every example.
+            share = self.share_prefixes and not (self._routes or (self.model.training and self.has_dropout))
+            device = CPU if is_shared_out else self.mesh.device
+            return layout.segmented(examples, device, share, trim=self._has_fixed_rotation and not self._routes)
+        arranged = layout.end_to_end(examples) if len(examples) > 1 and self.can_pack else layout.padded(examples)
         return arranged._replace(inputs=given | arranged.inputs)
 
     @cached_property
-    def _can_pack(self) -> bool:
+    def can_pack(self) -> bool:
+        return self._try_packing()
+
+    def _try_packing(self) -> bool:
         if self.probe and "position_ids" in self.arguments and not self.probe.objection_to(layout.end_to_end):
             return True
         log.warning(

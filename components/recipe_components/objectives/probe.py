@@ -46,7 +46,10 @@ class Probe:
         return self.head is not None and self.expected is not None and self.squash is not None
 
     def objection_to(self, arrange: Callable[[Examples], Arranged]) -> str | None:
-        """Why examples cannot be arranged that way for this model."""
+        """Why examples cannot be arranged that way for this model. A pipeline's ranks each try their own blocks."""
+        return next(filter(None, self.mesh.ranks.gather(self._own_objection_to(arrange))), None)
+
+    def _own_objection_to(self, arrange: Callable[[Examples], Arranged]) -> str | None:
         expected, arranged, embedded = self.expected, arrange(_EXAMPLES), []
 
         def watch(module: Any, args: Any, output: Tensor) -> Tensor:
@@ -78,7 +81,7 @@ class Probe:
             # Wide enough to show a soft cap, however small the model's real logits are.
             ramp = torch.linspace(-200, 200, self.head.out_features, device=hidden.device).to(self.mesh.dtype)
             calls.append((hidden, ramp.repeat(*hidden.shape[:-1], 1)))
-            return calls[-1][1].clone()
+            return calls[-1][1] + 0 * hidden[..., :1].to(ramp.dtype)
 
         with self._at_rest(), self.mesh.autocast(), ExitStack() as stack:
             if self.head:
@@ -90,7 +93,8 @@ class Probe:
             return self._outcome(arranged)
         if self.head:
             self.squash = find_squash(getattr(self.model, "config", None), calls[0][1], outcome.detach())
-            outcome = calls[0][0]
+            # By way of the model's output, because that is where FSDP gathers weights for a backward pass.
+            outcome = calls[0][0] + 0 * outcome[..., :1]
         return outcome.flatten(0, 1)[arranged.sources].float()
 
     @contextmanager

@@ -1,5 +1,6 @@
 """Optimizer settings that differ between parameters."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.optim import Adam, AdamW
 from recipe_components.models.names import select
 from recipe_engine.config.spec import Recipe, Spec
 from recipe_engine.errors import OptionError, suggest
+from recipe_engine.mesh import Mesh
 
 
 class ParamGroups:
@@ -21,16 +23,27 @@ class ParamGroups:
     """
 
     def __init__(
-        self, model: nn.Module, recipe: Recipe, decay_norms_and_biases: bool = False, **groups: dict[str, Any]
+        self,
+        model: nn.Module,
+        recipe: Recipe,
+        mesh: Mesh,
+        decay_norms_and_biases: bool = False,
+        **groups: dict[str, Any],
     ) -> None:
         every_name = model.named_parameters(remove_duplicate=False)
         trainable = {name: parameter for name, parameter in every_name if parameter.requires_grad}
         left = dict.fromkeys(trainable.values())
+        # A pipeline's ranks each have some of the names, and its tied embedding may lack one of its two.
+        names = {id(parameter): name for name, parameter in reversed(trainable.items())}
+        on_each_rank = mesh.ranks.gather({name: names[id(parameter)] for name, parameter in trainable.items()})
+        first_names = {name: first for own in on_each_rank for name, first in own.items()}
         sorted_out = []
         for name, group in groups.items():
-            matched = select(_patterns(group), trainable, f"{name}.patterns")
-            members = [parameter for parameter in dict.fromkeys(trainable[key] for key in matched) if parameter in left]
-            if not members:
+            matched = dict.fromkeys(
+                first_names[key] for key in select(_patterns(group), first_names, f"{name}.patterns")
+            )
+            members = [trainable[key] for key in matched if key in trainable and trainable[key] in left]
+            if mesh.ranks.all(not members):
                 raise OptionError(name, "matches only parameters that earlier groups have taken. Put it before them.")
             for parameter in members:
                 del left[parameter]
@@ -49,8 +62,11 @@ class ParamGroups:
                 group["fused"] = True
 
     def _add(self, members: list[nn.Parameter], options: dict[str, Any], **more: Any) -> None:
-        if members:
-            self.groups.append({"params": members, **options, **more})
+        """An optimizer's kernels for many tensors at once need them to be spread over the ranks alike."""
+        by_mesh = defaultdict(list)
+        for parameter in members:
+            by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
+        self.groups += [{"params": alike, **options, **more} for alike in by_mesh.values()]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return iter(self.groups)

@@ -1,6 +1,6 @@
 """Which examples make each step, and what is due after it."""
 
-import itertools
+import logging
 import math
 from collections.abc import Iterator, Mapping
 from time import monotonic
@@ -10,15 +10,18 @@ from pydantic import PositiveFloat, PositiveInt
 
 from recipe_engine.config.spec import Recipe
 from recipe_engine.errors import OptionError, RecipeError, suggest
-from recipe_engine.protocols import ENDLESS, Action, Batch, Loader, Span
+from recipe_engine.mesh import DATA, Mesh
+from recipe_engine.protocols import ENDLESS, Action, Batch, Filler, Loader, Span
+
+log = logging.getLogger(__name__)
 
 
 class StepScheduler:
     """Cuts epochs into steps and steps into micro-batches. An epoch's short last step is kept.
 
     Args:
-        global_batch_size: Examples per optimizer step.
-        local_batch_size: Examples per forward pass. It changes memory and speed, not the mathematics.
+        global_batch_size: Examples per optimizer step, over all ranks.
+        local_batch_size: Examples per forward pass on one rank. It changes memory and speed, not the mathematics.
         max_steps: The run's length, repeating the data as needed. With `num_epochs` too, the first reached ends it.
         num_epochs: The run's length in passes over the data. With neither limit, one.
         max_steps_this_run: Save and stop after this many steps of this process, leaving the schedule as it is.
@@ -45,6 +48,7 @@ class StepScheduler:
     def __init__(
         self,
         dataloader: Loader,
+        mesh: Mesh,
         global_batch_size: PositiveInt = 8,
         local_batch_size: PositiveInt = 1,
         max_steps: PositiveInt | None = None,
@@ -61,8 +65,13 @@ class StepScheduler:
             raise OptionError("", "needs max_steps and no num_epochs, because a stream's length is not known.")
         if self.num_examples == ENDLESS and ckpt_every_epochs:
             raise OptionError("ckpt_every_epochs", "does not work on a stream. Use ckpt_every_steps.")
+        self.ranks, self.share, self.shares = mesh.ranks, mesh.index(*DATA), mesh.size(*DATA)
+        if global_batch_size < self.shares:
+            log.warning(
+                f"step_scheduler.global_batch_size is {global_batch_size}, too few for {self.shares} ranks to share."
+            )
         self.global_batch_size = global_batch_size
-        self.local_batch_size = min(local_batch_size, global_batch_size)
+        self.local_batch_size = min(local_batch_size, math.ceil(global_batch_size / self.shares))
         self.val_batch_size = val_batch_size
         self.max_steps_this_run = max_steps_this_run
         self.steps_per_epoch = math.ceil(self.num_examples / global_batch_size)
@@ -89,7 +98,7 @@ class StepScheduler:
         for step in remaining:
             if self.stop_reason:
                 return
-            micro_batches = list(itertools.islice(batches, len(self._spans(step))))
+            micro_batches = list(_marked(self._spans(step), batches))
             self.step = step
             if step - first + 1 == self.max_steps_this_run:
                 self.stop(f"max_steps_this_run ({self.max_steps_this_run}) was reached")
@@ -100,20 +109,23 @@ class StepScheduler:
         return (span for step in range(self.step + 1, self.total_steps + 1) for span in self._spans(step))
 
     def validation_batches(self, slot: str, dataloader: Loader) -> Iterator[Batch]:
-        return dataloader.read(self.validation_spans(slot, dataloader))
+        spans = self.validation_spans(slot, dataloader)
+        return _marked(spans, dataloader.read(spans))
 
     def validation_spans(self, slot: str, dataloader: Loader) -> list[Span]:
         size = self.val_batch_size.get(slot) if isinstance(self.val_batch_size, dict) else self.val_batch_size
-        return _cut(Span(1, 0, len(dataloader)), size or self.local_batch_size)
+        return self._own(Span(1, 0, len(dataloader)), size or self.local_batch_size)
 
     def due(self) -> Iterator[Action]:
         """Each action is decided only after the one before it, which may have asked for a stop."""
         if monotonic() - self.saved_at >= self.seconds_between_saves:
             self.request("save")
+        self._agree()
         for action in self.last_done:
             if self.last_done[action] != self.step and (action in self.requested or self._is_scheduled(action)):
                 self.last_done[action] = self.step
                 yield action
+                self._agree()
                 if action == "save":
                     self.saved_at = monotonic()
             self.requested.discard(action)
@@ -142,7 +154,24 @@ class StepScheduler:
         epoch, position = divmod(step - 1, self.steps_per_epoch)
         start = position * self.global_batch_size
         stop = min(start + self.global_batch_size, self.num_examples)
-        return _cut(Span(epoch + 1, start, stop), self.local_batch_size)
+        return self._own(Span(epoch + 1, start, stop), self.local_batch_size)
+
+    def _own(self, span: Span, size: int) -> list[Span]:
+        """This rank's micro-batches. Every rank gets as many, because ranks that share a model work in step."""
+        start, stop = (
+            span.start + math.ceil((span.stop - span.start) * share / self.shares)
+            for share in (self.share, self.share + 1)
+        )
+        own = [Span(span.epoch, first, min(first + size, stop)) for first in range(start, stop, size)]
+        most = math.ceil(math.ceil((span.stop - span.start) / self.shares) / size)
+        # The last example read, because a stream cannot go back.
+        return own + [_FillerSpan(span.epoch, stop - 1, stop)] * (most - len(own))
+
+    def _agree(self) -> None:
+        """What any rank has asked for holds for all."""
+        for reason, requested in reversed(self.ranks.gather((self.stop_reason, self.requested))):
+            self.stop_reason = reason or self.stop_reason
+            self.requested = self.requested | requested
 
     def _is_scheduled(self, action: Action) -> bool:
         if action == "log" or self.step in (0, self.total_steps) or (action == "save" and self.stop_reason):
@@ -158,5 +187,10 @@ class StepScheduler:
                 yield OptionError(f"val_batch_size.{name}", f"names no validation set.{hint}")
 
 
-def _cut(span: Span, size: int) -> list[Span]:
-    return [Span(span.epoch, start, min(start + size, span.stop)) for start in range(span.start, span.stop, size)]
+class _FillerSpan(Span):
+    pass
+
+
+def _marked(spans: list[Span], batches: Iterator[Batch]) -> Iterator[Batch]:
+    for span, batch in zip(spans, batches, strict=False):
+        yield Filler(batch) if isinstance(span, _FillerSpan) else batch

@@ -17,7 +17,7 @@ from recipe_components.swap.stand_ins import Source
 from recipe_components.swap.store import size_text
 from recipe_components.swap.updates import StoredUpdates, state_per_weight
 from recipe_components.swap.window import Window
-from recipe_engine.errors import OptionError
+from recipe_engine.errors import ABOUT_ONE_RANK, OptionError
 from recipe_engine.recipe import BaseRecipe
 
 log = logging.getLogger(__name__)
@@ -82,7 +82,8 @@ class Budget:
             self.is_overrun_reported = True
             log.warning(
                 f"swap: memory has peaked at {size_text(peak)}, over swap.memory ({size_text(self.nbytes)}). "
-                "The run goes on. To stay within a limit, ask for that much less."
+                "The run goes on. To stay within a limit, ask for that much less.",
+                extra=ABOUT_ONE_RANK,
             )
 
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import psutil
 import torch
@@ -26,6 +26,7 @@ from recipe_components.swap.store import Store, size_text
 from recipe_components.swap.trimmer import HeapTrimmer
 from recipe_components.swap.updates import StoredUpdates, state_per_weight, updates_each_alone
 from recipe_components.swap.window import Usage, Window
+from recipe_engine.config.axes import SPLIT_MODEL
 from recipe_engine.config.spec import Recipe
 from recipe_engine.errors import OptionError
 from recipe_engine.mesh import DTYPES, Mesh
@@ -63,6 +64,9 @@ class LayerSwap(Transform, Callback):
     """
 
     stage = Stage.PLACE
+    conflicts: ClassVar = {
+        SPLIT_MODEL: "it swaps whole blocks of a whole model. Use dp_replicate_size, or --swap null."
+    }
 
     def __init__(
         self,

@@ -1,0 +1,44 @@
+"""How evenly a mixture's experts are used."""
+
+import torch
+from pydantic import NonNegativeFloat
+from torch import nn
+
+from recipe_components.models.routers import LOAD, bias_of, find_routers
+from recipe_engine.protocols import Callback
+from recipe_engine.recipe import BaseRecipe
+
+
+class ExpertLoad(Callback):
+    """Log each step's load, and move the routers' biases against it if they have any. Without experts it does nothing.
+
+    Args:
+        bias_update_rate: How far the bias of an expert with less than the mean load rises in a step, and that of one
+            with more falls. Frozen routers keep theirs, because an adapter's file has no place for them.
+    """
+
+    def __init__(self, model: nn.Module, bias_update_rate: NonNegativeFloat = 1e-3) -> None:
+        self.rate = bias_update_rate
+        routers = find_routers(model).items()
+        self.trained = {
+            name: router for name, router in routers if all(item.requires_grad for item in router.parameters())
+        }
+
+    def after_backward(self, run: BaseRecipe) -> None:
+        """Not later, so that skipping the step takes this back too."""
+        sums = run.metrics.sums
+        loads = {key.removeprefix(LOAD): sums.pop(key).double() for key in list(sums) if key.startswith(LOAD)}
+        if not loads:
+            return
+        relative = torch.cat([load / load.mean() for load in loads.values()])
+        run.metrics.record(
+            {
+                "moe/max_load": relative.max(),
+                "moe/min_load": relative.min(),
+                "moe/load_deviation": relative.std(correction=0),
+                "moe/idle_experts": (relative == 0).sum(),
+            }
+        )
+        for name in loads.keys() & self.trained.keys():
+            if (bias := bias_of(self.trained[name])) is not None:
+                bias += self.rate * (loads[name].mean() - loads[name]).sign().to(bias)

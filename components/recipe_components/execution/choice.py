@@ -1,0 +1,31 @@
+"""The executor that a layout needs."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import nn
+
+from recipe_components.execution.sequential import SequentialExecutor
+from recipe_components.parallel.rules import PIPELINE_SCHEDULES
+from recipe_components.parallel.stages import stages_of
+from recipe_engine.mesh import Mesh
+from recipe_engine.protocols import Executor, Objective
+
+
+def executor_for_layout(
+    model: nn.Module,
+    objective: Objective,
+    mesh: Mesh,
+    around_microbatch: Callable[[bool], AbstractContextManager[Any]],
+    split_on_out_of_memory: bool = True,
+) -> Executor:
+    """A pipeline's schedule under `distributed.pp_size`, and otherwise a `SequentialExecutor`, whose options it has."""
+    if stages := stages_of(model):
+        from recipe_components.execution.pipeline import PipelineExecutor
+
+        return PipelineExecutor(model, objective, mesh, around_microbatch, stages)
+    return SequentialExecutor(model, objective, mesh, around_microbatch, split_on_out_of_memory)
+
+
+vars(executor_for_layout)["provides"] = (PIPELINE_SCHEDULES,)

@@ -1,0 +1,144 @@
+"""The transform that puts the kinds of parallelism together."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+import torch.distributed as dist
+from pydantic import PositiveFloat, PositiveInt
+from torch import nn
+
+from recipe_components.models.shards import IS_COPY
+from recipe_components.parallel import rules
+from recipe_components.parallel.gradient_sum import GradientSum
+from recipe_components.parallel.stages import Stages
+from recipe_engine.assemble import keep_trainable_in_fp32
+from recipe_engine.config.spec import Recipe
+from recipe_engine.errors import OptionError
+from recipe_engine.mesh import DATA, Mesh
+from recipe_engine.protocols import Callback, Stage, Transform
+from recipe_engine.recipe import BaseRecipe
+
+if TYPE_CHECKING:
+    from recipe_components.parallel.sharding import Sharding
+
+log = logging.getLogger(__name__)
+
+
+class Distributed(Transform, Callback):
+    """Spread the run over the job's ranks. The result is that of one process, but for the order of summation.
+
+    Left-over ranks go to `dp_shard_size`, or to `dp_replicate_size` if that one is set or the model is swapped.
+
+    Args:
+        dp_replicate_size: Copies of the model, each with its share of a step's examples.
+        dp_shard_size: Ranks that also share out the weights, gradients and optimizer state (FSDP2).
+        tp_size: Ranks that share out each matrix of a block, by the model's own plan.
+        pp_size: Ranks that each hold some of the blocks.
+        cp_size: Ranks that share out the tokens of each micro-batch.
+        ep_size: Among how many of the data and context ranks the experts are shared out.
+        reshard_after_forward: Drop a block's gathered weights until the backward pass needs them again.
+        mixed_precision: Gather weights in the run's 16-bit `precision`. It halves that traffic, and rounds the norms
+            and the embedding too.
+        cpu_offload: Keep the shards, and update them, on the host.
+        defer_gradient_sync: Hold whole gradients until a step's last micro-batch, instead of sharding them after
+            each. By default, if they take under a twentieth of a rank's memory.
+        sequence_parallel: Under `tp_size`, share out the tokens between the matrices too.
+        pp_schedule: `interleaved` gives each rank several shorter stages, and so less idle time.
+        pp_split: The number of blocks in each stage. By default, they are balanced by size, with the head.
+        timeout_minutes: How long a rank waits for another before it ends the job.
+    """
+
+    stage = Stage.PARTITION
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        dp_replicate_size: PositiveInt | None = None,
+        dp_shard_size: PositiveInt | None = None,
+        tp_size: PositiveInt = 1,
+        pp_size: PositiveInt = 1,
+        cp_size: PositiveInt = 1,
+        ep_size: PositiveInt = 1,
+        reshard_after_forward: bool = True,
+        mixed_precision: bool = False,
+        cpu_offload: bool = False,
+        defer_gradient_sync: bool | None = None,
+        sequence_parallel: bool = False,
+        pp_schedule: Literal["1f1b", "interleaved"] = "1f1b",
+        pp_split: list[PositiveInt] | None = None,
+        timeout_minutes: PositiveFloat = 10,
+    ) -> None:
+        # The engine has read the sizes and the time-out, and they are in the mesh.
+        self.mesh = mesh
+        self.sharding_options = reshard_after_forward, mixed_precision, cpu_offload, defer_gradient_sync
+        self.sequence_parallel = sequence_parallel
+        self.pp_split = pp_split
+        self.stage_count = len(pp_split) if pp_split else mesh.size("pp") * (2 if pp_schedule == "interleaved" else 1)
+        self.sharding: Sharding | None = None
+        self.sums: list[GradientSum] = []
+        self.copies: set[str] = set()
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        mesh = self.mesh
+        if mesh.ranks.count == 1:
+            return model
+        # Imported only now, because DTensor takes a second.
+        from recipe_components.parallel.device_meshes import SHARD, expert_lines, shard_and_tensor_mesh
+        from recipe_components.parallel.experts import share_experts
+        from recipe_components.parallel.sharding import Sharding
+        from recipe_components.parallel.tensors import share_matrices
+
+        self._make_alike(model)
+        if mesh.splits_model:
+            keep_trainable_in_fp32(model)
+        stages = Stages(model, mesh, self.stage_count, self.pp_split) if mesh.size("pp") > 1 else None
+        device_mesh = shard_and_tensor_mesh(mesh)
+        if mesh.size("tp") > 1:
+            runs = stages.own_blocks() if stages else None
+            partial, repeated = share_matrices(model, device_mesh["tp"], self.sequence_parallel, runs)
+            self._sum(partial, mesh.lines("tp"))
+            self.copies |= set(repeated if mesh.index("tp") else ())
+        experts = share_experts(model, mesh) if mesh.size("ep") > 1 else []
+        self._sum(experts, expert_lines(mesh)[1])
+        dense = [name for name, _ in model.named_parameters() if name not in set(experts)]
+        if mesh.size("dp_shard") > 1:
+            self.sharding = Sharding(model, mesh, device_mesh["shard"], experts, *self.sharding_options)
+        self._sum(dense, mesh.lines(*(axis for axis in (*DATA, "cp") if not self.sharding or axis not in SHARD)))
+        if stages:
+            self._sum(stages.tied, [[line[0], line[-1]] for line in mesh.lines("pp")])
+        return model
+
+    def _make_alike(self, model: nn.Module) -> None:
+        """A model that is not built on meta may have drawn its weights from a generator that we do not seed."""
+        if not any(parameter.is_meta for parameter in model.parameters()):
+            for tensor in model.state_dict().values():
+                if isinstance(tensor, torch.Tensor) and tensor.is_contiguous():
+                    dist.broadcast(tensor, 0)
+        if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()):
+            log.warning("Batch norm sees only one rank's micro-batch, and the first rank's statistics are saved.")
+
+    def _sum(self, names: list[str], lines: list[list[int]]) -> None:
+        """Along these lines the ranks hold the same of these parameters, and each finds a part of their gradient."""
+        if len(lines[0]) > 1 and (group := self.mesh.ranks.group_among(lines)) and names:
+            self.sums.append(GradientSum(names, group))
+            self.copies |= set(names if dist.get_rank(group) else ())
+
+    def after_load(self, model: nn.Module) -> None:
+        for name in self.copies:
+            setattr(model.get_parameter(name), IS_COPY, True)
+
+    def around_microbatch(self, run: BaseRecipe, is_last: bool) -> AbstractContextManager[Any]:
+        if self.sharding:
+            self.sharding.before_microbatch(is_last)
+        return nullcontext()
+
+    def after_backward(self, run: BaseRecipe) -> None:
+        for gradient_sum in self.sums:
+            gradient_sum.carry_out(run.model)
+
+    @staticmethod
+    def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
+        return rules.problems_with(options, recipe)

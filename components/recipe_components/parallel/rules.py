@@ -1,0 +1,62 @@
+"""What can be said against a layout from the recipe alone."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from recipe_engine.config.spec import Recipe
+from recipe_engine.errors import OptionError
+
+PIPELINE_SCHEDULES = "pipeline schedules"
+SHARED_TOKENS = "tokens shared among ranks"
+# Their updates take sums over a whole matrix or the whole model, in ways that DTensor does not follow.
+_NEED_WHOLE_WEIGHTS = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.SparseAdam)
+
+
+def problems_with(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
+    sizes, specs = recipe.axis_sizes, recipe.specs
+    for option, axis in (("sequence_parallel", "tp_size"), ("pp_split", "pp_size")):
+        if options[option] and sizes[axis] == 1:
+            yield OptionError(option, f"has no effect without {axis}. Set that too, or remove this.")
+    if options["pp_schedule"] != "1f1b" and sizes["pp_size"] == 1:
+        yield OptionError("pp_schedule", "has no effect without pp_size. Set that too, or remove this.")
+    elif options["pp_split"] and sizes["pp_size"] > 1:
+        yield from _split_problems(len(options["pp_split"]), sizes["pp_size"], options["pp_schedule"])
+    if options["mixed_precision"] and recipe.precision == "fp32":
+        yield OptionError("mixed_precision", "has no effect in fp32. Set precision to bf16, or remove this.")
+    if math.prod(sizes.values()) > 1 and (":" in recipe.device or recipe.device == "mps"):
+        yield OptionError("", f"has several ranks, which cannot all use {recipe.device}. Use --device auto.")
+    for axis, slot, trait in (("pp_size", "executor", PIPELINE_SCHEDULES), ("cp_size", "objective", SHARED_TOKENS)):
+        if sizes[axis] > 1 and slot in specs and trait not in getattr(specs[slot].target, "provides", ()):
+            yield OptionError(axis, f"needs an {slot} that provides `{trait}`. Use the default {slot}.")
+    peft = specs["peft"].options if "peft" in specs else {}
+    for axis in ("dp_shard_size", "tp_size", "ep_size"):
+        if sizes[axis] > 1 and "optimizer" in specs and specs["optimizer"].target in _NEED_WHOLE_WEIGHTS:
+            name = specs["optimizer"].target.__name__
+            yield OptionError(axis, f"cuts weights up, and {name} needs them whole. Use dp_replicate_size, or AdamW.")
+        if sizes[axis] > 1 and peft.get("dtype") == "bf16":
+            yield OptionError(axis, "shards adapters in fp32 only. Remove peft.dtype, or use dp_replicate_size.")
+    if sizes["tp_size"] > 1 and peft.get("use_dora"):
+        yield OptionError("tp_size", "cuts the rows whose lengths DoRA needs. Use plain LoRA, or dp_shard_size.")
+    if isinstance(config := specs["model"].options.get("config") if "model" in specs else None, dict):
+        yield from size_problems(config, sizes)
+
+
+def _split_problems(count: int, ranks: int, schedule: str) -> Iterator[OptionError]:
+    if schedule == "1f1b" and count != ranks:
+        yield OptionError("pp_split", f"lists {count} stages, and 1f1b needs one for each of the {ranks} ranks.")
+    if schedule == "interleaved" and (count % ranks or count == ranks):
+        yield OptionError("pp_split", f"lists {count} stages, and interleaved needs {2 * ranks}, {3 * ranks} or so on.")
+
+
+def size_problems(config: Mapping[str, Any], sizes: Mapping[str, int]) -> Iterator[OptionError]:
+    """From as much of the model's config as is known."""
+    for axis, keys in (
+        ("tp_size", ("num_attention_heads", "num_key_value_heads")),
+        ("ep_size", ("num_local_experts", "num_experts", "n_routed_experts")),
+    ):
+        for key in keys:
+            if isinstance(count := config.get(key), int) and count % sizes.get(axis, 1):
+                yield OptionError(axis, f"is {sizes[axis]}, which does not divide the model's {key} ({count}).")

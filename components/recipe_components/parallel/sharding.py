@@ -1,0 +1,93 @@
+"""FSDP2: each rank keeps a part of every weight, and gathers a block while it is in use."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import psutil
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+from recipe_components.models.blocks import find_blocks
+from recipe_components.models.shards import ON_HOST
+from recipe_engine.errors import OptionError
+from recipe_engine.job_variables import local_rank_count
+from recipe_engine.mesh import Mesh
+
+log = logging.getLogger(__name__)
+
+_SHARE_FOR_WHOLE_GRADIENTS = 0.05
+
+
+class Sharding:
+    def __init__(
+        self,
+        model: Any,
+        mesh: Mesh,
+        device_mesh: DeviceMesh,
+        left_alone: Sequence[str],
+        reshard_after_forward: bool,
+        mixed_precision: bool,
+        cpu_offload: bool,
+        defer_gradient_sync: bool | None,
+    ) -> None:
+        self.model = model
+        self.defers = _has_room_for_gradients(model, mesh) if defer_gradient_sync is None else defer_gradient_sync
+        if scalars := [name for name, parameter in model.named_parameters() if parameter.ndim == 0]:
+            raise OptionError("dp_shard_size", f"cannot cut up the scalar {scalars[0]}. Use dp_replicate_size.")
+        if mixed_precision and mesh.dtype is torch.float32:
+            log.warning("distributed.mixed_precision has no effect, because the precision here is fp32.")
+        options: dict[str, Any] = {
+            "mesh": device_mesh,
+            "ignored_params": {model.get_parameter(name) for name in left_alone},
+            # Autocast sees to the inputs.
+            "mp_policy": MixedPrecisionPolicy(mesh.dtype if mixed_precision else None, torch.float32, None, False),
+            "offload_policy": CPUOffloadPolicy(mesh.device.type == "cuda") if cpu_offload else OffloadPolicy(),
+        }
+        self.units = [*_blocks_with_own_weights(model), model]
+        for unit in self.units:
+            original = type(unit)
+            # What is outside the blocks ends the forward pass and begins the backward one, so it stays gathered.
+            fully_shard(unit, reshard_after_forward=reshard_after_forward and unit is not model, **options)
+            # Its class is now a new subclass. transformers finds what a model supports by the class's module and name.
+            type(unit).__module__, type(unit).__name__ = original.__module__, original.__name__
+            # The loss is already divided by the whole step's count, so the gradients are to be added, not averaged.
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+        for parameter in model.parameters() if cpu_offload else ():
+            if parameter not in options["ignored_params"]:
+                setattr(parameter, ON_HOST, True)
+        model.register_forward_hook(self._after_forward, always_call=True)
+
+    def before_microbatch(self, is_last: bool) -> None:
+        self.model.set_requires_gradient_sync(is_last or not self.defers)
+
+    def _after_forward(self, model: Any, args: Any, output: Any) -> None:
+        """With no backward pass to come, nothing else would put the shards back in the gathered weights' place."""
+        if output is None and hasattr(model, "reset_iter_state"):  # It has raised, as a trial of a shortcut may.
+            model.reset_iter_state()
+        if not model.training:
+            for unit in self.units:
+                unit.reshard()
+
+
+def _blocks_with_own_weights(model: nn.Module) -> list[Any]:
+    """A weight that a block shares with anything must be gathered with the root's."""
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    shared = {parameter for parameter, count in uses.items() if count > 1}
+    with suppress(OptionError):  # A model with no blocks is one unit.
+        return [block for block in find_blocks(model).values() if shared.isdisjoint(block.parameters())]
+    return []
+
+
+def _has_room_for_gradients(model: nn.Module, mesh: Mesh) -> bool:
+    if mesh.device.type == "cuda":
+        memory = torch.cuda.get_device_properties(mesh.device).total_memory
+    else:
+        memory = psutil.virtual_memory().total // local_rank_count()
+    whole = sum(4 * parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    return mesh.ranks.all(whole < _SHARE_FOR_WHOLE_GRADIENTS * memory)

@@ -1,0 +1,185 @@
+"""Cuts a model into a pipeline's stages. A rank keeps the model's own forward, with stubs for what is elsewhere."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from recipe_components.models.names import stock_name
+from recipe_engine.errors import OptionError
+from recipe_engine.mesh import Mesh
+
+
+@dataclass
+class StageCall:
+    """As the model's `stage_call` argument, it has the model run one stage. All but the last return their states."""
+
+    index: int
+    received: Tensor | None
+    result: Tensor | None = None
+
+
+class Stub(nn.Module):
+    """Hands its input on. The model's loop may read a block's settings, so those stay."""
+
+    def __init__(self, original: nn.Module) -> None:
+        super().__init__()
+        settings = vars(original).items()
+        vars(self).update({key: item for key, item in settings if isinstance(item, str | int) and key != "training"})
+
+    def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return hidden
+
+
+class _EmbeddingStub(Stub):
+    """Gives each token a pattern of its own, so that the objective can try its shortcuts on this rank's blocks."""
+
+    def __init__(self, original: Any, width: int) -> None:
+        super().__init__(original)
+        self.width, self.dtype = width, next(original.parameters()).dtype
+
+    def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return torch.sin(hidden[..., None] * torch.arange(self.width, device=hidden.device)).to(self.dtype)
+
+
+class Stages:
+    """Stage n is on the pipeline's rank n modulo its size.
+
+    Attributes:
+        own: This rank's stages.
+        tied: The name of the embedding, if it is trained here and is the head too.
+        counts: How many parameters the whole model has, and how many of those are trained.
+    """
+
+    def __init__(self, model: Any, mesh: Mesh, count: int, split: Sequence[int] | None) -> None:
+        self.model, self.count = model, count
+        self.counts = parameter_counts(model)
+        before, blocks, after = _parts_in_order(model)
+        self.width = model.config.get_text_config().hidden_size
+        self.own = list(range(mesh.index("pp"), count, mesh.size("pp")))
+        ends = list(itertools.accumulate(_checked(split, blocks) if split else self._balanced(blocks, after)))
+        self.blocks = [blocks[start:stop] for start, stop in itertools.pairwise([0, *ends])]
+        self.parts = [list(names) for names in self.blocks]
+        self.parts[0][:0], self.parts[-1][len(self.parts[-1]) :] = before, after
+        self.stubs = {name: Stub(model.get_submodule(name)) for name in (*blocks, *after)}
+        self.stubs[before[0]] = _EmbeddingStub(model.get_input_embeddings(), self.width)
+        self._refuse_idle_ranks(mesh.size("pp"))
+        self.tied = self._keep_tie(before[0])
+        self.here = {name: model.get_submodule(name) for index in self.own for name in self.parts[index]}
+        self._put_in(self.here)
+        self.call: StageCall | None = None
+        self.stubs[before[0]].register_forward_hook(self._spoil)
+        for index in range(1, count):
+            self.stubs[self.blocks[index - 1][-1]].register_forward_hook(self._hand_in)
+            self.stubs[self.blocks[index][0]].register_forward_pre_hook(self._take_out)
+        model.register_forward_pre_hook(self._begin, with_kwargs=True)
+        model.register_forward_hook(self._end, always_call=True)
+        model.pipeline_stages = self
+
+    def own_blocks(self) -> list[list[nn.Module]]:
+        return [[self.here[name] for name in self.blocks[index]] for index in self.own]
+
+    def is_elsewhere(self, name: str) -> bool:
+        return any(f"{name}.".startswith(f"{part}.") for part in self.stubs.keys() - self.here.keys())
+
+    def _balanced(self, blocks: list[str], after: list[str]) -> list[int]:
+        """By their weights, which is about their work. An embedding is only looked up, and does not count."""
+        if len(blocks) < self.count:
+            raise OptionError("pp_size", f"makes {self.count} stages, and the model has only {len(blocks)} blocks.")
+        costs = [sum(item.numel() for item in self.model.get_submodule(name).parameters()) for name in blocks + after]
+        sizes = []
+        for left in range(self.count, 1, -1):
+            choices = range(1, len(costs) - len(after) - left + 2)
+            sizes.append(min(choices, key=lambda size: abs(sum(costs[:size]) - sum(costs) / left)))
+            del costs[: sizes[-1]]
+        return [*sizes, len(blocks) - sum(sizes)]
+
+    def _refuse_idle_ranks(self, ranks: int) -> None:
+        for rank in range(ranks):
+            parts = [self.model.get_submodule(name) for names in self.parts[rank::ranks] for name in names]
+            if not any(parameter.requires_grad for part in parts for parameter in part.parameters()):
+                raise OptionError("pp_size", f"leaves its rank {rank} nothing to train. Freeze less, or set pp_split.")
+
+    def _keep_tie(self, name: str) -> list[str]:
+        """On the last rank it stays under the embedding's name, which is the one that a checkpoint knows."""
+        weight = getattr(self.model.get_input_embeddings(), "weight", None)
+        is_tied = any(weight is parameter for parameter in self.model.get_output_embeddings().parameters())
+        if weight is None or not (is_tied and weight.requires_grad and {0, self.count - 1} & set(self.own)):
+            return []
+        if 0 not in self.own:
+            self.stubs[name].weight = weight
+        return [f"{name}.weight"]
+
+    def _put_in(self, names: Any) -> None:
+        """These parts themselves, and stubs for all others."""
+        for name, stub in self.stubs.items():
+            parent, _, key = name.rpartition(".")
+            self.model.get_submodule(parent)._modules[key] = self.here[name] if name in names else stub
+
+    def _begin(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        self.call = kwargs.pop("stage_call", None)
+        if self.call and len(self.own) > 1:
+            self._put_in(self.parts[self.call.index])
+
+    def _spoil(self, stub: nn.Module, args: Any, output: Tensor) -> Tensor:
+        """A model that used its embedding for more than its first block's input must not get away with a pattern."""
+        return output.fill_(torch.nan) if self.call else output
+
+    def _hand_in(self, stub: nn.Module, args: Any, output: Tensor) -> Tensor:
+        call = self.call
+        if call and call.received is not None and stub is self.stubs[self.blocks[call.index - 1][-1]]:
+            return call.received[: output.numel()].view_as(output).to(output.dtype)
+        return output
+
+    def _take_out(self, stub: nn.Module, args: Any) -> None:
+        call = self.call
+        if call and call.index + 1 < self.count and stub is self.stubs[self.blocks[call.index + 1][0]]:
+            call.result = args[0]
+
+    def _end(self, model: nn.Module, args: Any, output: Any) -> Tensor | None:
+        call, self.call = self.call, None
+        if call and len(self.own) > 1:
+            self._put_in(self.here)
+        return call.result if call else None
+
+
+def stages_of(model: nn.Module) -> Stages | None:
+    return getattr(model, "pipeline_stages", None)
+
+
+def parameter_counts(model: nn.Module) -> tuple[int, int]:
+    """Of all parameters, and of those that are trained, whichever rank has them."""
+    if stages := stages_of(model):
+        return stages.counts
+    sizes = [(parameter.numel(), parameter.requires_grad) for parameter in model.parameters()]
+    return sum(size for size, _ in sizes), sum(size for size, is_trained in sizes if is_trained)
+
+
+def _parts_in_order(model: Any) -> tuple[list[str], list[str], list[str]]:
+    """The names of the embedding, of the blocks, and of what follows them."""
+    plan = list(getattr(getattr(model, "config", None), "base_model_pp_plan", None) or ())
+    refusal = OptionError(
+        "pp_size",
+        f"needs a transformers model whose own pipeline plan is an embedding, blocks and a norm, and "
+        f"{type(model).__name__} is not one. Use dp_shard_size.",
+    )
+    if len(plan) != 3:
+        raise refusal
+    embedding, layers, norm = (f"{model.base_model_prefix}.{name}" for name in plan)
+    names = {module: name for name, module in model.named_modules()}
+    if layers not in names.values() or names[model.get_input_embeddings()] != embedding:
+        raise refusal
+    after = [norm, names[model.get_output_embeddings()]]
+    starts = tuple(f"{name}." for name in (embedding, layers, *after))
+    if not all(stock_name(name).startswith(starts) for name, _ in model.named_parameters()):
+        raise refusal
+    return [embedding], [f"{layers}.{key}" for key, _ in model.get_submodule(layers).named_children()], after
+
+
+def _checked(split: Sequence[int], blocks: list[str]) -> Sequence[int]:
+    if sum(split) != len(blocks):
+        raise OptionError("pp_split", f"adds up to {sum(split)}, and the model has {len(blocks)} blocks.")
+    return split
