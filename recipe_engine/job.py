@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from recipe_engine.errors import Failure, RecipeError, TrainingError, first_line
-from recipe_engine.job_variables import local_rank_count, node, rank, rank_count
+from recipe_engine.job_variables import local_rank, node, rank, rank_count
 from recipe_engine.ranks import Ranks
 
 _run_numbers = itertools.count()
@@ -27,9 +27,10 @@ class Job:
     """One run's share of the job. Without torchrun, the job is this process."""
 
     def __init__(self, device: torch.device, timeout: timedelta) -> None:
-        self.store = None
+        self.store, number = None, next(_run_numbers)
+        self.note = _note_for_restarts(number)
         if rank_count() > 1:
-            self.store = dist.PrefixStore(f"run_{next(_run_numbers)}", _connect(device, timeout))
+            self.store = dist.PrefixStore(f"run_{number}", _connect(device, timeout))
         self.ranks = Ranks(rank(), rank_count(), timeout)
 
     def first_failure(self, error: BaseException) -> Failure:
@@ -40,6 +41,8 @@ class Job:
             minutes = self.ranks.timeout.total_seconds() / 60
             text = f"Another rank has died, or has been silent for distributed.timeout_minutes ({minutes:g}): {text}"
         own = Failure(rank(), node(), text, status=2 if isinstance(error, RecipeError) else 1)
+        if not is_plain:  # Closing the groups would wait for ranks that are stuck in an exchange with this one.
+            atexit.unregister(_disconnect)
         if self.store:
             with suppress(RuntimeError):  # It may have gone with the first node.
                 return Failure(*json.loads(self.store.compare_set("failure", "", json.dumps(own))))
@@ -47,17 +50,13 @@ class Job:
 
     def earlier_folder(self) -> Path | None:
         """That of this run before torchrun restarted it. Any node may be the one that remembers."""
-        note = _note_for_restarts()
+        note = self.note
         found = self.ranks.gather(note.read_text(encoding="utf-8") if note and note.exists() else None)
         return next((Path(text) for text in found if text), None)
 
     def remember_folder(self, path: Path) -> None:
-        if (note := _note_for_restarts()) and rank() % local_rank_count() == 0:
-            note.write_text(str(path), encoding="utf-8")
-
-    def forget_folder(self) -> None:
-        if note := _note_for_restarts():
-            note.unlink(missing_ok=True)
+        if self.note and local_rank() == 0:
+            self.note.write_text(str(path), encoding="utf-8")
 
 
 def is_contact_lost(error: BaseException) -> bool:
@@ -65,10 +64,10 @@ def is_contact_lost(error: BaseException) -> bool:
     return is_gloos or isinstance(error, dist.DistError)
 
 
-def _note_for_restarts() -> Path | None:
+def _note_for_restarts(run_number: int) -> Path | None:
     """In the folder that torchrun's agent keeps for all its attempts: <folder>/attempt_0/<rank>/error.json."""
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
-    return Path(error_file).parents[2] / "output_dir.txt" if error_file else None
+    return Path(error_file).parents[2] / f"output_dir_{run_number}.txt" if error_file else None
 
 
 def _connect(device: torch.device, timeout: timedelta) -> Any:

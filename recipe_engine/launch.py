@@ -69,7 +69,6 @@ def _launch_in(job: Job, recipe: Recipe, mesh: Mesh) -> Result:
             folder.check_can_continue()
             _train(parts, folder, job)
             summary = folder.summary
-    job.forget_folder()
     return Result(folder.path, summary)
 
 
@@ -79,6 +78,7 @@ def _train(parts: Assembler, folder: RunFolder, job: Job) -> None:
         loop.setup(parts, folder)
     # No rank may still be reading the folder when it changes.
     job.ranks.gather(None)
+    folder.check_goes_on(loop.step, loop.step_scheduler.total_steps)
     folder.start(parts.mesh, loop.step)
     try:
         with memory_explained(parts.recipe):

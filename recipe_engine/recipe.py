@@ -64,13 +64,16 @@ class BaseRecipe:
 
         # Data comes first: its errors need not wait for the model, and it gives the number of steps.
         self.generators.seed(self.recipe.seed)
-        self.tokenizer = parts.build("tokenizer")
-        datasets = self.mesh.ranks.patiently(parts.build_datasets)
+        patiently = self.mesh.ranks.patiently
+        self.tokenizer = patiently(lambda: parts.build("tokenizer"))
+        datasets = patiently(parts.build_datasets)
         folder.check_data(datasets)
-        self.dataloader, self.validation_dataloaders = parts.build_dataloaders(datasets)
+        self.dataloader, self.validation_dataloaders = patiently(lambda: parts.build_dataloaders(datasets))
         self.step_scheduler = parts.build("step_scheduler", dataloader=self.dataloader)
         parts.offers["total_steps"] = self.step_scheduler.total_steps
 
+        # Seeded again, so that an export can draw the same frozen weights without the data.
+        self.generators.seed(self.recipe.seed)
         self.model = parts.build_model()
         self.objective = parts.build("objective")
         self.optimizer = parts.build_optimizer()
@@ -84,7 +87,7 @@ class BaseRecipe:
         self.callbacks.members = parts.callbacks()
         self.stateful = parts.stateful() | {"rng": self.generators, "summary": folder}
 
-        # Seeded again, so that training's draws do not depend on what the building drew.
+        # And again, so that training's draws do not depend on what the building drew.
         self.generators.seed(self.mesh.own_seed(self.recipe.seed))
         if self.checkpointer:
             self.checkpointer.restore(self)

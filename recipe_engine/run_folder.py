@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from recipe_engine.config.changes import START_ANEW, changes_since, refuse_other_data, refuse_unsafe
+from recipe_engine.config.changes import RATE_SLOTS, START_ANEW, Change, changes_since, refuse_other_data, refuse_unsafe
 from recipe_engine.config.spec import Recipe
 from recipe_engine.config.writer import to_yaml
 from recipe_engine.errors import RecipeError
@@ -68,14 +68,14 @@ class RunFolder:
             raise RecipeError(f"{self.path} was written by a newer recipe-run. Upgrade to resume it.")
         return summary
 
-    def _accepted_changes(self) -> list[str]:
+    def _accepted_changes(self) -> list[Change]:
         saved = self.path / "recipe.yaml"
         try:
             changes = list(changes_since(saved.read_text(encoding="utf-8"), self.recipe))
         except (OSError, yaml.YAMLError) as error:
             raise RecipeError(f"{saved} cannot be read, so the run cannot be resumed safely. {START_ANEW}") from error
         refuse_unsafe(changes, saved)
-        return [str(change) for change in changes]
+        return changes
 
     def check_data(self, datasets: Mapping[str, Any]) -> None:
         hashes = {slot: str(data.fingerprint) for slot, data in datasets.items() if hasattr(data, "fingerprint")}
@@ -84,15 +84,26 @@ class RunFolder:
             refuse_other_data(self.previous.get("data_hashes", {}).get("dataset"), hashes.get("dataset"), self.path)
 
     def check_can_continue(self) -> None:
-        if self.has_results and not (self.has_checkpoints and "checkpoint" in self.recipe.specs):
-            lack = "checkpoint is null" if self.has_checkpoints else "it has no checkpoint"
-            raise RecipeError(f"{self.path} holds a result, but cannot be resumed because {lack}. {START_ANEW}")
+        if self.has_results and "checkpoint" not in self.recipe.specs:
+            self._refuse_to_start_over("checkpoint is null" if self.has_checkpoints else "it has no checkpoint")
+
+    def check_goes_on(self, step: int, total_steps: int) -> None:
+        """Once the checkpointer has looked, since it may keep checkpoints elsewhere too."""
+        if self.has_results and not self.has_checkpoints and step < self.previous.get("step", 1):
+            self._refuse_to_start_over("it has no checkpoint")
+        rates = [change for change in self.changes if change.slot in RATE_SLOTS]
+        if self.was_finished and step == total_steps and rates:
+            raise RecipeError(
+                f"{self.path} has finished, so it is left as it is: {rates[0]}, but no step would use that. "
+                f"To train on, raise step_scheduler.max_steps. {START_ANEW}"
+            )
+
+    def _refuse_to_start_over(self, lack: str) -> None:
+        raise RecipeError(f"{self.path} holds a result, but cannot be resumed because {lack}. {START_ANEW}")
 
     def start(self, mesh: Mesh, step: int) -> None:
         for change in self.changes:
             log.warning(f"{change}; the run goes on with that.")
-        if step and (before := self.previous.get("precision", mesh.precision)) != mesh.precision:
-            log.warning(f"precision is auto, which meant {before} and now means {mesh.precision}.")
         self.summary |= {
             "step": step,
             "device": str(mesh.device),

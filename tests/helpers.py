@@ -31,6 +31,7 @@ ODD_ARCHITECTURES = {
 }
 # Of these, a name need not be the model's type.
 OTHER_MODELS = {
+    "apertus": _LLAMA_LIKE,
     "one_key_head": _LLAMA_LIKE | {"model_type": "llama", "num_key_value_heads": 1},
     "deepseek_v3": _LLAMA_LIKE
     | {"num_key_value_heads": 4, "first_k_dense_replace": 1, "moe_intermediate_size": 16, "n_routed_experts": 8}

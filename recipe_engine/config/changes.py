@@ -14,6 +14,7 @@ from recipe_engine.errors import RecipeError
 START_ANEW = "To start a new run, give another --output_dir."
 ORDER_SLOTS = ("seed", "dataset", "dataloader", "step_scheduler")
 WEIGHT_SLOTS = ("model", "peft", "transforms")
+RATE_SLOTS = ("optimizer", "param_groups", "lr_scheduler")
 _REASONS = {
     **dict.fromkeys(ORDER_SLOTS, "It decides which examples each step gets"),
     **dict.fromkeys(WEIGHT_SLOTS, "The saved weights belong to the model as it was"),

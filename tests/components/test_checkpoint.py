@@ -351,3 +351,35 @@ def test_a_run_stored_in_format_1_resumes(caplog):
     assert export_checkpoint("fixture/run", "exported", step=3).name == "step_000003"
     losses = [line["loss"] for line in read_jsonl("fixture/run/training.jsonl")]
     assert losses == pytest.approx(json.loads(Path("fixture/unbroken_losses.json").read_text()), rel=1e-5)
+
+
+def test_a_run_resumes_after_the_run_that_it_started_from_is_gone(train):
+    train(output_dir="first")
+    settings = {"output_dir": "second", "checkpoint": {"restore_from": "first", "restore": "weights"}}
+    train(step_scheduler__max_steps_this_run=1, **settings)
+    shutil.rmtree("first")
+    assert train(**settings).summary["status"] == "finished"
+
+
+def test_a_finished_run_refuses_a_rate_that_no_step_would_use(train):
+    before = folder_contents(train(output_dir="run").folder)
+    with pytest.raises(RecipeError, match=r"has finished, so it is left as it is: optimizer\.lr was"):
+        train(output_dir="run", optimizer__lr=1e-5)
+    assert folder_contents(Path("run").resolve()) == before
+
+
+def test_a_new_length_reshapes_one_of_torchs_schedules_too(train):
+    schedule = {"lr_scheduler": {"_target_": "torch.optim.lr_scheduler.OneCycleLR", "max_lr": 0.01}}
+    train(output_dir="run", step_scheduler__max_steps=4, **schedule)
+    longer, whole = (train(step_scheduler__max_steps=9, **schedule, **more) for more in ({"output_dir": "run"}, {}))
+    assert [line["lr"] for line in longer.training[4:]] == [line["lr"] for line in whole.training[4:]]
+
+
+def test_scores_on_other_validation_data_are_not_compared(long_run, caplog):
+    settings = {"output_dir": "run", "checkpoint__keep_best": 1, "callbacks__early_stopping": {"patience": 1}}
+    easy = long_run(step_scheduler__max_steps_this_run=2, **settings).summary["best_validation"]
+    harder = write_jsonl(Path("harder.jsonl"), [{"question": "Why?", "answer": "QZ~XJ^KV"}])
+    summary = long_run(validation_dataset__path=harder, **settings).summary
+    assert "earlier scores no longer count" in caplog.text and summary["step"] == 6
+    assert summary["best_validation"]["val_loss"] > easy["val_loss"]
+    assert summary["best_checkpoint"] == f"checkpoints/step_{summary['best_validation']['step']:06d}"

@@ -133,3 +133,25 @@ def test_the_copy_of_another_run_is_never_overwritten(train, tmp_path):
     train(output_dir="other", seed=1)
     with pytest.raises(RecipeError, match="holds another run"):
         train(output_dir="other", checkpoint=remote, seed=1)
+
+
+def test_a_run_that_began_beside_another_does_not_write_over_it(train, tmp_path, monkeypatch):
+    theirs = train(checkpoint={"remote": str(tmp_path / "theirs")})
+    monkeypatch.setattr(Recorder, "before_save", lambda *_: shutil.copytree("theirs", "copy", dirs_exist_ok=True))
+    with pytest.raises(TrainingError, match="holds another run"):
+        train(checkpoint={"remote": str(tmp_path / "copy"), "remote_retries": 0}, seed=1)
+    manifest = "checkpoints/step_000003/manifest.json"
+    assert Path("copy", manifest).read_text() == (theirs.folder / manifest).read_text()
+
+
+def test_the_runs_own_folder_is_no_place_for_its_copy_under_any_name(train, tmp_path):
+    Path("link").symlink_to(tmp_path)
+    with pytest.raises(RecipeError, match="is the run's own folder"):
+        train(output_dir="run", checkpoint={"remote": str(tmp_path / "link/run")})
+
+
+def test_checkpoints_that_were_deleted_here_are_fetched_again(train, tmp_path):
+    settings = {"output_dir": "run", "checkpoint": {"remote": str(tmp_path / "copy")}}
+    train(step_scheduler__max_steps_this_run=2, **settings)
+    shutil.rmtree("run/checkpoints")
+    assert_identical(train(**settings).weights, train().weights)

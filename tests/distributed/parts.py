@@ -9,6 +9,7 @@ from typing import ClassVar, Literal
 import torch
 
 from recipe_components.models.tensor_files import TensorFile
+from recipe_components.objectives import NextToken
 from recipe_engine import Callback, Stage, Transform
 from recipe_engine.mesh import local_part
 
@@ -34,6 +35,25 @@ class OnOneRank(Callback):
             "raise": lambda: 1 / 0,
             "hang": lambda: time.sleep(300),
         }[self.does]()
+
+
+class StopsLate(Callback):
+    def before_save(self, run):
+        if run.mesh.ranks.rank == 1:
+            run.step_scheduler.stop("a signal came just now")
+
+
+class Draws(NextToken):
+    """Counts the micro-batches for which the ranks have drawn different numbers."""
+
+    def prepare(self, batch):
+        inputs, target = super().prepare(batch)
+        draws = self.mesh.ranks.gather(float(torch.rand(())))
+        return inputs, target | {"differ": len(set(draws)) - 1}
+
+    def loss(self, output, target):
+        loss, sums = super().loss(output, target)
+        return loss, sums | {"num_differing": target["differ"]}
 
 
 class OwnState(Callback):
@@ -99,7 +119,7 @@ class Block(torch.nn.Module):
 
 
 class Planned(torch.nn.Module):
-    """A user's model with a plan of its own, and a layer that nothing uses."""
+    """A user's model with a plan of its own, a layer that nothing uses, and two that only some examples do."""
 
     tp_plan: ClassVar = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
 
@@ -108,6 +128,8 @@ class Planned(torch.nn.Module):
         self.embedding, self.head = torch.nn.Embedding(259, 8), torch.nn.Linear(8, 259)
         self.blocks = torch.nn.Sequential(Block(), Block())
         self.unused = torch.nn.Linear(3, 3)
+        self.either = torch.nn.ModuleDict({key: torch.nn.Linear(8, 8) for key in "01"})
 
     def forward(self, input_ids):
-        return self.head(self.blocks(self.embedding(input_ids)))
+        hidden = self.either[str(input_ids.shape[1] % 2)](self.embedding(input_ids))
+        return self.head(self.blocks(hidden))

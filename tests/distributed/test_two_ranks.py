@@ -20,7 +20,11 @@ BIASED = {
     "objective__aux_loss_coef": 0.1,
     "callbacks__expert_load": {"bias_update_rate": 0.02},
 }
-OWN_MODEL = {"model__pretrained_model_name_or_path": None, "model": {"_target_": "tests.distributed.parts.Planned"}}
+OWN_MODEL = {
+    "model__pretrained_model_name_or_path": None,
+    "model": {"_target_": "tests.distributed.parts.Planned"},
+    "step_scheduler__local_batch_size": 1,
+}
 STREAM = {
     "dataset": {"_target_": "recipe_components.data.HubDataset", "path": None, "name": "${bundled:examples/data}"},
     "dataset__streaming": True,
@@ -72,6 +76,7 @@ REFUSED = {
     "does not divide the model's num_key_value_heads (1)": (TENSOR, {"architecture": "one_key_head"}),
     "GPT2LMHeadModel has none": (TENSOR, {"architecture": "gpt2"}),
     "does not know `mla_kv_a_proj`": (TENSOR, {"architecture": "deepseek_v3"}),
+    "cannot train model.layers.0.mlp.act_fn": (TENSOR, {"architecture": "apertus"}),
     "cannot follow mlp": (SEQUENCE, {"architecture": "mixtral"}),
     "BloomForCausalLM is not one": (PIPELINE, {"architecture": "bloom"}),
     "adds up to 5, and the model has 4 blocks": (PIPELINE | {"pp_split": [2, 3]}, {}),
@@ -113,6 +118,15 @@ def launched(recipe, settings, alone, tmp_path_factory):
         "stopped": (SHARD, NOISY | on_one_rank("stop") | background | {"step_scheduler__ckpt_every_steps": 1}),
         "fetched": (SHARD, NOISY | background),
         "saved": (REPLICATE, on_one_rank("save")),
+        "late": (
+            SHARD,
+            {
+                "checkpoint__background": True,
+                "step_scheduler__ckpt_every_steps": 2,
+                "callbacks__late": {"_target_": "tests.distributed.parts.StopsLate"},
+            },
+        ),
+        "draws": (PIPELINE, {"objective": {"_target_": "tests.distributed.parts.Draws"}}),
         "signalled": (PIPELINE, on_one_rank("signal")),
         "relaid": (SHARD, NOISY | STOP),
         "relaid_again": (TENSOR, NOISY | {"output_dir": "relaid"}),
@@ -200,6 +214,15 @@ def test_a_request_or_a_signal_on_one_rank_holds_for_all(launched):
     assert (kept_steps(launched / "saved"), kept_steps(launched / "signalled")) == ([2, 3], [2])
 
 
+def test_a_stop_that_reaches_one_rank_as_a_background_save_begins_is_no_deadlock(launched):
+    assert (summary_of(launched, "late")["status"], kept_steps(launched / "late")) == ("stopped", [2])
+
+
+def test_a_pipelines_ranks_draw_alike_when_they_prepare_a_micro_batch(launched):
+    outcome(launched, "draws")
+    assert [line["num_differing"] for line in read_jsonl(launched / "draws/training.jsonl")] == [0, 0, 0]
+
+
 def test_state_that_cannot_follow_a_new_layout_is_named(launched):
     said = outcome(launched, "relaid_again")
     assert said["error"] is None and any("callbacks.own differed between" in line for line in said["warnings"])
@@ -221,6 +244,7 @@ def test_each_rank_reads_and_holds_only_its_share(launched, saved_model):
 
 def test_gradients_travel_once_a_step_however_many_micro_batches_it_has(launched):
     """The first step has three micro-batches on each rank, and the second one."""
-    for name, factor in (("replicate", 1), ("deferred", 1), ("each", 3)):
+    sharded_units = 5
+    for name, more in (("replicate", 0), ("deferred", 0), ("each", 2 * sharded_units)):
         first, second, _ = summary_of(launched, f"traffic_{name}")["sums"]
-        assert first == factor * second > 0
+        assert first - more == second > 0

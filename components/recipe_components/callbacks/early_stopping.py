@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from recipe_components.callbacks.score import Mode, Score, check_validation
+from recipe_components.callbacks.score import Mode, Score, check_validation, validation_hashes
 from recipe_engine.config.spec import Recipe
 from recipe_engine.errors import OptionError
 from recipe_engine.protocols import Callback
@@ -40,9 +40,12 @@ class EarlyStopping(Callback):
         self.score = Score(metric, mode, split)
         self.best = math.inf
         self.misses = 0
+        self.hashes: dict[str, str] = {}
 
     def on_start(self, run: BaseRecipe) -> None:
         """A kill just after the last save must not lead to more steps than an unbroken run takes."""
+        if self.hashes != (hashes := validation_hashes(run.summary)):
+            self.best, self.misses, self.hashes = math.inf, 0, hashes
         self._stop_if_stalled(run)
 
     def after_validation(self, run: BaseRecipe) -> None:
@@ -59,11 +62,11 @@ class EarlyStopping(Callback):
             run.resume_overrides = (f"--{self.path}", "null")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"score": asdict(self.score), "best": self.best, "misses": self.misses}
+        return {"score": asdict(self.score), "best": self.best, "misses": self.misses, "hashes": self.hashes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["score"] == asdict(self.score):
-            self.best, self.misses = state["best"], state["misses"]
+            self.best, self.misses, self.hashes = state["best"], state["misses"], state["hashes"]
 
     @staticmethod
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:

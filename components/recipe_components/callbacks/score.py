@@ -46,3 +46,8 @@ def check_validation(recipe: Recipe, option: str, split_option: str, split: str 
     scheduler = recipe.specs.get("step_scheduler")
     if scheduler and (scheduler.defaults | scheduler.options).get("val_every_steps", 1) is None:
         yield OptionError(option, "needs validation during the run. Set step_scheduler.val_every_steps.")
+
+
+def validation_hashes(summary: Mapping[str, Any]) -> dict[str, str]:
+    """Scores can be compared only while these stay the same."""
+    return {slot: digest for slot, digest in summary["data_hashes"].items() if slot != "dataset"}

@@ -13,13 +13,13 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from recipe_components.callbacks.score import Mode, Score, check_validation
+from recipe_components.callbacks.score import Mode, Score, check_validation, validation_hashes
 from recipe_components.checkpoint.background import Background
 from recipe_components.checkpoint.manifest import read_manifest
 from recipe_components.checkpoint.mirror import Mirror
 from recipe_components.checkpoint.remote import Remote
 from recipe_components.checkpoint.restoring import Extent, resume, start_from
-from recipe_components.checkpoint.shelf import Shelf, checkpoint_in, name_of, none_whole, step_of
+from recipe_components.checkpoint.shelf import Shelf, checkpoint_in, logs_in, name_of, none_whole, step_of
 from recipe_components.checkpoint.snapshot import Snapshot
 from recipe_engine.config.spec import Recipe
 from recipe_engine.config.values import NameOrPath
@@ -78,7 +78,7 @@ class Checkpointer(Callback):
         self.mirror = None
         if remote and self.ranks.is_first:
             storage = Remote(remote, self.remote_options, "remote")
-            if storage.root == str(output_dir):
+            if Path(storage.root).resolve() == output_dir and not storage.files.async_impl:
                 raise OptionError("remote", "is the run's own folder. Name a place for its copy.")
             self.mirror = Mirror(storage, self.shelf, remote_retries, self.abandoned)
         self.restore_from, self.extent = restore_from, restore
@@ -115,8 +115,11 @@ class Checkpointer(Callback):
 
     def _resume(self, run: BaseRecipe, path: Path, place: object) -> None:
         changes = resume(run, path, place)
-        if self.restore_from and any(change.key == "checkpoint.restore_from" for change in changes):
-            raise OptionError("restore_from", "would be ignored: this run has checkpoints. Give another --output_dir.")
+        # A source that is gone reads as a change too, because its path can no longer be made absolute.
+        is_there = self.restore_from and ("://" in self.restore_from or Path(self.restore_from).exists())
+        if is_there and any(change.key == "checkpoint.restore_from" for change in changes):
+            remedy = "Give another --output_dir, or --checkpoint.restore_from null to go on."
+            raise OptionError("restore_from", f"would be ignored: this run has checkpoints. {remedy}")
         for change in changes if self.fetched else ():
             log.warning(f"{change}; the run goes on with that.")
         self.shelf.set_aside(self.damaged, path)
@@ -145,6 +148,9 @@ class Checkpointer(Callback):
         if not self.ranks.is_first:
             return
         self.shelf.clear_leftovers()
+        if self.restore_from and not (self.fetched or self.shelf.saved()):  # They are those of an abandoned attempt.
+            for path in logs_in(run.output_dir):
+                path.unlink()
         if self.fetched:
             self.shelf.folder.mkdir(exist_ok=True)
             for path in [*self.fetched.iterdir(), *self.incoming.glob("*.jsonl")]:
@@ -160,16 +166,21 @@ class Checkpointer(Callback):
             return
         self.score.require_in(run.validation, "checkpoint.best_metric")
         self._wait_for_write(run)
-        to_beat = [*self.shelf.ranked(self.score).values(), *[math.inf] * self.keep_best][self.keep_best - 1]
-        if self.ranks.is_first and self.score.of(run.validation) < to_beat:
-            run.step_scheduler.request("save")
+        if self.ranks.is_first:
+            to_beat = [*self._ranked(run).values(), *[math.inf] * self.keep_best][self.keep_best - 1]
+            if self.score.of(run.validation) < to_beat:
+                run.step_scheduler.request("save")
+
+    def _ranked(self, run: BaseRecipe) -> dict[Path, float]:
+        return self.shelf.ranked(self.score, validation_hashes(run.summary))
 
     def save(self, run: BaseRecipe) -> None:
         self._wait_for_write(run)
         snapshot = Snapshot(run, {"run_id": self.run_id})
         write = partial(snapshot.write, self.shelf.folder / name_of(run.step), self.writing_ranks, self.abandoned)
         is_last = run.step_scheduler.stop_reason or run.step == run.step_scheduler.total_steps
-        if self.in_background and not is_last:
+        # A signal may have reached only some ranks by now.
+        if self.in_background and self.ranks.all(not is_last):
             if self.ranks.all(snapshot.can_detach):
                 snapshot.detach()
                 return self.writer.start(write)
@@ -212,7 +223,7 @@ class Checkpointer(Callback):
             self._prune(run)
 
     def _prune(self, run: BaseRecipe) -> None:
-        best = list(self.shelf.ranked(self.score))[: self.keep_best] if self.keep_best else []
+        best = list(self._ranked(run))[: self.keep_best] if self.keep_best else []
         if best:
             run.summary["best_checkpoint"] = str(best[0].relative_to(run.output_dir))
         old = [path for path in self.shelf.saved()[: -self.keep_last] if path not in best] if self.keep_last else []

@@ -1,10 +1,12 @@
 """Any checkpoint as a stock folder, without the run's data and without the model ever being whole in memory."""
 
+import json
+import logging
 from pathlib import Path
 from typing import Literal
 
 from recipe_components.adapters.files import has_adapter
-from recipe_components.callbacks.score import Score
+from recipe_components.callbacks.score import Score, validation_hashes
 from recipe_components.checkpoint.manifest import read_manifest
 from recipe_components.checkpoint.rebuilding import rebuild
 from recipe_components.checkpoint.shelf import Shelf, checkpoint_in, name_of, step_of
@@ -14,6 +16,8 @@ from recipe_engine.config.spec import Recipe
 from recipe_engine.config.tree import Findings
 from recipe_engine.errors import RecipeError, some
 from recipe_engine.mesh import DTYPES
+
+log = logging.getLogger(__name__)
 
 
 def export_checkpoint(
@@ -64,11 +68,14 @@ def _choose(source: Path, step: str | None, recipe: Recipe) -> Path:
     if step == "best":
         options = recipe.specs["checkpoint"].options if "checkpoint" in recipe.specs else {}
         score = Score(**{key.removeprefix("best_"): item for key, item in options.items() if key.startswith("best_")})
-        if not (ranked := shelf.ranked(score)):
+        summary = json.loads((source / "summary.json").read_text(encoding="utf-8"))
+        if not (ranked := shelf.ranked(score, validation_hashes(summary))):
             raise RecipeError(
                 "--step best: no checkpoint is of a validated step. In a new run, set checkpoint.keep_best."
             )
-        source = next(iter(ranked))
+        source, best = next(iter(ranked)), summary["best_validation"]
+        if score == Score() and best and best["step"] != step_of(source.name):
+            log.warning(f"Step {best['step']} validated best, but has no checkpoint here. The best that has is used.")
     elif step is not None:
         source = shelf.folder / name_of(int(step)) if step.isdigit() else shelf.folder / step
         if source not in shelf.saved():

@@ -7,7 +7,7 @@ from pathlib import Path
 from recipe_components.checkpoint.background import Background
 from recipe_components.checkpoint.manifest import read_manifest
 from recipe_components.checkpoint.remote import Remote
-from recipe_components.checkpoint.shelf import Shelf, step_of
+from recipe_components.checkpoint.shelf import Shelf, logs_in, step_of
 from recipe_engine.errors import OptionError, RecipeError, TrainingError, first_line, some
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,6 @@ class Mirror:
     Attributes:
         verified: The names of the local checkpoints whose copies are known to be whole.
         is_behind: A checkpoint has been saved since the copying last began.
-        is_checked: The storage is known to hold no other run.
     """
 
     def __init__(self, remote: Remote, shelf: Shelf, retries: int, abandoned: threading.Event) -> None:
@@ -33,7 +32,6 @@ class Mirror:
         self.verified: set[str] = set()
         self.background = Background()
         self.is_behind = False
-        self.is_checked = True
         self.failure = ""
 
     def fetch_if_newer(self, local: Path | None, folder: Path) -> Path | None:
@@ -57,7 +55,6 @@ class Mirror:
             if not local:
                 raise
             log.warning(f"checkpoint.{error} The run goes on, and keeps its checkpoints until they can be copied.")
-            self.is_checked = False
             return None
 
     def _require_same_run(self, names: list[str], local: Path | None) -> None:
@@ -100,15 +97,17 @@ class Mirror:
             self.verified.add(pending[-1].name)
 
     def _copy(self, path: Path) -> bool:
-        run_folder = self.shelf.folder.parent
         for attempt in range(self.retries + 1):
             if self.abandoned.wait(attempt and min(_FIRST_PAUSE_SECONDS * 2 ** (attempt - 1), _LONGEST_PAUSE_SECONDS)):
                 return False
             try:
-                if not self.is_checked:
-                    self._require_same_run(self.remote.saved(), path)
-                    self.is_checked = True
-                self.remote.upload(path, [*run_folder.glob("training.jsonl"), *run_folder.glob("validation*.jsonl")])
+                names = self.remote.saved()
+                self._require_same_run(names, path)  # Each time, because another run may have begun beside this one.
+                # The logs there belong to the newest checkpoint there.
+                newer = (name for name in names if (step_of(name) or 0) > (step_of(path.name) or 0))
+                self.remote.upload(
+                    path, [] if any(map(self.remote.manifest, newer)) else logs_in(self.shelf.folder.parent)
+                )
                 return True
             except Exception as error:  # Each storage library has types of its own.
                 cause = first_line(error)

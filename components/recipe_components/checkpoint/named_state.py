@@ -41,10 +41,14 @@ def require_fit(
         raise RecipeError(f"{source} has other trained weights than this model: {some(misfits)} differ. {remedy}")
 
 
-@torch.no_grad()
 def load_model(model: nn.Module, saved: Mapping[str, StoredTensor], source: object, ranks: Ranks) -> None:
     tensors = changing_tensors(model)
     require_fit(tensors, saved, source, ranks)
+    ranks.each(partial(_copy_into, tensors, saved))
+
+
+@torch.no_grad()
+def _copy_into(tensors: Mapping[str, Tensor | StoredTensor], saved: Mapping[str, StoredTensor]) -> None:
     for name, tensor in tensors.items():
         if isinstance(tensor, StoredTensor):
             tensor.write(saved[name])

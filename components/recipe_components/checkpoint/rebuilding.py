@@ -37,8 +37,8 @@ def rebuild(recipe: Recipe, checkpoint: Path, folder: Path) -> tuple[nn.Module, 
         specs[path] = Spec(path, specs["model"].node, "", _LeftInFiles, signature_of(_LeftInFiles))
     parts = Assembler(replace(recipe, specs=specs), choose_mesh("cpu", "fp32"), folder)
     with Generators().preserved():
-        Generators().seed(recipe.seed)
         tokenizer = parts.build("tokenizer")
+        Generators().seed(recipe.seed)
         model = parts.build_model()
     saved = read_shared_state(checkpoint, "model")
     require_fit(changing_tensors(model), saved, checkpoint, parts.mesh.ranks)

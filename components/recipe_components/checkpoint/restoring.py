@@ -11,11 +11,13 @@ import yaml
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from recipe_components.callbacks.score import validation_hashes
 from recipe_components.checkpoint.encoding import read_shared_state, read_state
 from recipe_components.checkpoint.manifest import read_manifest
 from recipe_components.checkpoint.named_state import load_model, load_optimizer
 from recipe_engine.config.changes import (
     ORDER_SLOTS,
+    RATE_SLOTS,
     WEIGHT_SLOTS,
     Change,
     changes_since,
@@ -30,6 +32,7 @@ log = logging.getLogger(__name__)
 Extent = Literal["all", "weights_and_optimizer", "weights"]
 
 _OPTIMIZER_SLOTS = ("optimizer", "param_groups")
+_LENGTH_KEYS = ("step_scheduler.max_steps", "step_scheduler.num_epochs")
 # torch's schedulers keep the last three in the optimizer's groups.
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 
@@ -75,10 +78,16 @@ def _changes_since(path: Path, run: BaseRecipe) -> list[Change]:
 
 
 def _load_progress(run: BaseRecipe, path: Path, changes: Sequence[Change], left_out: Sequence[str]) -> None:
-    saved_sizes = read_manifest(path).get("distributed", dict.fromkeys(run.mesh.axis_sizes, 1))
+    manifest = read_manifest(path)
+    if (before := manifest.get("precision", run.mesh.precision)) != run.mesh.precision:
+        log.warning(f"precision is {run.recipe.precision}, which now means {run.mesh.precision}. It was {before}.")
+    if validation_hashes(run.summary) != manifest.get("validation_hashes", validation_hashes(run.summary)):
+        left_out = [*left_out, "summary"]
+        log.warning("The validation data has changed, so earlier scores no longer count towards the best.")
+    saved_sizes = manifest.get("distributed", dict.fromkeys(run.mesh.axis_sizes, 1))
     has_new_layout = saved_sizes != run.mesh.axis_sizes
     # The layout decides how many groups the optimizer has, and a scheduler keeps a rate for each.
-    has_new_rate = has_new_layout or any(item.slot in (*_OPTIMIZER_SLOTS, "lr_scheduler") for item in changes)
+    has_new_rate = has_new_layout or any(item.slot in RATE_SLOTS or item.key in _LENGTH_KEYS for item in changes)
     # A part whose target has changed would get the state of another class.
     left_out = [*left_out, *(item.key for item in changes), *["lr_scheduler"] * has_new_rate]
     _load_optimizer(run, path, changes, keep_rates=has_new_rate)
@@ -119,4 +128,4 @@ def _load_optimizer(run: BaseRecipe, path: Path, changes: Sequence[Change], keep
     if any(item.slot == "param_groups" and not item.safe for item in changes):
         changed += [key for group in run.optimizer.param_groups for key in group]
     saved = read_shared_state(path, "optimizer")
-    load_optimizer(run.optimizer, run.model, saved, [*changed, *_RATES * keep_rates])
+    run.mesh.ranks.each(lambda: load_optimizer(run.optimizer, run.model, saved, [*changed, *_RATES * keep_rates]))

@@ -5,7 +5,7 @@ import logging
 import math
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from recipe_components.callbacks.score import Score
@@ -23,6 +23,10 @@ def step_of(name: str) -> int | None:
     return int(found[1]) if (found := re.fullmatch(r"step_(\d+)", name)) else None
 
 
+def logs_in(run_folder: Path) -> list[Path]:
+    return [*run_folder.glob("training.jsonl"), *run_folder.glob("validation*.jsonl")]
+
+
 class Shelf:
     def __init__(self, run_folder: Path) -> None:
         self.folder = run_folder / "checkpoints"
@@ -32,9 +36,11 @@ class Shelf:
         found = {path: step for path in self.folder.glob("step_*") if (step := step_of(path.name)) is not None}
         return sorted(found, key=found.__getitem__)
 
-    def ranked(self, score: Score) -> dict[Path, float]:
-        """Those of steps that were validated, the best first."""
-        scores = {path: score.of(read_manifest(path).get("validation", {})) for path in self.saved()}
+    def ranked(self, score: Score, hashes: Mapping[str, str]) -> dict[Path, float]:
+        """Those of steps that were validated on the data with these hashes, the best first."""
+        manifests = {path: read_manifest(path) for path in self.saved()}
+        alike = {path: item for path, item in manifests.items() if item.get("validation_hashes", hashes) == hashes}
+        scores = {path: score.of(manifest.get("validation", {})) for path, manifest in alike.items()}
         return {path: scores[path] for path in sorted(scores, key=scores.__getitem__) if scores[path] < math.inf}
 
     def newest_whole(self) -> tuple[Path | None, dict[Path, str]]:

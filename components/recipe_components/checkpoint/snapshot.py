@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from recipe_components.callbacks.score import validation_hashes
 from recipe_components.checkpoint.encoding import Encoded, stem_of_part
 from recipe_components.checkpoint.manifest import describe, write_manifest
 from recipe_components.checkpoint.named_state import own_optimizer_state, own_part
@@ -41,6 +42,8 @@ class Snapshot:
             "step": run.step,
             "data_hash": run.summary["data_hashes"].get("dataset"),
             "validation": dict(run.validation),
+            "validation_hashes": validation_hashes(run.summary),
+            "precision": run.mesh.precision,
             "stop_tokens": stop_tokens_of(run),
             "distributed": run.mesh.axis_sizes,
             **facts,

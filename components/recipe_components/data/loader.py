@@ -76,7 +76,11 @@ class PackedLoader:
         if self.stream:
             for span in spans:
                 items = map(self.stream.examples, range(span.start, span.stop))
-                yield self.maker.collate([example for item in items for example in item])
+                examples, generators = [example for item in items for example in item], Generators()
+                with generators.preserved():
+                    generators.seed(derive_seed(self.maker.seed, "stream", span.start))
+                    batch = self.maker.collate(examples)
+                yield batch
             return
         # A generator of its own, or starting the loader would draw from the one that dropout uses.
         loader = DataLoader(

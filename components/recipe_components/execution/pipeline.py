@@ -16,6 +16,7 @@ from recipe_components.parallel.stages import StageCall, Stages
 from recipe_engine.mesh import Mesh
 from recipe_engine.metrics import Metrics
 from recipe_engine.protocols import Batch, Objective
+from recipe_engine.rng import Generators
 
 # Lengths are rounded up to this, so that most steps can use the schedule of the step before.
 _TOKENS_ROUNDED_TO = 128
@@ -55,7 +56,7 @@ class PipelineExecutor(SequentialExecutor):
             yield metrics
 
     def _pass_through(self, batches: list[Batch], factor: float) -> Metrics:
-        self.prepared, self.factor, self.metrics = [self._prepare(batch) for batch in batches], factor, Metrics()
+        self.prepared, self.factor, self.metrics = self._prepared_alike(batches), factor, Metrics()
         tokens = max(item.inputs["input_ids"].numel() for item in self.prepared)
         self.size = math.ceil(tokens / _TOKENS_ROUNDED_TO) * _TOKENS_ROUNDED_TO * self.stages.width
         # The schedules need some numbers of micro-batches. Those that are added are empty, and cost no work.
@@ -74,6 +75,15 @@ class PipelineExecutor(SequentialExecutor):
         )
         self.prepared = []
         return self.metrics
+
+    def _prepared_alike(self, batches: list[Batch]) -> list[Prepared]:
+        """An objective may draw at random as it prepares, and the last stage must score what the first has seen."""
+        seeds = self.mesh.ranks.gather(int(torch.randint(2**62, ())))
+        (line,) = (line for line in self.mesh.lines("pp", "cp", "tp") if self.mesh.ranks.rank in line)
+        generators = Generators(self.mesh.device)
+        with generators.preserved():
+            generators.seed(seeds[line[0]])
+            return [self._prepare(batch) for batch in batches]
 
     def _new_schedule(self, count: int) -> Any:
         is_training, device, total = torch.is_grad_enabled(), self.mesh.device, self.stages.count

@@ -5,6 +5,7 @@ import math
 import os
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Literal
 
 import torch
 from pydantic import PositiveInt
@@ -48,7 +49,11 @@ class Kernels(Transform, Callback):
     ) -> None:
         # The compiler fuses these layers itself, and would compile anew for each one that has its own forward.
         self.lean_layers = lean_layers and "compile" not in recipe.specs
-        self.keeps_memory = keep_freed_memory and mesh.device.type == "cpu"
+        self.heap_policy: Literal["keep", "return"] | None = None
+        if mesh.device.type == "cpu" and mesh.size("dp_shard") > 1:
+            self.heap_policy = "return"  # The holes that gathered blocks leave would take more than sharding saves.
+        elif mesh.device.type == "cpu" and keep_freed_memory:
+            self.heap_policy = "keep"
         self.num_threads = num_threads
         self.tf32 = tf32
         self.deterministic = deterministic
@@ -59,14 +64,16 @@ class Kernels(Transform, Callback):
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
     def apply(self, model: nn.Module) -> nn.Module:
+        if self.heap_policy == "return":  # Already, or loading would leave holes that later tensors settle in.
+            treat_freed_memory("return")
         for module in model.modules() if self.lean_layers else ():
             if forward := lean_lora(module) or lean_norm(module):
                 module.forward = forward
         return model
 
     def on_start(self, run: BaseRecipe) -> None:
-        if self.keeps_memory:
-            treat_freed_memory("keep")
+        if self.heap_policy:
+            treat_freed_memory(self.heap_policy)
             self.undo.callback(treat_freed_memory, "usual")
         if (threads := self.num_threads or _threads_within_quota()) != torch.get_num_threads():
             self.undo.callback(torch.set_num_threads, torch.get_num_threads())

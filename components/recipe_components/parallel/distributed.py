@@ -100,7 +100,8 @@ class Distributed(Transform, Callback):
             runs = stages.own_blocks() if stages else None
             partial, repeated = share_matrices(model, device_mesh["tp"], self.sequence_parallel, runs)
             self._sum(partial, mesh.lines("tp"))
-            self.copies |= set(repeated if mesh.index("tp") else ())
+            # Each rank finds the whole of these, but a GPU's sums vary, and the copies would drift apart.
+            self._sum(repeated, mesh.lines("tp"), divisor=mesh.size("tp"))
         experts = share_experts(model, mesh) if mesh.size("ep") > 1 else []
         self._sum(experts, expert_lines(mesh)[1])
         dense = [name for name, _ in model.named_parameters() if name not in set(experts)]
@@ -120,10 +121,10 @@ class Distributed(Transform, Callback):
         if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()):
             log.warning("Batch norm sees only one rank's micro-batch, and the first rank's statistics are saved.")
 
-    def _sum(self, names: list[str], lines: list[list[int]]) -> None:
+    def _sum(self, names: list[str], lines: list[list[int]], divisor: int = 1) -> None:
         """Along these lines the ranks hold the same of these parameters, and each finds a part of their gradient."""
         if len(lines[0]) > 1 and (group := self.mesh.ranks.group_among(lines)) and names:
-            self.sums.append(GradientSum(names, group))
+            self.sums.append(GradientSum(names, group, divisor))
             self.copies |= set(names if dist.get_rank(group) else ())
 
     def after_load(self, model: nn.Module) -> None:
@@ -136,6 +137,8 @@ class Distributed(Transform, Callback):
         return nullcontext()
 
     def after_backward(self, run: BaseRecipe) -> None:
+        if self.sharding:
+            self.sharding.drop_unused_gradients()
         for gradient_sum in self.sums:
             gradient_sum.carry_out(run.model)
 

@@ -18,7 +18,8 @@ _BUCKETS_IN_FLIGHT = 2
 class GradientSum:
     """Not DistributedDataParallel, which cannot follow swapped gradients, shards or a pipeline's tied embedding."""
 
-    def __init__(self, names: Sequence[str], group: Any) -> None:
+    def __init__(self, names: Sequence[str], group: Any, divisor: int) -> None:
+        self.divisor = divisor
         self.names = names
         self.group = group
 
@@ -28,7 +29,7 @@ class GradientSum:
         trained = [parameters[name] for name in self.names if parameters[name].requires_grad]
         in_flight: deque[tuple[Any, Tensor, list[Tensor]]] = deque()
         for bucket in _buckets(self._gradients_of(trained)):
-            flat = torch.cat([gradient.reshape(-1) for gradient in bucket])
+            flat = torch.cat([gradient.reshape(-1) for gradient in bucket]).div_(self.divisor)
             in_flight.append((dist.all_reduce(flat, group=self.group, async_op=True), flat, bucket))
             if len(in_flight) == _BUCKETS_IN_FLIGHT:
                 _hand_back(*in_flight.popleft())

@@ -4,10 +4,12 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import psutil
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
@@ -48,6 +50,9 @@ class Sharding:
             "mp_policy": MixedPrecisionPolicy(mesh.dtype if mixed_precision else None, torch.float32, None, False),
             "offload_policy": CPUOffloadPolicy(mesh.device.type == "cuda") if cpu_offload else OffloadPolicy(),
         }
+        self.group = device_mesh.get_group()
+        self.shards: dict[tuple[nn.Module, str], nn.Parameter] = {}
+        self.used: set[nn.Parameter] = set()
         self.units = [*_blocks_with_own_weights(model), model]
         for unit in self.units:
             original = type(unit)
@@ -58,10 +63,41 @@ class Sharding:
             # The loss is already divided by the whole step's count, so the gradients are to be added, not averaged.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
+            # Or ranks that have used different parameters would add up gradients that do not belong together.
+            if hasattr(unit, "set_reduce_scatter_unused_params"):
+                unit.set_reduce_scatter_unused_params(True)
+            unit.register_forward_pre_hook(partial(self._watch, self._new_shards(unit, options["ignored_params"])))
         for parameter in model.parameters() if cpu_offload else ():
             if parameter not in options["ignored_params"]:
                 setattr(parameter, ON_HOST, True)
         model.register_forward_hook(self._after_forward, always_call=True)
+
+    def _new_shards(self, unit: nn.Module, ignored: set[nn.Parameter]) -> list[tuple[nn.Module, str]]:
+        """Where the trained parameters are that this unit has just cut up."""
+        found = {
+            (module, key): parameter
+            for module in unit.modules()
+            for key, parameter in module.named_parameters(recurse=False)
+            if parameter.requires_grad and parameter not in ignored and (module, key) not in self.shards
+        }
+        self.shards |= found
+        return list(found)
+
+    def _watch(self, places: list[tuple[nn.Module, str]], unit: nn.Module, args: Any) -> None:
+        """At a unit's first call. Its gathered parameters are then in place, and they are the same ones each time."""
+        while places:
+            module, key = place = places.pop()
+            getattr(module, key).register_hook(lambda gradient, shard=self.shards[place]: self.used.add(shard))
+
+    def drop_unused_gradients(self) -> None:
+        """FSDP gives zeros for what no rank has used. In one process, the optimizer would pass over it."""
+        shards = list(dict.fromkeys(self.shards.values()))
+        users = torch.tensor([shard in self.used for shard in shards], dtype=torch.int32)
+        dist.all_reduce(users, group=self.group)
+        for shard, is_used in zip(shards, users.tolist(), strict=True):
+            if not is_used:
+                shard.grad = None
+        self.used.clear()
 
     def before_microbatch(self, is_last: bool) -> None:
         self.model.set_requires_gradient_sync(is_last or not self.defers)

@@ -27,7 +27,7 @@ _LEFT_WHOLE = ("embedding_rowwise", "replicate")
 def share_matrices(
     model: Any, mesh: DeviceMesh, sequence_parallel: bool, runs: Sequence[Sequence[nn.Module]] | None
 ) -> tuple[list[str], list[str]]:
-    """The parameters that stay whole: those of whose gradient each rank finds a part, and all of them.
+    """The parameters that stay whole: those of whose gradient each rank finds a part, and the others.
 
     Args:
         runs: The blocks that follow each other on this rank, if that is not all of the model's.
@@ -36,6 +36,7 @@ def share_matrices(
     if "colwise" in (style for name, style in styles.items() if "attn" in name) and hasattr(model, "config"):
         for problem in size_problems(model.config.get_text_config().to_dict(), {"tp_size": mesh.size()}):
             raise problem
+    _refuse_unplanned(model, styles)
     per_rank = [model.get_submodule(name) for name, style in styles.items() if style == _PER_HEAD]
     for name, style in styles.items():
         if style != _PER_HEAD:
@@ -47,7 +48,8 @@ def share_matrices(
     plain = {name: item for name, item in model.named_parameters() if not is_sharded(item)}
     # The bias of a layer that is cut by row is a DTensor, but a whole one.
     whole = [name for name, item in model.named_parameters() if name in plain or item.placements == (Replicate(),)]
-    return [name for name, item in plain.items() if item in partial], whole
+    in_parts = [name for name, item in plain.items() if item in partial]
+    return in_parts, [name for name in whole if name not in in_parts]
 
 
 def _styles_by_name(model: Any) -> dict[str, str]:
@@ -66,6 +68,16 @@ def _styles_by_name(model: Any) -> dict[str, str]:
         if style not in (*_BY_COLUMN, *_BY_ROW, _PER_HEAD):
             raise OptionError("tp_size", f"does not know `{style}`, the model's plan for {name}. Use dp_shard_size.")
     return styles
+
+
+def _refuse_unplanned(model: nn.Module, styles: dict[str, str]) -> None:
+    """Between a cut by column and one by row, each rank would find only a part of a whole weight's gradient."""
+    planned = tuple(f"{name}." for name in styles)
+    for parent in [name.rpartition(".")[0] for name, style in styles.items() if style == "rowwise"]:
+        for name, parameter in model.get_submodule(parent).named_parameters(parent):
+            if parameter.requires_grad and not name.startswith(planned):
+                problem = f"cannot train {name}, which lies among layers that are cut but is not in the model's plan."
+                raise OptionError("tp_size", f"{problem} Freeze it, or use dp_shard_size.")
 
 
 def _fits(name: str, pattern: str) -> bool:
