@@ -36,6 +36,7 @@ def test_left_over_ranks_go_to_data_parallelism(cli, words, layout):
         ("distributed.sequence_parallel=true", "no effect without tp_size"),
         ("distributed.pp_size=2 distributed.pp_split=[1,1,2]", "lists 3 stages"),
         ("distributed.pp_size=2 executor._target_=recipe_components.execution.SequentialExecutor", "needs an executor"),
+        ("distributed.tp_size=2 compile=true", "Use --compile null"),
         ("distributed.tp_size=2 peft.use_dora=true", "DoRA"),
         ("--nproc-per-node 2 optimizer._target_=torch.optim.Adafactor", "Adafactor needs them whole"),
         ("--nproc-per-node 2 device=cuda:1", "cannot all use cuda:1"),

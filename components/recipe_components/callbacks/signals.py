@@ -29,7 +29,7 @@ class StopOnSignal(Callback):
             self.run.stop_signal = number
             notice = f"\n{signal.Signals(number).name}: stopping after this step. Ctrl-C leaves at once, unsaved.\n"
             with suppress(OSError):  # Not print, which this handler may have interrupted.
-                os.write(2, notice.encode())
+                os.write(2, notice.encode() * self.run.mesh.ranks.is_first)
         elif number == signal.SIGINT:
             raise KeyboardInterrupt
 

@@ -38,6 +38,8 @@ def problems_with(options: Mapping[str, Any], recipe: Recipe) -> Iterator[Option
             yield OptionError(axis, f"cuts weights up, and {name} needs them whole. Use dp_replicate_size, or AdamW.")
         if sizes[axis] > 1 and peft.get("dtype") == "bf16":
             yield OptionError(axis, "shards adapters in fp32 only. Remove peft.dtype, or use dp_replicate_size.")
+    if sizes["tp_size"] > 1 and "compile" in specs:
+        yield OptionError("tp_size", "gives blocks that torch cannot compile for changing lengths. Use --compile null.")
     if sizes["tp_size"] > 1 and peft.get("use_dora"):
         yield OptionError("tp_size", "cuts the rows whose lengths DoRA needs. Use plain LoRA, or dp_shard_size.")
     if isinstance(config := specs["model"].options.get("config") if "model" in specs else None, dict):
