@@ -107,7 +107,8 @@ class Recipe:
     @property
     def validated_slots(self) -> list[str]:
         """Those, and the slot of any examples that the training set is to hold out."""
-        holds_out = "dataset" in self.specs and self.specs["dataset"].options.get("validation_fraction")
+        options = self.specs["dataset"].options if "dataset" in self.specs else {}
+        holds_out = options.get("validation_fraction") or options.get("validation_tokens")
         return self.validation_slots + [self.held_out_slot] * bool(holds_out)
 
     @property

@@ -7,7 +7,14 @@ from tests.distributed.launching import outcome, run_cases
 LORA = {"peft": {"rank": 3}}
 MIXTURE = {"architecture": "mixtral", "objective__aux_loss_coef": 0.5}
 ONE_AT_A_TIME = {"step_scheduler__local_batch_size": 1}
+PRETRAINING = {
+    "model__pretrained_model_name_or_path": None,
+    "model": {"_target_": "recipe_components.models.GPT", "hidden_size": 32, "num_attention_heads": 4},
+    "model__num_hidden_layers": 2,
+    "dataset": {"_target_": "recipe_components.data.PretrainingDataset", "sequence_length": 51},
+}
 CASES = {
+    "shard_sequence_gpt": ({"tp_size": 2, "sequence_parallel": True}, PRETRAINING),
     "replicate_shard": ({"dp_replicate_size": 2}, {}),
     "shard_tensor": ({"tp_size": 2}, {"architecture": "qwen3"}),
     "shard_sequence_lora": ({"tp_size": 2, "sequence_parallel": True}, LORA),

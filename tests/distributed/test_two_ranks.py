@@ -32,7 +32,20 @@ STREAM = {
 }
 GROUPS = {"param_groups": {"last": {"patterns": ["layers.3"], "lr": 0.1}, "head": {"patterns": ["lm_head"], "lr": 0.2}}}
 
+
+def orthonormal(name, **options):
+    """With AdamW beside it, because Lion's sign would make much of a rounding error."""
+    own = {"_target_": f"recipe_components.optim.{name}", "lr": 0.01, "scalar_optimizer": "adamw", "eps": 1e-4}
+    return {"optimizer": own | options}
+
+
 SAME_RESULT = {
+    "replicate_muon": (REPLICATE, orthonormal("Muon")),
+    "shard_normuon": (SHARD, orthonormal("NorMuon")),
+    "shard_dion2": (SHARD, orthonormal("Dion2")),
+    "tensor_dion": (TENSOR, orthonormal("Dion", rank_fraction=0.25)),
+    "pipeline_muon": (PIPELINE, orthonormal("Muon")),
+    "expert_muon": (EXPERT, orthonormal("Muon") | {"architecture": "mixtral"}),
     "replicate": (REPLICATE, {}),
     "shard": (SHARD, {}),
     "tensor": (TENSOR, {}),
@@ -85,7 +98,7 @@ REFUSED = {
     "LlamaForCausalLM has none": (EXPERT, {}),
     "experts that have an adapter": (EXPERT, {"architecture": "mixtral", "peft": True}),
 }
-RESHARDED = {"shard": SHARD, "tensor": TENSOR, "pipeline": PIPELINE, "expert": EXPERT}
+RESHARDED = {"shard": SHARD, "tensor": TENSOR, "pipeline": PIPELINE, "expert": EXPERT, "dion": SHARD}
 STOP = {"step_scheduler__max_steps_this_run": 1}
 NOISY = {"model__config__attention_dropout": 0.2, "callbacks__own": {"_target_": "tests.distributed.parts.OwnState"}}
 
@@ -95,7 +108,7 @@ def on_one_rank(does):
 
 
 def resharded(name):
-    return BIASED if name == "expert" else {}
+    return {"expert": BIASED, "dion": orthonormal("Dion", rank_fraction=0.25)}.get(name, {})
 
 
 @pytest.fixture(scope="module")

@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 Extent = Literal["all", "weights_and_optimizer", "weights"]
 
 _OPTIMIZER_SLOTS = ("optimizer", "param_groups")
-_LENGTH_KEYS = ("step_scheduler.max_steps", "step_scheduler.num_epochs")
+_LENGTH_KEYS = ("step_scheduler.max_steps", "step_scheduler.max_tokens", "step_scheduler.num_epochs")
 # torch's schedulers keep the last three in the optimizer's groups.
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 

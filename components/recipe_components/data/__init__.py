@@ -3,5 +3,6 @@
 from recipe_components.data.chat_dataset import ChatDataset
 from recipe_components.data.hub_dataset import HubDataset
 from recipe_components.data.loader import PackedLoader
+from recipe_components.data.pretraining_dataset import PretrainingDataset
 
-__all__ = ["ChatDataset", "HubDataset", "PackedLoader"]
+__all__ = ["ChatDataset", "HubDataset", "PackedLoader", "PretrainingDataset"]

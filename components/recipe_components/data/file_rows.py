@@ -3,7 +3,7 @@
 import glob
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,22 +32,25 @@ def kind_of(path: Path) -> str | None:
     return _KINDS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 
 
+def matching_files(path: Path, is_wanted: Callable[[Path], object]) -> list[Path]:
+    """A file, those of a pattern, or a folder's wanted ones. In natural order, so that part-2 comes before part-10."""
+    matched: Iterable[Path]
+    if path.is_dir():
+        matched = (file for file in path.rglob("*") if is_wanted(file) and _is_data(file.relative_to(path)))
+    else:
+        matched = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
+    return sorted((file for file in matched if file.is_file()), key=_natural_order)
+
+
 def find_files(paths: Sequence[Path]) -> list[Path]:
-    """Files as named; those of a folder or a pattern in natural order, so that part-2 comes before part-10."""
     files = []
     for path in paths:
-        if path.is_dir():
-            found = [file for file in path.rglob("*") if file.is_file() and _is_data(file.relative_to(path))]
-            if len(kinds := {str(kind_of(file)) for file in found}) > 1:
-                raise OptionError(
-                    "path", f"holds {' and '.join(sorted(kinds))} files. Choose some, as in {path}/*.jsonl."
-                )
-        else:
-            matched = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
-            found = [file for file in matched if file.is_file()]
+        found = matching_files(path, kind_of)
+        if path.is_dir() and len(kinds := {str(kind_of(file)) for file in found}) > 1:
+            raise OptionError("path", f"holds {' and '.join(sorted(kinds))} files. Choose some, as in {path}/*.jsonl.")
         if not found:
             raise OptionError("path", f"names {path}, where there is no data file.")
-        files += sorted(found, key=_natural_order)
+        files += found
     if unknown := [str(file) for file in files if not kind_of(file)]:
         raise OptionError(
             "path", f"names {some(unknown)}. Data must end in one of {' '.join(_KINDS)}, or that and .gz."
@@ -56,8 +59,7 @@ def find_files(paths: Sequence[Path]) -> list[Path]:
 
 
 def _is_data(path: Path) -> bool:
-    is_about_the_data = path.stem.lower() in ("readme", "license") or any(part[0] in "._" for part in path.parts)
-    return bool(kind_of(path)) and not is_about_the_data
+    return path.stem.lower() not in ("readme", "license") and not any(part[0] in "._" for part in path.parts)
 
 
 def _natural_order(path: Path) -> list[Any]:

@@ -13,6 +13,7 @@ import numpy as np
 from recipe_components.data.examples import NOT_TAUGHT, Example
 from recipe_components.data.file_rows import hash_file
 from recipe_components.data.tally import Tally
+from recipe_components.data.token_shards import Shard
 
 # A run's summary records a hash of these files, so a change to their layout would stop old runs from resuming.
 _DTYPE = np.dtype("<u4")
@@ -82,6 +83,9 @@ class StoredExamples:
             "input_ids": input_ids.tolist(),
             "labels": np.where(stored >= _TAUGHT_BIT, input_ids, NOT_TAUGHT).tolist(),
         }
+
+    def as_shard(self) -> Shard:
+        return Shard(self.folder / _FILES[0], _DTYPE, 0, len(self.tokens), mask=_TAUGHT_BIT - 1)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker maps the file again, where pickling would copy it."""

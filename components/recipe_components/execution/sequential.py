@@ -90,6 +90,8 @@ class SequentialExecutor:
             module.training = mode
         if not (metrics := self._of_all_ranks(metrics)).count:
             raise RecipeError("A validation set has nothing to score: every one of its labels is masked.")
+        if hasattr(self.objective, "from_means"):
+            metrics.record(self.objective.from_means(metrics.read()))
         return metrics
 
     def _scores(self, batches: Iterable[Batch]) -> Iterator[Metrics]:

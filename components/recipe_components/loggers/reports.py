@@ -50,11 +50,9 @@ def closing_report(run: BaseRecipe, validation: Mapping[str, Sequence[float]]) -
     if run.checkpointer and run.step < total:
         lines.append(f"Go on: {resume_command(run)}")
     elif run.checkpointer:
-        longer = f"--step_scheduler.max_steps {2 * total}"
-        has_epochs = run.recipe.specs["step_scheduler"].options.get("num_epochs")
-        lines.append(
-            f"Train for longer: {resume_command(run)} {longer}{' --step_scheduler.num_epochs null' * bool(has_epochs)}"
-        )
+        options = run.recipe.specs["step_scheduler"].options
+        lifted = "".join(f" --step_scheduler.{key} null" for key in ("num_epochs", "max_tokens") if options.get(key))
+        lines.append(f"Train for longer: {resume_command(run)} --step_scheduler.max_steps {2 * total}{lifted}")
     return "\n".join(lines)
 
 

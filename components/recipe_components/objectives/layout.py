@@ -83,6 +83,14 @@ def padded(examples: Examples) -> Arranged:
     return as_given({"input_ids": input_ids}, labels)
 
 
+def stacked(examples: Examples) -> Arranged:
+    """Examples of one length, each without its last token, from which nothing is predicted."""
+    input_ids, labels = (torch.stack(part) for part in zip(*examples, strict=True))
+    targets = labels[:, 1:].flatten()
+    sources = (targets != NOT_TAUGHT).nonzero().flatten()
+    return Arranged({"input_ids": input_ids[:, :-1].contiguous()}, sources, targets[sources])
+
+
 def end_to_end(examples: Examples) -> Arranged:
     """transformers tells the examples apart by their positions, and makes a mask the size of the row."""
     return _in_one_row(examples, share=False, trim=False)[0]

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import math
 import re
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
@@ -84,7 +85,7 @@ class NextToken:
             )
         if mesh.ranks.count > 1 and not self.attention_per_example:
             # A trial needs all ranks, and a micro-batch of several examples may come to only one.
-            self.can_pack = self._try_packing()
+            self._can_pack  # noqa: B018
 
     def _try_attention(self, share: bool) -> None:
         if self.probe is None or "position_ids" not in self.arguments or not offer_attention(self.model):
@@ -117,10 +118,11 @@ class NextToken:
     def prepare(self, batch: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         given = dict(batch)
         labels, lengths = given.pop("labels"), given.pop("example_lengths", None)
-        self._check_fit(given["input_ids"], labels, max(lengths) if lengths else labels.shape[1])
+        self._check_tokens(given["input_ids"], labels)
         mask = given.get("attention_mask")
         num_tokens = int(mask.sum()) if mask is not None and mask.ndim == 2 else labels.numel()
         arranged = self._arrange(given, labels, lengths)
+        self._check_length(arranged.inputs, max(lengths) if lengths else labels.shape[1])
         target: dict[str, Any] = {"num_tokens": 0 if self.mesh.index("cp") else num_tokens}
         if self._routes:
             target["examples"] = examples_in(arranged, batch)
@@ -159,6 +161,10 @@ class NextToken:
             logits = logits.index_select(0, target["sources"])
         return F.cross_entropy(logits.float(), target["targets"], reduction="sum")
 
+    def from_means(self, means: Mapping[str, float]) -> dict[str, float]:
+        """Further figures of a validation set."""
+        return {"val_perplexity": math.exp(min(means["loss"], 700))}
+
     def split(self, batch: Mapping[str, Any]) -> list[Mapping[str, Any]]:
         """In halves, unless it is one example or has inputs of which it is not known how they follow the examples."""
         lengths = batch.get("example_lengths")
@@ -192,22 +198,23 @@ class NextToken:
             share = self.share_prefixes and not (self._routes or (self.model.training and self.has_dropout))
             device = CPU if is_shared_out else self.mesh.device
             return layout.segmented(examples, device, share, trim=self._has_fixed_rotation and not self._routes)
-        arranged = layout.end_to_end(examples) if len(examples) > 1 and self.can_pack else layout.padded(examples)
+        if len(set(lengths)) == 1 < lengths[0] and self._has_fixed_rotation and not (given or self._routes):
+            return layout.stacked(examples)
+        arranged = layout.end_to_end(examples) if len(examples) > 1 and self._packs else layout.padded(examples)
         return arranged._replace(inputs=given | arranged.inputs)
 
     @cached_property
-    def can_pack(self) -> bool:
-        return self._try_packing()
+    def _can_pack(self) -> bool:
+        return bool(self.probe and "position_ids" in self.arguments and not self.probe.objection_to(layout.end_to_end))
 
-    def _try_packing(self) -> bool:
-        if self.probe and "position_ids" in self.arguments and not self.probe.objection_to(layout.end_to_end):
-            return True
-        log.warning(
-            f"{type(self.model).__name__} would let packed examples see each other, so they are padded instead."
-        )
-        return False
+    @cached_property
+    def _packs(self) -> bool:
+        if not self._can_pack:
+            name = type(self.model).__name__
+            log.warning(f"{name} would let packed examples see each other, so they are padded instead.")
+        return self._can_pack
 
-    def _check_fit(self, input_ids: Tensor, labels: Tensor, longest: int) -> None:
+    def _check_tokens(self, input_ids: Tensor, labels: Tensor) -> None:
         config = getattr(self.model, "config", None)
         head = self.probe.head if self.probe else None
         vocabulary = getattr(config, "vocab_size", None) or getattr(head, "out_features", None)
@@ -218,11 +225,15 @@ class NextToken:
             )
         if (wrong := labels[(labels < 0) & (labels != NOT_TAUGHT)]).numel():
             raise RecipeError(f"The data has the label {int(wrong[0])}. Use {NOT_TAUGHT} where nothing is taught.")
+
+    def _check_length(self, inputs: Mapping[str, Any], longest: int) -> None:
+        config = getattr(self.model, "config", None)
         positions = getattr(config, "max_position_embeddings", None)
-        if positions and 0 < positions < longest and not getattr(config, "rope_parameters", None):
+        used = int(inputs["position_ids"].max()) + 1 if "position_ids" in inputs else inputs["input_ids"].shape[1]
+        if positions and 0 < positions < used and not getattr(config, "rope_parameters", None):
             raise RecipeError(
                 f"An example has {longest} tokens, but the model has only {positions} positions. "
-                f"Set max_length: {positions} on each data set."
+                f"Set max_length: {positions} on each data set, or that as its sequence_length."
             )
 
 

@@ -23,7 +23,8 @@ class StepScheduler:
         global_batch_size: Examples per optimizer step, over all ranks.
         local_batch_size: Examples per forward pass on one rank. It changes memory and speed, not the mathematics.
         max_steps: The run's length, repeating the data as needed. With `num_epochs` too, the first reached ends it.
-        num_epochs: The run's length in passes over the data. With neither limit, one.
+        num_epochs: The run's length in passes over the data. With no limit at all, one.
+        max_tokens: The run's length in taught tokens, rounded up to whole steps. It needs examples of one length.
         max_steps_this_run: Save and stop after this many steps of this process, leaving the schedule as it is.
         val_every_steps: Validation also runs before the first step and after the last.
         ckpt_every_steps: A checkpoint is also saved at the end and at a stop.
@@ -37,6 +38,7 @@ class StepScheduler:
         "local_batch_size",
         "max_steps",
         "num_epochs",
+        "max_tokens",
         "max_steps_this_run",
         "val_every_steps",
         "ckpt_every_steps",
@@ -53,6 +55,7 @@ class StepScheduler:
         local_batch_size: PositiveInt = 1,
         max_steps: PositiveInt | None = None,
         num_epochs: PositiveInt | None = None,
+        max_tokens: PositiveInt | None = None,
         max_steps_this_run: PositiveInt | None = None,
         val_every_steps: PositiveInt | None = None,
         ckpt_every_steps: PositiveInt | None = None,
@@ -79,12 +82,24 @@ class StepScheduler:
         self.intervals = {"validate": [val_every_steps], "save": [ckpt_every_steps, by_epochs]}
         self.seconds_between_saves = 60 * (ckpt_every_minutes or math.inf)
         self.saved_at = monotonic()
-        limits = [max_steps, num_epochs and num_epochs * self.steps_per_epoch]
+        limits = [
+            max_steps,
+            num_epochs and num_epochs * self.steps_per_epoch,
+            max_tokens and self._steps_for(max_tokens, dataloader),
+        ]
         self.total_steps = min((limit for limit in limits if limit), default=self.steps_per_epoch)
         self.step = 0
         self.stop_reason: str | None = None
         self.requested: set[Action] = set()
         self.last_done: dict[Action, int] = {"log": 0, "validate": -1, "save": 0}
+
+    def _steps_for(self, tokens: int, dataloader: Loader) -> int:
+        each = getattr(getattr(dataloader, "dataset", None), "sequence_length", None)
+        if not each or getattr(dataloader, "pack_length", None):
+            remedy = "Use PretrainingDataset with no pack_length, or set max_steps."
+            raise OptionError("max_tokens", f"needs examples that all teach as many tokens. {remedy}")
+        epochs, rest = divmod(math.ceil(tokens / each), self.num_examples)
+        return epochs * self.steps_per_epoch + math.ceil(rest / self.global_batch_size)
 
     @property
     def epoch(self) -> int:
@@ -146,7 +161,7 @@ class StepScheduler:
         if self.step > self.total_steps:
             raise RecipeError(
                 f"step_scheduler: the run is already at step {self.step}, past its new end at {self.total_steps}. "
-                "Raise max_steps or num_epochs, or give another --output_dir."
+                "Raise max_steps, max_tokens or num_epochs, or give another --output_dir."
             )
         self.last_done = {"log": self.step, "validate": state["last_validated"], "save": self.step}
 

@@ -1,0 +1,90 @@
+"""Token shards or raw text, for training on every token."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PositiveInt
+
+from recipe_components.data.chat_dataset import ChatDataset
+from recipe_components.data.file_rows import matching_files
+from recipe_components.data.token_shards import SUFFIXES, Shard, open_shard
+from recipe_components.data.windows import Windows
+from recipe_engine.config.spec import Recipe
+from recipe_engine.config.values import InputPath
+from recipe_engine.errors import OptionError, some
+
+
+class PretrainingDataset(Windows):
+    """All tokens of some files in a row, cut into examples of one length. Attention runs on across documents.
+
+    Args:
+        path: A file, a folder, a pattern or a list of those: shards (`.npy`, `.bin` with a header, or Megatron's `.bin`
+            and `.idx`), or else documents in any file that `ChatDataset` reads, which are tokenized into the cache.
+        sequence_length: The tokens that each example teaches.
+        max_tokens: Use only the first this many, rounded up to whole examples.
+        validation_tokens: Hold the last this many out as a validation set, rounded up to whole examples.
+        vocab_size: Tokens from this one up are refused. By default the model's, if the recipe states it, or else the
+            tokenizer's.
+        text_unit: What makes one document of a plain text file.
+        cache_dir: For documents. By default, ~/.cache/recipe-run/data.
+    """
+
+    free_on_resume = ("path", "vocab_size", "cache_dir")
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        tokenizer: Any,
+        path: InputPath | Annotated[list[InputPath], Field(min_length=1)],
+        sequence_length: PositiveInt = 1024,
+        max_tokens: PositiveInt | None = None,
+        validation_tokens: PositiveInt | None = None,
+        vocab_size: PositiveInt | None = None,
+        text_unit: Literal["line", "paragraph", "file"] = "file",
+        cache_dir: Path | None = None,
+    ) -> None:
+        paths = [Path(item) for item in (path if isinstance(path, list) else [path])]
+        shards, self.warnings = _shards_at(paths), []
+        if not shards:
+            options: dict[str, Any] = {"tokenizer": tokenizer, "train_on": "everything", "cache_dir": cache_dir}
+            documents = ChatDataset(paths, text_unit=text_unit, **options)
+            shards, self.warnings = [documents.examples.as_shard()], documents.warnings
+        total, vocab_size = sum(shard.count for shard in shards), vocab_size or _vocabulary_of(recipe, tokenizer)
+        held = math.ceil((validation_tokens or 0) / sequence_length)
+        available = (total - 1) // sequence_length - held
+        if available < 1:
+            option = "validation_tokens" if held and available + held > 0 else "sequence_length"
+            raise OptionError(option, f"leaves no example to train on: the data has {total:,} tokens. Lower it.")
+        count = min(available, math.ceil(max_tokens / sequence_length)) if max_tokens else available
+        if max_tokens and count * sequence_length < max_tokens:
+            self.warnings.append(
+                f"max_tokens is {max_tokens:,}, and there are only {count * sequence_length:,} to teach."
+            )
+        super().__init__(shards, sequence_length, vocab_size, 0, count)
+        self.held_out = Windows(shards, sequence_length, vocab_size, available, held) if held else None
+        self.summary = f"{total:,} tokens give {count:,} examples that teach {sequence_length:,} each."
+        self.summary += f" {held:,} more are held out for validation." * bool(held)
+        for part in filter(None, (self, self.held_out)):
+            part.fingerprint  # noqa: B018 (a wrong token is to be found now, before the model loads)
+
+
+def _shards_at(paths: Sequence[Path]) -> list[Shard]:
+    """Empty if they name documents."""
+    found = [matching_files(path, lambda file: file.suffix in SUFFIXES) for path in paths]
+    files = [file for own in found for file in own if file.suffix in SUFFIXES]
+    if not files:
+        return []
+    others = [file for own in found for file in own if file.suffix not in SUFFIXES]
+    if others := others or [path for path, own in zip(paths, found, strict=True) if not own]:
+        raise OptionError("path", f"names token shards, and also {some(map(str, others))}. Name only one kind.")
+    # An index stands for its pair, which a pattern may name twice.
+    shards = [file.with_suffix(".bin") if file.suffix == ".idx" else file for file in files]
+    return [open_shard(file) for file in dict.fromkeys(shards)]
+
+
+def _vocabulary_of(recipe: Recipe, tokenizer: Any) -> int | None:
+    options = recipe.specs["model"].options
+    config = options["config"] if isinstance(options.get("config"), dict) else {}
+    return options.get("vocab_size") or config.get("vocab_size") or (len(tokenizer) if tokenizer else None)

@@ -1,0 +1,108 @@
+"""Files of tokens that other tools have written, mapped into memory."""
+
+import struct
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from recipe_engine.errors import RecipeError, first_line
+
+SUFFIXES = (".npy", ".bin", ".idx")
+
+_HEADER_MARK, _HEADER_BYTES = 20240520, 256 * 4
+_INDEX_MARK, _INDEX_HEAD = b"MMIDIDX\0\0", struct.Struct("<9sQBQQ")
+_INDEX_DTYPES = {4: "<i4", 8: "<u2"}
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Tokens that lie end to end in a file.
+
+    Attributes:
+        mask: The bits of each number that are the token, if not all are.
+    """
+
+    path: Path
+    dtype: np.dtype
+    offset: int
+    count: int
+    mask: int | None = None
+
+    @cached_property
+    def _mapped(self) -> np.ndarray:
+        return np.memmap(self.path, self.dtype, "r", self.offset, (self.count,))
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        tokens = np.array(self._mapped[start:stop], np.int64)
+        return tokens if self.mask is None else tokens & self.mask
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker maps the file again, where pickling would copy it."""
+        return Shard, (self.path, self.dtype, self.offset, self.count, self.mask)
+
+
+def open_shard(path: Path) -> Shard:
+    """Of a `.npy` file, a `.bin` file with a header, or the `.bin` file of Megatron's pair."""
+    try:
+        if path.suffix == ".npy":
+            shard = _from_array(path)
+        elif path.with_suffix(".idx").exists():
+            shard = _from_index(path, path.with_suffix(".idx"))
+        else:
+            shard = _from_header(path)
+        size, expected = path.stat().st_size, shard.offset + shard.count * shard.dtype.itemsize
+    except OSError as error:
+        raise RecipeError(f"{error.filename or path} cannot be read: {error.strerror}.") from error
+    if size != expected:
+        fault = "is cut short" if size < expected else "is too long"
+        raise RecipeError(
+            f"{path} {fault}: {shard.count:,} tokens take {expected:,} bytes, and it has {size:,}. Copy it again."
+        )
+    return shard
+
+
+def _from_array(path: Path) -> Shard:
+    with path.open("rb") as file:
+        try:
+            is_old = np.lib.format.read_magic(file) == (1, 0)
+            read = np.lib.format.read_array_header_1_0 if is_old else np.lib.format.read_array_header_2_0
+            shape, is_by_column, dtype = read(file)
+        except ValueError as error:
+            raise RecipeError(f"{path} is not a NumPy array: {first_line(error)}. Write it with numpy.save.") from error
+        if dtype.kind not in "iu" or (is_by_column and len(shape) > 1):
+            found = "an array in column order" if dtype.kind in "iu" else f"{dtype} values"
+            raise RecipeError(f"{path} holds {found}. Save the tokens as whole numbers, one after another.")
+        return Shard(path, dtype, file.tell(), int(np.prod(shape)))
+
+
+def _from_header(path: Path) -> Shard:
+    with path.open("rb") as file:
+        mark, version, count = struct.unpack("<3i", file.read(12).ljust(12, b"\0"))
+    if mark != _HEADER_MARK:
+        raise RecipeError(
+            f"{path} does not begin with {_HEADER_MARK}, and has no {path.stem}.idx beside it, so the type of its "
+            "tokens is not known. Bring its index, or save the tokens with numpy.save."
+        )
+    if version != 1:
+        raise RecipeError(f"{path} has version {version}, and only 1 is known. Save its tokens with numpy.save.")
+    return Shard(path, np.dtype("<u2"), _HEADER_BYTES, count)
+
+
+def _from_index(path: Path, index: Path) -> Shard:
+    with index.open("rb") as file:
+        head = file.read(_INDEX_HEAD.size).ljust(_INDEX_HEAD.size, b"\0")
+    mark, version, code, sequences, documents = _INDEX_HEAD.unpack(head)
+    if (mark, version) != (_INDEX_MARK, 1) or code not in _INDEX_DTYPES:
+        raise RecipeError(f"{index} is not a Megatron index of version 1 for int32 or uint16 tokens. Write it again.")
+    if index.stat().st_size < _INDEX_HEAD.size + 12 * sequences + 8 * documents:
+        raise RecipeError(f"{index} is cut short. Copy it again.")
+    dtype = np.dtype(_INDEX_DTYPES[code])
+    lengths = np.fromfile(index, "<i4", sequences, offset=_INDEX_HEAD.size)
+    starts = np.fromfile(index, "<i8", sequences, offset=_INDEX_HEAD.size + 4 * sequences)
+    ends = np.cumsum(lengths, dtype=np.int64)
+    if not np.array_equal(starts, (ends - lengths) * dtype.itemsize):
+        raise RecipeError(f"{index} has sequences that do not lie end to end in {path.name}. Write the pair again.")
+    return Shard(path, dtype, 0, int(ends[-1]) if sequences else 0)

@@ -1,0 +1,71 @@
+"""Examples of one length, cut from tokens that run on across documents and files."""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+import xxhash
+
+from recipe_components.data.token_shards import Shard
+from recipe_engine.errors import RecipeError
+
+# Up to this many tokens, all are read at each start. Of more, as many are read, in pieces that are evenly spread.
+_MOST_TOKENS_SAMPLED = 2**26
+_PIECE = 2**16
+
+
+class Windows:
+    """Each begins with the last token of the one before, so that every token but the very first is taught once.
+
+    Args:
+        first: How many windows come before this set's own.
+    """
+
+    def __init__(
+        self, shards: Sequence[Shard], sequence_length: int, vocab_size: int | None, first: int, count: int
+    ) -> None:
+        self.shards = shards
+        self.ends = list(itertools.accumulate(shard.count for shard in shards))
+        self.sequence_length = sequence_length
+        self.vocab_size = vocab_size
+        self.start = first * sequence_length
+        self.lengths = np.broadcast_to(sequence_length + 1, count)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
+        start = self.start + range(len(self))[index] * self.sequence_length
+        return {"input_ids": np.concatenate(list(self._read(start, start + self.sequence_length + 1)))}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the tokens, whatever files they are in. Reading them for it also checks them."""
+        total = len(self) * self.sequence_length + 1
+        digest = xxhash.xxh3_128(f"{total} {self.sequence_length}".encode())
+        stride = _PIECE * -(-total // _MOST_TOKENS_SAMPLED)
+        for start in range(0, total, stride):
+            for piece in self._read(self.start + start, self.start + min(start + _PIECE, total)):
+                digest.update(piece.astype("<i8").tobytes())
+        return digest.hexdigest()
+
+    def _read(self, start: int, stop: int) -> Iterator[np.ndarray]:
+        while start < stop:
+            number = bisect.bisect_right(self.ends, start)
+            shard = self.shards[number]
+            place = start - (self.ends[number] - shard.count)
+            tokens = shard.read(place, place + stop - start)
+            self._check(tokens, shard, place)
+            yield tokens
+            start += len(tokens)
+
+    def _check(self, tokens: np.ndarray, shard: Shard, place: int) -> None:
+        if (is_wrong := (tokens < 0) | (tokens >= (self.vocab_size or 2**31))).any():
+            first = int(is_wrong.argmax())
+            size = f" of {self.vocab_size:,}" if self.vocab_size else ""
+            raise RecipeError(
+                f"{shard.path}: token {place + first + 1:,} is {tokens[first]}, which is outside the vocabulary{size}. "
+                "Use the tokenizer that wrote the file, or raise the model's vocab_size."
+            )

@@ -1,0 +1,59 @@
+"""Tells a model's hidden matrices from its embeddings, its head and its vectors."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+log = logging.getLogger(__name__)
+
+
+def grouped_by_role(given: Iterable[Any], model: Any, scalar_options: dict[str, Any]) -> list[dict[str, Any]]:
+    """Each of an optimizer's groups in up to four, with `is_hidden` set. What a group sets for itself stays.
+
+    Args:
+        scalar_options: For all but the hidden matrices. The head's `lr` is divided by the root of the model's width.
+    """
+    members = list(given)
+    groups = members if members and isinstance(members[0], dict) else [{"params": members}]
+    embeddings, head = _tables_of(model) if model else (set(), set())
+    modules = model.modules() if model else ()
+    # GPT-2's layers keep their inputs in the rows.
+    transposed = {module.weight for module in modules if type(module).__name__ == "Conv1D"}
+    result = []
+    for group in groups:
+        sorted_out = defaultdict(list)
+        for parameter in group["params"]:
+            if parameter.ndim < 2 or parameter in embeddings | head:
+                scale = 1 / math.sqrt(_width_of(model, parameter)) if parameter in head and parameter.ndim > 1 else 1
+                role = scalar_options | {"is_hidden": False, "lr": scalar_options["lr"] * scale}
+            else:
+                role = {"is_hidden": True, "is_transposed": parameter in transposed}
+            sorted_out[tuple(role.items())].append(parameter)
+        # The hidden ones first, because the first group's rate is the one that is logged.
+        for key in sorted(sorted_out, key=lambda key: not dict(key)["is_hidden"]):
+            result.append(dict(key) | group | {"params": sorted_out[key]})
+    return result
+
+
+def _tables_of(model: Any) -> tuple[set[nn.Parameter], set[nn.Parameter]]:
+    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    if not hasattr(model, "get_output_embeddings"):
+        log.warning(f"{type(model).__name__} has no get_output_embeddings, so any head is taken for a hidden matrix.")
+        return {parameter for module in embeddings for parameter in module.parameters()}, set()
+    inputs = [model.get_input_embeddings()] if hasattr(model, "get_input_embeddings") else []
+    # By the config, because a pipeline's first rank has the tied weight but not the head.
+    heads = [
+        model.get_output_embeddings(),
+        *inputs * getattr(getattr(model, "config", None), "tie_word_embeddings", False),
+    ]
+    found = ({item for module in own if module for item in module.parameters()} for own in (embeddings + inputs, heads))
+    return next(found), next(found)
+
+
+def _width_of(model: Any, head: nn.Parameter) -> int:
+    """Not the weight's own, which may be an adapter's rank."""
+    return getattr(getattr(model, "config", None), "hidden_size", None) or head.shape[1]

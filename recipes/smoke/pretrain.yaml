@@ -1,0 +1,6 @@
+# Our own GPT from scratch, with a token budget.
+_base_: pretrain_gpt
+
+model: {hidden_size: 32, num_hidden_layers: 2}
+dataset: {sequence_length: 32, validation_tokens: 256}
+step_scheduler: {global_batch_size: 4, local_batch_size: 2, max_tokens: 1000}
