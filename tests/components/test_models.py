@@ -125,8 +125,9 @@ def test_the_tokenizer_is_the_models_unless_it_has_none(train, copy, tokenizer):
 def test_a_token_or_a_length_beyond_the_model_is_refused(train):
     with pytest.raises(RecipeError, match="has token 259, but the model knows only 259"):
         train(dataset={"_target_": "tests.parts.Rows", "rows": [[1, 259]]})
+    # The last token is only a target, so 1,025 still fit.
     with pytest.raises(RecipeError, match="Set max_length: 1024"):
-        train("gpt2", dataset={"_target_": "tests.parts.Rows", "rows": [[1] * 1025]})
+        train("gpt2", dataset={"_target_": "tests.parts.Rows", "rows": [[1] * 1026]})
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

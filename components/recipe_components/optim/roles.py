@@ -33,10 +33,9 @@ def grouped_by_role(given: Iterable[Any], model: Any, scalar_options: dict[str, 
             else:
                 role = {"is_hidden": True, "is_transposed": parameter in transposed}
             sorted_out[tuple(role.items())].append(parameter)
-        # The hidden ones first, because the first group's rate is the one that is logged.
-        for key in sorted(sorted_out, key=lambda key: not dict(key)["is_hidden"]):
-            result.append(dict(key) | group | {"params": sorted_out[key]})
-    return result
+        result += [dict(key) | group | {"params": parameters} for key, parameters in sorted_out.items()]
+    # The hidden ones first, because the first group's rate is the one that is logged.
+    return sorted(result, key=lambda group: not group["is_hidden"])
 
 
 def _tables_of(model: Any) -> tuple[set[nn.Parameter], set[nn.Parameter]]:
