@@ -99,6 +99,7 @@ class LayerSwap(Transform, Callback):
         lossy = _STORAGE_DTYPES[storage_dtype] if storage_dtype else None
         # The compiler cannot see through a weight that is cast at each use.
         self.offloader = Offloader(weights, self.store, self.backend, mesh.device, lossy, "compile" not in recipe.specs)
+        self.trimmer = HeapTrimmer() if memory is None and mesh.device.type == "cpu" else None
         self.updates: StoredUpdates | None = None
         self.budget: Budget | None = None
         if storage_dtype:
@@ -110,7 +111,6 @@ class LayerSwap(Transform, Callback):
         blocks = find_blocks(model, self.patterns)
         by_block, tables = choose_weights(model, blocks)
         self.blocks = list(blocks.values())
-        self.trimmer = HeapTrimmer(len(blocks)) if self.memory is None and self.device.type == "cpu" else None
         self.resident = _resident_blocks(len(blocks), self.asked.resident, *self.resident_ends)
         chosen = {name: item for own in (*by_block, tables) for name, item in own.items()}
         self.trained = [parameter for parameter in chosen.values() if parameter.requires_grad]
