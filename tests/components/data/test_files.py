@@ -18,6 +18,11 @@ from tests.helpers import chat, chatml, random_text, write_jsonl
 ROWS = [{"question": "Café, or thé?", "answer": 'Say "both";\nthen go.'}, {"question": "2 | 3", "answer": "007"}]
 
 
+def gzipped(data):
+    """With no time in it, because it may be part of a test's name, on which parallel workers must agree."""
+    return gzip.compress(data, mtime=0)
+
+
 def as_csv(rows, separator=","):
     text = io.StringIO()
     writer = csv.DictWriter(text, rows[0], delimiter=separator, lineterminator="\n")
@@ -56,7 +61,7 @@ SAVINGS = {
     "utf-32": lambda text: text.encode("utf-32"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "blank lines": lambda text: f"\n \n{text}\n\n".encode(),
-    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+    "gzip": lambda text: gzipped(text.encode("utf-16")),
 }
 
 
@@ -140,7 +145,7 @@ def test_a_key_that_first_appears_late_is_kept(read, shown):
         ("a.json", '[{"text": "a"},', "a.json:1: this is not valid JSON"),
         ("a.json", '{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "both train and test hold rows"),
         ("a.jsonl", "", "no example"),
-        ("a.jsonl.gz", gzip.compress(as_jsonl(ROWS).encode())[:-12], "damaged or cut short"),
+        ("a.jsonl.gz", gzipped(as_jsonl(ROWS).encode())[:-12], "damaged or cut short"),
         ("a.parquet", b"PAR1", "not a readable Parquet file"),
         ("a.csv", b"PK\3\4\0\0", "it is not text"),
         ("a.xlsx", b"PK", "Data must end in one of"),
