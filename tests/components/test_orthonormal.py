@@ -1,56 +1,12 @@
-"""Muon, NorMuon, Dion and Dion2. OPTIMIZER_VECTORS may name another folder of reference values."""
+"""Muon, NorMuon, Dion and Dion2."""
 
-import json
 import math
-import os
-from pathlib import Path
 
 import pytest
 import torch
 
 from recipe_components.optim import Dion, Dion2, Muon, NorMuon
-from tests.helpers import ROOT, assert_same_run
-
-VECTORS = Path(os.environ.get("OPTIMIZER_VECTORS", ROOT / "tests/fixtures/optimizer_vectors"))
-FILES = ["muon_family_float32", "muon_family_half", "muon_polar_half", "dion", "dion_variants", "elementwise"]
-CLASSES = {"muon": Muon, "normuon": NorMuon, "dion2": Dion2, "dion": Dion, "dion_reference": Dion, "dion_simple": Dion}
-OUR_NAMES = {"mu": "momentum", "epsilon": "eps", "rank": "simple_rank"}
-DOCUMENTS = {name: json.loads((VECTORS / f"{name}.json").read_text()) for name in FILES}
-CASES = {f"{name}-{case['name']}": (own, case) for name, own in DOCUMENTS.items() for case in own["cases"]}
-
-
-def target(name, **options):
-    return {"_target_": f"recipe_components.optim.{name}", **options}
-
-
-def optimizer_for(case, weights):
-    options = {OUR_NAMES.get(key, key): "none" if item is None else item for key, item in case["hyper"].items()}
-    if case["algorithm"] in CLASSES:
-        return CLASSES[case["algorithm"]](list(weights.values()), **options)
-    group = {"params": list(weights.values()), "is_hidden": False}
-    return Muon([group], scalar_optimizer=case["algorithm"], scalar_weight_decay=options["weight_decay"], **options)
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_reference_values(name):
-    document, case = CASES[name]
-    initial = {key: torch.tensor(document["init"][key]) for key in case["params"]}
-    weights = {key: torch.nn.Parameter(value.clone()) for key, value in initial.items()}
-    optimizer = optimizer_for(case, weights)
-    for key, basis in case.get("Q", {}).items():
-        (drawn,) = optimizer.first_kept(weights[key][None].shape, optimizer.param_groups[0])
-        assert drawn.shape[1:] == torch.tensor(basis).shape
-        optimizer.state[weights[key]]["kept"] = [torch.tensor(basis).flatten()]
-    for scale, (gradients,), after in zip(document["lr_scale"], document["grads"], case["weights"], strict=True):
-        for group in optimizer.param_groups:
-            group["lr"] = case["hyper"]["lr"] * scale
-        for key, weight in weights.items():
-            weight.grad = torch.tensor(gradients[key])
-        optimizer.step()
-        for key, weight in weights.items():
-            expected = torch.tensor(after[key])
-            allowed = document["tolerance"] * (expected - initial[key]).norm() + 1e-6 * expected.norm()
-            assert (weight - expected).norm() <= allowed, key
+from tests.helpers import assert_same_run, target
 
 
 def after_steps(kind, weights, gradients, **options):

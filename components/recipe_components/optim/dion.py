@@ -1,15 +1,20 @@
 """Dion: a low-rank orthonormal update, from one step of power iteration that goes on where the last one ended."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from recipe_components.optim.orthonormal import Group, Orthonormal, Share
+from recipe_components.optim.base import Group, Share
+from recipe_components.optim.orthonormal import Orthonormal, shape_as_matrices
 from recipe_components.optim.owners import Solved
+from recipe_components.parallel.gradient_sum import GradientSum
+from recipe_components.parallel.wire import BYTES_SENT, wire_among_replicas
+from recipe_engine.config.traits import OWN_SYNC
+from recipe_engine.mesh import Mesh
 from recipe_engine.rng import derive_seed
 
 _SKETCH_ROWS_ROUNDED_TO = 128
@@ -29,14 +34,18 @@ class Dion(Orthonormal):
             for which a quick one fails gets the first.
         cqr_warmup_steps: How long `cqr` is `rcqr`, while the directions settle.
         rcqr_oversample: The sketch's rows for each direction.
+        replicate_mesh_grad_sync: Have replicas exchange two thin factors of each matrix in place of its gradient,
+            where those are smaller. The update stays the same.
         options: Those of `Orthonormal`.
     """
 
     dense_results = 2
+    free_on_resume = ("replicate_mesh_grad_sync",)
 
     def __init__(
         self,
         params: Iterable[Any],
+        mesh: Mesh | None = None,
         seed: int = 0,
         momentum: Share = 0.95,
         rank_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0,
@@ -46,6 +55,7 @@ class Dion(Orthonormal):
         qr_method: Literal["qr", "cqr", "rcqr"] = "rcqr",
         cqr_warmup_steps: NonNegativeInt = 150,
         rcqr_oversample: Annotated[float, Field(ge=1)] = 1.25,
+        replicate_mesh_grad_sync: bool = False,
         **options: Any,
     ) -> None:
         self.seed = seed
@@ -59,23 +69,42 @@ class Dion(Orthonormal):
             "cqr_warmup_steps": cqr_warmup_steps,
             "rcqr_oversample": rcqr_oversample,
         }
-        super().__init__(params, **options)
+        super().__init__(params, mesh=mesh, **options)
+        self.wire = wire_among_replicas(mesh) if replicate_mesh_grad_sync else None
+
+    @staticmethod
+    def provides(options: Mapping[str, Any]) -> tuple[str, ...]:
+        return (OWN_SYNC,) if options["replicate_mesh_grad_sync"] else ()
+
+    def update(self) -> None:
+        if self.wire:
+            averaging, thin, dense = GradientSum(self.wire, self.wire.size), list[Tensor](), list[Tensor]()
+            for parameter, group in self.members():
+                is_thin = group["is_hidden"] and _has_thin_factors(shape_as_matrices(parameter, group), group)
+                (thin if is_thin else dense).append(parameter)
+            list(averaging.used_by_any(thin))
+            averaging.carry_out(dense)
+        super().update()
+
+    def take_figures(self) -> dict[str, int]:
+        return {BYTES_SENT: self.wire.take_count()} if self.wire else {}
 
     def first_kept(self, shape: torch.Size, group: Group) -> list[Tensor]:
         count, rows, columns = shape
-        short, multiple = min(rows, columns), group["rank_multiple_of"]
-        rank = group["simple_rank"] or multiple * math.ceil(round(group["rank_fraction"] * short / multiple, 9))
-        return [self._drawn(0, count, columns if group["simple_rank"] else short, min(rank, short))]
+        return [self._drawn(0, count, columns if group["simple_rank"] else min(rows, columns), _rank(shape, group))]
 
     def solve(self, matrices: Tensor, kept: list[Tensor], group: Group, step: int) -> Solved:
         is_turned = matrices.shape[1] < matrices.shape[2] and not group["simple_rank"]
         momentum = matrices.mT if is_turned else matrices
         right = before = kept[0].view(len(momentum), momentum.shape[2], -1)
+        # Each replica then has a momentum of its own. All that is taken from it is linear, so only their mean counts.
+        mean = self.wire.mean if self.wire and _has_thin_factors(matrices.shape, group) else lambda product: product
         for _ in range(group["power_iters"]):
-            left = self._basis(momentum @ right, group, step).nan_to_num(0)
-            right = (momentum.mT @ left).nan_to_num(0)
+            columns = mean(momentum @ right)
+            left = self._basis(columns, group, step).nan_to_num(0)
+            right = mean(momentum.mT @ left).nan_to_num(0)
         # With no momentum the weight only decays, and the directions are kept for when there is some.
-        is_moving = momentum.flatten(1).any(1)[:, None, None]
+        is_moving = columns.flatten(1).any(1)[:, None, None]
         left, right = left * is_moving, torch.where(is_moving, right, before)
         remaining = torch.baddbmm(momentum, left, right.mT, alpha=group["momentum"] - 1)
         right = right / (torch.linalg.vector_norm(right, dim=1, keepdim=True) + group["eps"])
@@ -105,6 +134,15 @@ class Dion(Orthonormal):
     def _drawn(self, step: int, *shape: int) -> Tensor:
         """The same on every rank and after every restart."""
         return torch.randn(shape, generator=torch.Generator().manual_seed(derive_seed(self.seed, step, shape)))
+
+
+def _rank(shape: torch.Size, group: Group) -> int:
+    short, multiple = min(shape[1:]), group["rank_multiple_of"]
+    return min(group["simple_rank"] or multiple * math.ceil(round(group["rank_fraction"] * short / multiple, 9)), short)
+
+
+def _has_thin_factors(shape: torch.Size, group: Group) -> bool:
+    return sum(shape[1:]) * _rank(shape, group) < math.prod(shape[1:])
 
 
 def _divided(columns: Tensor, triangle: Tensor) -> Tensor:

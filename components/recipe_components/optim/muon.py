@@ -8,8 +8,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from recipe_components.optim.base import Group, Share
 from recipe_components.optim.orthogonalizers import Orthogonalizer, orthogonalized
-from recipe_components.optim.orthonormal import Group, Orthonormal, Share
+from recipe_components.optim.orthonormal import Orthonormal
 from recipe_components.optim.owners import Solved
 
 Precision = Literal["auto", "half", "float32"]

@@ -1,29 +1,26 @@
 """What the optimizers with orthonormal updates share: the sorting, the batching, and the rule for all else."""
 
 import math
+from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from functools import partial
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable
+from typing import Any, Literal
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from recipe_components.optim.owners import Owners, Solved
+from recipe_components.optim.base import Group, Share, UpdateRule
+from recipe_components.optim.owners import Owners, Solved, axes_with_one_gradient
 from recipe_components.optim.roles import grouped_by_role
 from recipe_engine.mesh import DTYPES, Mesh, local_part
-
-Share = Annotated[float, Field(ge=0, lt=1)]
-Group = dict[str, Any]
 
 # Of the matrices that a rank works on at once. On a CPU, a batch that outgrows the cache is slower than its members.
 _BATCH_ELEMENTS = {"cpu": 2**20}
 _BATCH_ELEMENTS_ELSEWHERE = 2**26
 
 
-class Orthonormal(torch.optim.Optimizer):
+class Orthonormal(UpdateRule):
     """Hidden matrices get the subclass's update. Embeddings, the head and vectors get Lion or AdamW.
 
     Args:
@@ -36,6 +33,7 @@ class Orthonormal(torch.optim.Optimizer):
         scalar_lr: Its rate. By default, `lr`.
         scalar_weight_decay: Its decay.
         betas: Its own.
+        eps: Added to a norm, or to the root of a second moment, before dividing by it.
         state_dtype: That of the momenta, Dion's bases and AdamW's second moment.
     """
 
@@ -71,7 +69,8 @@ class Orthonormal(torch.optim.Optimizer):
         scalar_options = {"lr": lr if scalar_lr is None else scalar_lr, "weight_decay": scalar_weight_decay}
         super().__init__(grouped_by_role(params, model, scalar_options), defaults)
         self.state_dtype = DTYPES[state_dtype]
-        self.owners = Owners(dict(model.named_parameters()), mesh) if model and mesh and mesh.ranks.count > 1 else None
+        is_shared = model and mesh and mesh.size(*axes_with_one_gradient(mesh)) > 1
+        self.owners = Owners(dict(model.named_parameters()), mesh) if model and mesh and is_shared else None
 
     def advance(self, momentum: Tensor, gradient: Tensor, group: Group) -> Tensor:
         """Take the gradient into this rank's part of the momentum. Returns that part of what is to be solved."""
@@ -81,14 +80,11 @@ class Orthonormal(torch.optim.Optimizer):
         """The state, beside the momentum, for one parameter's (batch, rows, columns). It is whole on every rank."""
         return []
 
+    @abstractmethod
     def solve(self, matrices: Tensor, kept: list[Tensor], group: Group, step: int) -> Solved:
         """From whole matrices, (batch, rows, columns), and their kept state with one flat row for each."""
-        raise NotImplementedError
 
-    @torch.no_grad()
-    def step(self, closure: Callable[[], float] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = closure() if closure else None
+    def update(self) -> None:
         for group in self.param_groups:
             alike = defaultdict(list)
             for parameter in (item for item in group["params"] if item.grad is not None):
@@ -104,20 +100,9 @@ class Orthonormal(torch.optim.Optimizer):
                 size = max(most // shape.numel(), 1) * (self.owners.size if self.owners else 1)
                 for start in range(0, len(parameters), size):
                     self._step_matrices(parameters[start : start + size], group, step)
-        return loss
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """torch's own would give all state the parameter's type."""
-        super().load_state_dict(state_dict | {"state": {}})
-        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
-        for index, state in state_dict["state"].items():
-            on_device = partial(Tensor.to, device=parameters[index].device, copy=True)
-            self.state[parameters[index]] = tree_map_only(Tensor, on_device, state)
 
     def _moment(self, parameter: Tensor, key: str) -> Tensor:
-        if key not in self.state[parameter]:
-            self.state[parameter][key] = torch.zeros_like(parameter, dtype=self.state_dtype)
-        return local_part(self.state[parameter][key])
+        return self.per_weight(parameter, key, self.state_dtype)
 
     def _step_elementwise(self, parameter: Tensor, group: Group) -> None:
         weight, gradient, (first, second) = local_part(parameter), local_part(parameter.grad), group["betas"]
@@ -133,8 +118,7 @@ class Orthonormal(torch.optim.Optimizer):
         weight.addcdiv_(mean, root, value=-group["lr"] / (1 - first**step))
 
     def _step_matrices(self, parameters: list[Tensor], group: Group, step: int) -> None:
-        shape = parameters[0].shape
-        as_matrices = _as_matrices(torch.empty(1, *shape, device="meta"), group).shape
+        as_matrices = shape_as_matrices(parameters[0], group)
         momenta = [self._moment(parameter, "momentum") for parameter in parameters]
         parts = [self.advance(own, local_part(item.grad), group) for own, item in zip(momenta, parameters, strict=True)]
         for parameter in parameters:
@@ -165,6 +149,10 @@ class Orthonormal(torch.optim.Optimizer):
     def _to_keep(self, item: Tensor) -> Tensor:
         """A copy, because a view would keep its whole batch in memory."""
         return item.clone()
+
+
+def shape_as_matrices(parameter: Tensor, group: Group) -> torch.Size:
+    return _as_matrices(torch.empty(1, *parameter.shape, device="meta"), group).shape
 
 
 def _as_matrices(tensors: Tensor, group: Group) -> Tensor:

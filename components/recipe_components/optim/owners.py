@@ -11,7 +11,10 @@ from torch import Tensor
 from recipe_components.models.shards import Region, is_copy, region_of
 from recipe_engine.mesh import DATA, Mesh
 
-_SAME_STAGE = (*DATA, "cp", "tp")
+
+def axes_with_one_gradient(mesh: Mesh) -> list[str]:
+    """Those of a pipeline's stage, along which each rank has a part or a copy of the same gradients."""
+    return [axis for axis in (*DATA, "cp", "tp") if mesh.sums_replicas or axis != "dp_replicate"]
 
 
 class Solved(NamedTuple):
@@ -32,12 +35,13 @@ class _Holding(NamedTuple):
 
 
 class Owners:
-    """Among the ranks that hold a part or a copy of the same parameters, which is all those of a pipeline's stage."""
+    """Among the ranks along `axes_with_one_gradient`."""
 
     def __init__(self, parameters: Mapping[str, Tensor], mesh: Mesh) -> None:
-        self.group, self.size, self.index = mesh.group(*_SAME_STAGE), mesh.size(*_SAME_STAGE), mesh.index(*_SAME_STAGE)
+        axes = axes_with_one_gradient(mesh)
+        self.group, self.size, self.index = mesh.group(*axes), mesh.size(*axes), mesh.index(*axes)
         self.device = mesh.device
-        (line,) = (line for line in mesh.lines(*_SAME_STAGE) if mesh.ranks.rank in line)
+        (line,) = (line for line in mesh.lines(*axes) if mesh.ranks.rank in line)
         everyones = mesh.ranks.gather(
             {name: _Holding(region_of(item), is_copy(item)) for name, item in parameters.items()}
         )

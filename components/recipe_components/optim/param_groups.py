@@ -7,7 +7,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Adam, AdamW
 
-from recipe_components.models.names import select
+from recipe_components.models.parts import select_in
+from recipe_components.optim.wrapping import innermost
 from recipe_engine.config.spec import Recipe, Spec
 from recipe_engine.errors import OptionError, suggest
 from recipe_engine.mesh import Mesh
@@ -40,7 +41,7 @@ class ParamGroups:
         sorted_out = []
         for name, group in groups.items():
             matched = dict.fromkeys(
-                first_names[key] for key in select(_patterns(group), first_names, f"{name}.patterns")
+                first_names[key] for key in select_in(model, _patterns(group), first_names, f"{name}.patterns")
             )
             members = [trainable[key] for key in matched if key in trainable and trainable[key] in left]
             if mesh.ranks.all(not members):
@@ -48,8 +49,9 @@ class ParamGroups:
             for parameter in members:
                 del left[parameter]
             sorted_out.append((members, {key: value for key, value in group.items() if key != "patterns"}))
-        optimizer = recipe.specs["optimizer"].signature
-        spares_vectors = not decay_norms_and_biases and ("weight_decay" in optimizer.options or optimizer.others)
+        optimizer = innermost(recipe.specs["optimizer"])
+        can_decay = "weight_decay" in optimizer.signature.options or optimizer.signature.others
+        spares_vectors = can_decay and not decay_norms_and_biases
         self.groups: list[dict[str, Any]] = []
         for members, options in [(list(left), {}), *sorted_out]:
             is_split = spares_vectors and "weight_decay" not in options
@@ -58,7 +60,7 @@ class ParamGroups:
                 [parameter for parameter in members if is_split and parameter.ndim < 2], options, weight_decay=0.0
             )
         for group in self.groups:
-            if _suits_fused(recipe.specs["optimizer"], group):
+            if _suits_fused(optimizer, group):
                 group["fused"] = True
 
     def _add(self, members: list[nn.Parameter], options: dict[str, Any], **more: Any) -> None:
@@ -74,7 +76,7 @@ class ParamGroups:
     @staticmethod
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
         """torch checks nothing that is set on a group."""
-        optimizer = recipe.specs.get("optimizer")
+        optimizer = innermost(recipe.specs["optimizer"]) if "optimizer" in recipe.specs else None
         for name, group in options.items():
             if not isinstance(group, dict) or optimizer is None:
                 continue

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from recipe_components.optim.wrapping import as_groups
+
 log = logging.getLogger(__name__)
 
 
@@ -17,14 +19,12 @@ def grouped_by_role(given: Iterable[Any], model: Any, scalar_options: dict[str, 
     Args:
         scalar_options: For all but the hidden matrices. The head's `lr` is divided by the root of the model's width.
     """
-    members = list(given)
-    groups = members if members and isinstance(members[0], dict) else [{"params": members}]
     embeddings, head = _tables_of(model) if model else (set(), set())
     modules = model.modules() if model else ()
     # GPT-2's layers keep their inputs in the rows.
     transposed = {module.weight for module in modules if type(module).__name__ == "Conv1D"}
     result = []
-    for group in groups:
+    for group in as_groups(given):
         sorted_out = defaultdict(list)
         for parameter in group["params"]:
             if parameter.ndim < 2 or parameter in embeddings | head:

@@ -14,10 +14,11 @@ from recipe_components.models.shards import IS_COPY
 from recipe_components.parallel import rules
 from recipe_components.parallel.gradient_sum import GradientSum
 from recipe_components.parallel.stages import Stages
+from recipe_components.parallel.wire import BYTES_SENT, Wire
 from recipe_engine.assemble import keep_trainable_in_fp32
 from recipe_engine.config.spec import Recipe
 from recipe_engine.errors import OptionError
-from recipe_engine.mesh import DATA, Mesh
+from recipe_engine.mesh import DATA, Mesh, local_part
 from recipe_engine.protocols import Callback, Stage, Transform
 from recipe_engine.recipe import BaseRecipe
 
@@ -30,7 +31,8 @@ log = logging.getLogger(__name__)
 class Distributed(Transform, Callback):
     """Spread the run over the job's ranks. The result is that of one process, but for the order of summation.
 
-    Left-over ranks go to `dp_shard_size`, or to `dp_replicate_size` if that one is set or the model is swapped.
+    Left-over ranks go to `dp_shard_size`, or to `dp_replicate_size` if that one is set, or if swap or the optimizer
+    needs replicas.
 
     Args:
         dp_replicate_size: Copies of the model, each with its share of a step's examples.
@@ -78,7 +80,7 @@ class Distributed(Transform, Callback):
         self.pp_split = pp_split
         self.stage_count = len(pp_split) if pp_split else mesh.size("pp") * (2 if pp_schedule == "interleaved" else 1)
         self.sharding: Sharding | None = None
-        self.sums: list[GradientSum] = []
+        self.sums: list[tuple[GradientSum, list[str]]] = []
         self.copies: set[str] = set()
 
     def apply(self, model: nn.Module) -> nn.Module:
@@ -107,7 +109,8 @@ class Distributed(Transform, Callback):
         dense = [name for name, _ in model.named_parameters() if name not in set(experts)]
         if mesh.size("dp_shard") > 1:
             self.sharding = Sharding(model, mesh, device_mesh["shard"], experts, *self.sharding_options)
-        self._sum(dense, mesh.lines(*(axis for axis in (*DATA, "cp") if not self.sharding or axis not in SHARD)))
+        left_out = [*(SHARD if self.sharding else ()), *["dp_replicate"] * (not mesh.sums_replicas)]
+        self._sum(dense, mesh.lines(*(axis for axis in (*DATA, "cp") if axis not in left_out)))
         if stages:
             self._sum(stages.tied, [[line[0], line[-1]] for line in mesh.lines("pp")])
         return model
@@ -124,7 +127,7 @@ class Distributed(Transform, Callback):
     def _sum(self, names: list[str], lines: list[list[int]], divisor: int = 1) -> None:
         """Along these lines the ranks hold the same of these parameters, and each finds a part of their gradient."""
         if len(lines[0]) > 1 and (group := self.mesh.ranks.group_among(lines)) and names:
-            self.sums.append(GradientSum(names, group, divisor))
+            self.sums.append((GradientSum(Wire(group), divisor), names))
             self.copies |= set(names if dist.get_rank(group) else ())
 
     def after_load(self, model: nn.Module) -> None:
@@ -139,8 +142,17 @@ class Distributed(Transform, Callback):
     def after_backward(self, run: BaseRecipe) -> None:
         if self.sharding:
             self.sharding.drop_unused_gradients()
-        for gradient_sum in self.sums:
-            gradient_sum.carry_out(run.model)
+        mesh = self.mesh
+        if mesh.step_ranks.count == 1:
+            return
+        trained = {name: parameter for name, parameter in run.model.named_parameters() if parameter.requires_grad}
+        for gradient_sum, names in self.sums:
+            gradient_sum.carry_out([trained[name] for name in names if name in trained])
+        if not mesh.sums_replicas:  # Such an optimizer takes their mean, and each is a share of the step's loss.
+            for parameter in (item for item in trained.values() if item.grad is not None):
+                local_part(parameter.grad).mul_(mesh.size("dp_replicate"))
+        elif mesh.size("dp_replicate") == mesh.ranks.count and not mesh.splits_model:
+            run.metrics.record({BYTES_SENT: sum(own.wire.take_count() for own, _ in self.sums)})
 
     @staticmethod
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
+from recipe_components.parallel.wire import Wire
 from recipe_engine.mesh import local_part
 
 _BUCKET_BYTES = 2**25
@@ -18,35 +18,32 @@ _BUCKETS_IN_FLIGHT = 2
 class GradientSum:
     """Not DistributedDataParallel, which cannot follow swapped gradients, shards or a pipeline's tied embedding."""
 
-    def __init__(self, names: Sequence[str], group: Any, divisor: int) -> None:
+    def __init__(self, wire: Wire, divisor: int) -> None:
+        self.wire = wire
         self.divisor = divisor
-        self.names = names
-        self.group = group
 
     @torch.no_grad()
-    def carry_out(self, model: nn.Module) -> None:
-        parameters = dict(model.named_parameters())
-        trained = [parameters[name] for name in self.names if parameters[name].requires_grad]
+    def carry_out(self, parameters: Sequence[Tensor]) -> None:
         in_flight: deque[tuple[Any, Tensor, list[Tensor]]] = deque()
-        for bucket in _buckets(self._gradients_of(trained)):
+        for bucket in _buckets(local_part(item.grad) for item in self.used_by_any(parameters)):
             flat = torch.cat([gradient.reshape(-1) for gradient in bucket]).div_(self.divisor)
-            in_flight.append((dist.all_reduce(flat, group=self.group, async_op=True), flat, bucket))
+            in_flight.append((self.wire.start_sum(flat), flat, bucket))
             if len(in_flight) == _BUCKETS_IN_FLIGHT:
                 _hand_back(*in_flight.popleft())
         while in_flight:
             _hand_back(*in_flight.popleft())
 
-    def _gradients_of(self, parameters: list[nn.Parameter]) -> Iterator[Tensor]:
-        """A parameter that no rank has used gets none, so that the optimizer passes over it as in one process."""
+    def used_by_any(self, parameters: Sequence[Tensor]) -> Iterator[Tensor]:
+        """These then have a gradient on all ranks. The optimizer passes over the others, as in one process."""
         if not parameters:
             return
         users = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32)
-        dist.all_reduce(users, group=self.group)
+        self.wire.start_sum(users).wait()
         for parameter, is_used in zip(parameters, users.tolist(), strict=True):
             if is_used:
                 gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
                 parameter.grad = gradient.to_dense() if gradient.is_sparse else gradient
-                yield local_part(parameter.grad)
+                yield parameter
 
 
 def _buckets(gradients: Iterator[Tensor]) -> Iterator[list[Tensor]]:

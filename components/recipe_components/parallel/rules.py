@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from recipe_engine.config.spec import Recipe
+from recipe_engine.config.traits import OWN_SYNC
 from recipe_engine.errors import OptionError
 
 PIPELINE_SCHEDULES = "pipeline schedules"
@@ -29,7 +30,7 @@ def problems_with(options: Mapping[str, Any], recipe: Recipe) -> Iterator[Option
     if math.prod(sizes.values()) > 1 and (":" in recipe.device or recipe.device == "mps"):
         yield OptionError("", f"has several ranks, which cannot all use {recipe.device}. Use --device auto.")
     for axis, slot, trait in (("pp_size", "executor", PIPELINE_SCHEDULES), ("cp_size", "objective", SHARED_TOKENS)):
-        if sizes[axis] > 1 and slot in specs and trait not in getattr(specs[slot].target, "provides", ()):
+        if sizes[axis] > 1 and slot in specs and trait not in specs[slot].traits:
             yield OptionError(axis, f"needs an {slot} that provides `{trait}`. Use the default {slot}.")
     peft = specs["peft"].options if "peft" in specs else {}
     for axis in ("dp_shard_size", "tp_size", "ep_size"):
@@ -38,6 +39,8 @@ def problems_with(options: Mapping[str, Any], recipe: Recipe) -> Iterator[Option
             yield OptionError(axis, f"cuts weights up, and {name} needs them whole. Use dp_replicate_size, or AdamW.")
         if sizes[axis] > 1 and peft.get("dtype") == "bf16":
             yield OptionError(axis, "shards adapters in fp32 only. Remove peft.dtype, or use dp_replicate_size.")
+    if sizes["ep_size"] > 1 and recipe.provides(OWN_SYNC):
+        yield OptionError("ep_size", "mixes the replicas' gradients, which this optimizer must get apart. Remove it.")
     if sizes["tp_size"] > 1 and "compile" in specs:
         yield OptionError("tp_size", "gives blocks that torch cannot compile for changing lengths. Use --compile null.")
     if sizes["tp_size"] > 1 and peft.get("use_dora"):

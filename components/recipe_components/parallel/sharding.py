@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from recipe_components.models.blocks import find_blocks
+from recipe_components.models.parts import lies_in, parts_of
 from recipe_components.models.shards import ON_HOST
 from recipe_engine.errors import OptionError
 from recipe_engine.job_variables import local_rank_count
@@ -63,9 +64,9 @@ class Sharding:
             # The loss is already divided by the whole step's count, so the gradients are to be added, not averaged.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-            # Or ranks that have used different parameters would add up gradients that do not belong together.
-            if hasattr(unit, "set_reduce_scatter_unused_params"):
-                unit.set_reduce_scatter_unused_params(True)
+            if parts_of(model) and not hasattr(unit, "set_reduce_scatter_unused_params"):
+                remedy = "Use dp_replicate_size, or torch 2.13 or later."
+                raise OptionError("dp_shard_size", f"would hang in this torch when a rank has no image. {remedy}")
             unit.register_forward_pre_hook(partial(self._watch, self._new_shards(unit, options["ignored_params"])))
         for parameter in model.parameters() if cpu_offload else ():
             if parameter not in options["ignored_params"]:
@@ -101,6 +102,10 @@ class Sharding:
 
     def before_microbatch(self, is_last: bool) -> None:
         self.model.set_requires_gradient_sync(is_last or not self.defers)
+        # Or ranks that have used different parameters would add up gradients that do not belong together.
+        # Not sooner, because a trial of a shortcut uses none, and torchao cannot make zeros like a float8 weight.
+        if hasattr(self.model, "set_reduce_scatter_unused_params"):
+            self.model.set_reduce_scatter_unused_params(True)
 
     def _after_forward(self, model: Any, args: Any, output: Any) -> None:
         """With no backward pass to come, nothing else would put the shards back in the gathered weights' place."""
@@ -112,11 +117,16 @@ class Sharding:
 
 
 def _blocks_with_own_weights(model: nn.Module) -> list[Any]:
-    """A weight that a block shares with anything must be gathered with the root's."""
+    """A weight that a block shares with anything must be gathered with the root's.
+
+    So must a vision tower's, because a rank whose micro-batch has no image would not come to gather its blocks.
+    """
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     shared = {parameter for parameter, count in uses.items() if count > 1}
     with suppress(OptionError):  # A model with no blocks is one unit.
-        return [block for block in find_blocks(model).values() if shared.isdisjoint(block.parameters())]
+        language = parts_of(model).get("language_model")
+        blocks = [block for name, block in find_blocks(model).items() if not language or lies_in(name, language)]
+        return [block for block in blocks if shared.isdisjoint(block.parameters())]
     return []
 
 

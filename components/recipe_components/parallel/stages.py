@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from recipe_components.models.blocks import weight_counts
 from recipe_components.models.names import stock_name
 from recipe_engine.errors import OptionError
 from recipe_engine.mesh import Mesh
@@ -154,8 +155,8 @@ def parameter_counts(model: nn.Module) -> tuple[int, int]:
     """Of all parameters, and of those that are trained, whichever rank has them."""
     if stages := stages_of(model):
         return stages.counts
-    sizes = [(parameter.numel(), parameter.requires_grad) for parameter in model.parameters()]
-    return sum(size for size, _ in sizes), sum(size for size, is_trained in sizes if is_trained)
+    counts = weight_counts(model)
+    return sum(counts.values()), sum(count for parameter, count in counts.items() if parameter.requires_grad)
 
 
 def _parts_in_order(model: Any) -> tuple[list[str], list[str], list[str]]:

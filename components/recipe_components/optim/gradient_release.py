@@ -1,0 +1,97 @@
+"""Updates each weight during the backward pass, so that the gradients are never all in memory."""
+
+import logging
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from recipe_components.optim.per_parameter import PerParameter
+from recipe_components.optim.wrapping import OptimizerMaker
+from recipe_engine.config.spec import Recipe
+from recipe_engine.errors import OptionError, TrainingError
+from recipe_engine.mesh import Mesh
+from recipe_engine.out_of_memory import is_out_of_memory
+from recipe_engine.protocols import Callback
+from recipe_engine.recipe import BaseRecipe
+
+log = logging.getLogger(__name__)
+
+_DECAY_OF_AN_AVERAGE = re.compile(r"(\w+_)?(betas|beta\d?|momentum)")
+_NO_FP16 = "uses each gradient at once, so it cannot take an overflow in fp16 back. Set precision to bf16 or fp32."
+
+
+class GradientRelease(PerParameter, Callback):
+    """Step a parameter as soon as a micro-batch has its gradient, and free that.
+
+    With one micro-batch a step, this is the usual step without clipping. With more, each is a step of its own, and
+    every beta and momentum is their number's root of what the recipe says.
+
+    Args:
+        inner: The optimizer, as a `_partial_` node.
+    """
+
+    def __init__(self, params: Iterable[Any], inner: OptimizerMaker, mesh: Mesh | None = None) -> None:
+        if mesh and mesh.precision == "fp16":
+            raise OptionError("", _NO_FP16)
+        super().__init__(params, inner)
+        self.micro_batches = 1
+        self.norms: list[float] = []
+
+    def before_step(self, run: BaseRecipe) -> None:
+        scheduler: Any = run.step_scheduler
+        self.micro_batches = math.ceil(scheduler.batch_size / scheduler.local_batch_size)
+
+    @contextmanager
+    def around_microbatch(self, run: BaseRecipe, is_last: bool) -> Iterator[None]:
+        """Only here, because other backward passes, such as swap's trials, must change nothing."""
+        hooks = [parameter.register_post_accumulate_grad_hook(self._release) for parameter in self.optimizers]
+        try:
+            yield
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise TrainingError(
+                "Memory ran out, and under gradient release a step cannot be taken again in smaller parts. "
+                "Lower step_scheduler.local_batch_size. Checkpoints are untouched."
+            ) from error
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    @torch.no_grad()
+    def _release(self, parameter: Any) -> None:
+        self.norms.append(float(torch.linalg.vector_norm(parameter.grad, dtype=torch.float32)))
+        if math.isfinite(self.norms[-1]):
+            group = self.optimizers[parameter].param_groups[0]
+            decays = {key: item for key, item in group.items() if _DECAY_OF_AN_AVERAGE.fullmatch(key)}
+            group |= {key: self._root(item) for key, item in decays.items()}
+            self.update_one(parameter)
+            group |= decays
+        parameter.grad = None
+
+    def _root(self, decay: Any) -> Any:
+        if isinstance(decay, tuple | list):
+            return tuple(map(self._root, decay))
+        return decay ** (1 / self.micro_batches) if isinstance(decay, float) and decay > 0 else decay
+
+    def after_backward(self, run: BaseRecipe) -> None:
+        norms, self.norms = self.norms, []
+        run.metrics.record({"grad_norm": math.hypot(*norms)})
+        if 0 < (finite := sum(map(math.isfinite, norms))) < len(norms):
+            log.warning(f"Of step {run.step}'s {len(norms)} gradients, the {finite} finite ones are already applied.")
+
+    @staticmethod
+    def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
+        yield from PerParameter.check_options(options, recipe)
+        if recipe.precision == "fp16":
+            yield OptionError("", _NO_FP16)
+        if "clip_grad_norm" not in recipe.turned_off:
+            yield OptionError(
+                "", "never has all gradients, so their norm cannot be clipped. Use --clip_grad_norm null."
+            )
+        if recipe.axis_sizes["dp_replicate_size"] > 1:
+            yield OptionError("", "uses gradients before other ranks could add theirs. Run it on one rank.")

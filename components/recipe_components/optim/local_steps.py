@@ -1,0 +1,131 @@
+"""Replicas that train apart, and meet once a round."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, ClassVar
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from recipe_components.optim.base import UpdateRule, parameters_of
+from recipe_components.optim.wrapping import OptimizerMaker, problems_with_wrapped
+from recipe_components.parallel.gradient_sum import GradientSum
+from recipe_components.parallel.wire import BYTES_SENT, wire_among_replicas
+from recipe_engine.config.spec import Recipe
+from recipe_engine.config.traits import LOCAL_STEPS, OWN_SYNC, SPLIT_MODEL
+from recipe_engine.errors import OptionError
+from recipe_engine.mesh import Mesh
+from recipe_engine.protocols import Callback
+from recipe_engine.recipe import BaseRecipe
+
+
+class LocalSteps(UpdateRule, Callback):
+    """Each replica takes a round of steps alone. How far they have moved is then the gradient of an outer step.
+
+    Args:
+        inner: The optimizer of each step, as a `_partial_` node. The schedule and the parameter groups are its own.
+        outer: That of each round, at a constant rate. SGD with Nesterov momentum makes DiLoCo.
+        inner_steps: The length of a round. The run's last step also ends one.
+    """
+
+    provides = (OWN_SYNC, LOCAL_STEPS)
+    conflicts: ClassVar = {SPLIT_MODEL: "its ranks exchange nothing within a round. Use dp_replicate_size."}
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        inner: OptimizerMaker,
+        outer: OptimizerMaker,
+        inner_steps: PositiveInt = 15,
+        model: nn.Module | None = None,
+        mesh: Mesh | None = None,
+        total_steps: int | None = None,
+    ) -> None:
+        self.inner = inner(params)
+        self.outer = outer(parameters_of(self.inner))
+        self.outer_options = [dict(group) for group in self.outer.param_groups]
+        super().__init__(self.inner.param_groups, self.inner.defaults)
+        self.inner_steps, self.total_steps, self.steps_taken = inner_steps, total_steps, 0
+        self.wire = wire_among_replicas(mesh)
+        self.starts: dict[Tensor, Tensor] = {}
+        saved = model.state_dict(keep_vars=True) if model else {}
+        self.model, self.buffer_names = model, [name for name, item in saved.items() if _is_buffer(item)]
+
+    def on_start(self, run: BaseRecipe) -> None:
+        self.steps_taken = run.step  # Another run's optimizer may have been taken over.
+        if self.starts and run.step in (0, self.total_steps):  # No step of this run will end that round.
+            with torch.no_grad():
+                self._end_round()
+            self.zero_grad()
+
+    def update(self) -> None:
+        self.starts = self.starts or {parameter: parameter.clone() for parameter in parameters_of(self)}
+        self.inner.step()
+        self.steps_taken += 1
+        if self.steps_taken % self.inner_steps == 0 or self.steps_taken == self.total_steps:
+            self._end_round()
+
+    def _end_round(self) -> None:
+        while self.starts:
+            parameter, start = self.starts.popitem()
+            parameter.grad = start - parameter
+            parameter.copy_(start)
+        if self.wire and not getattr(self.outer, "wire", None):
+            GradientSum(self.wire, self.wire.size).carry_out(parameters_of(self))
+        self.outer.step()
+        for buffer in self._buffers().values() if self.wire else ():
+            self.wire.take_first(buffer)  # type: ignore[union-attr]
+
+    def _buffers(self) -> dict[str, Tensor]:
+        return {name: self.model.get_buffer(name) for name in self.buffer_names} if self.model else {}
+
+    def take_figures(self) -> dict[str, int]:
+        wires = self.wire, getattr(self.outer, "wire", None)
+        return {BYTES_SENT: sum(wire.take_count() for wire in wires if wire)}
+
+    def state_dict(self) -> dict[str, Any]:
+        """In torch's layout, so that a checkpoint keeps it by name. Within a round, it has this rank's own weights."""
+        inner, outer = self.inner.state_dict(), self.outer.state_dict()
+        outer_states = {item: outer["state"].get(index) for index, item in enumerate(parameters_of(self.outer))}
+        state = {
+            index: {"inner": inner["state"].get(index), "outer": outer_states[parameter]}
+            | ({"start": self.starts[parameter], "weight": parameter.detach()} if self.starts else {})
+            for index, parameter in enumerate(parameters_of(self))
+        }
+        # Only what the outer optimizer has put in its groups itself, so that its options stay those of the recipe.
+        outer["param_groups"] = [
+            {
+                key: item
+                for key, item in group.items()
+                if key == "params" or isinstance(item, Tensor) or item != options.get(key)
+            }
+            for group, options in zip(outer["param_groups"], self.outer_options, strict=True)
+        ]
+        own = {"steps_taken": self.steps_taken, "buffers": self._buffers(), "outer": outer | {"state": {}}}
+        return inner | {"state": state, "round": own}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        inner, parameters = dict(state_dict), parameters_of(self)
+        own, states = inner.pop("round"), {parameters[index]: state for index, state in inner["state"].items()}
+
+        def part(name: str, order: list[Tensor]) -> dict[str, Any]:
+            return {"state": {index: states[item][name] for index, item in enumerate(order) if states[item][name]}}
+
+        groups = [built | saved for built, saved in zip(self.outer_options, own["outer"]["param_groups"], strict=True)]
+        self.outer.load_state_dict(own["outer"] | part("outer", parameters_of(self.outer)) | {"param_groups": groups})
+        self.inner.load_state_dict(inner | part("inner", parameters))
+        self.param_groups, self.steps_taken = self.inner.param_groups, own["steps_taken"]
+        self.starts = {item: state["start"].to(item, copy=True) for item, state in states.items() if "start" in state}
+        for parameter in self.starts:
+            parameter.detach().copy_(states[parameter]["weight"])
+        for name, buffer in self._buffers().items():
+            buffer.copy_(own["buffers"][name])
+
+    @staticmethod
+    def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
+        for name in ("inner", "outer"):
+            yield from problems_with_wrapped(options, name)
+
+
+def _is_buffer(item: object) -> bool:
+    return isinstance(item, Tensor) and not isinstance(item, nn.Parameter)
