@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from recipe_components.objectives import attention, blockwise_attention, chunked_loss, layout
 from recipe_components.objectives.blockwise_attention import Rule
-from recipe_components.objectives.chunked_loss import Squash, Tiling, summed_cross_entropy
+from recipe_components.objectives.chunked_loss import Squash, Targets, Tiling, losses_from_states
 from recipe_engine import Callback, RecipeError, Stage, Transform
 from tests.helpers import ARCHITECTURES, ODD_ARCHITECTURES, assert_identical, gradients_of, stock_loss
 
@@ -89,7 +89,7 @@ def test_every_taught_token_is_predicted_once_from_exactly_its_own_past(seed):
     rows = [chance.choices([3, 4], k=chance.randint(1, 9)) for _ in range(chance.randint(1, 8))]
     labels = [[chance.choice([token, -100]) for token in row] for row in rows]
     examples = [(torch.tensor(row), torch.tensor(own)) for row, own in zip(rows, labels, strict=True)]
-    inputs, sources, targets = layout.segmented(examples, torch.device("cpu"), share=True, trim=True)
+    inputs, sources, targets, _ = layout.segmented(examples, torch.device("cpu"), share=True, trim=True)
     row, found, pasts = inputs["input_ids"][0], inputs["example_layout"], {}
     paths = found.paths.split([segment.example_length for segment in found.segments])
     for segment, path in zip(found.segments, paths, strict=True):
@@ -172,7 +172,7 @@ def test_the_shortcuts_hold_in_bf16(train, saved_model, examples, architecture, 
 def test_the_chunked_loss_is_torchs_with_a_bias_a_scale_and_a_cap(count):
     head, hidden = torch.nn.Linear(8, 259), (5 * torch.randn(count, 8)).requires_grad_()
     targets, inputs = torch.randint(259, (count,)), [hidden, head.weight, head.bias]
-    ours = summed_cross_entropy(hidden, head, targets, Squash(0.5, 3.0)) / 7
+    ours = losses_from_states(hidden, head, Targets(targets), Squash(0.5, 3.0)).total / 7
     expected = F.cross_entropy(3 * torch.tanh(head(hidden) * 0.5 / 3), targets, reduction="sum") / 7
     torch.testing.assert_close(*([loss, *torch.autograd.grad(loss, inputs)] for loss in (ours, expected)))
 

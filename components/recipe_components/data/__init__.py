@@ -2,7 +2,18 @@
 
 from recipe_components.data.chat_dataset import ChatDataset
 from recipe_components.data.hub_dataset import HubDataset
+from recipe_components.data.image_text_dataset import ImageTextDataset
 from recipe_components.data.loader import PackedLoader
+from recipe_components.data.mixture import Mixture
 from recipe_components.data.pretraining_dataset import PretrainingDataset
+from recipe_components.data.random_tokens import RandomTokens
 
-__all__ = ["ChatDataset", "HubDataset", "PackedLoader", "PretrainingDataset"]
+__all__ = [
+    "ChatDataset",
+    "HubDataset",
+    "ImageTextDataset",
+    "Mixture",
+    "PackedLoader",
+    "PretrainingDataset",
+    "RandomTokens",
+]

@@ -3,15 +3,14 @@
 from importlib import import_module
 from typing import Any
 
-from recipe_engine.errors import OptionError
+from recipe_engine.errors import OptionError, missing_extra
 
 
 def import_extra(module: str, extra: str) -> Any:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        remedy = f"Install the extra: run `pip install '.[{extra}]'` in the project's folder."
-        raise OptionError("", f"needs {error.name}, which is not installed. {remedy}") from error
+        raise OptionError("", missing_extra(error.name, extra)) from error
 
 
 def without_nulls(row: dict[str, Any]) -> dict[str, Any]:

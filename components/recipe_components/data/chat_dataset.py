@@ -1,21 +1,15 @@
 """Examples from local files."""
 
-import codecs
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
 from recipe_components.data.file_rows import FileRows, find_files
+from recipe_components.data.shapes import SHAPES_HINT
+from recipe_components.data.text_files import Encoding
 from recipe_components.data.tokenized_dataset import TokenizedDataset
 from recipe_engine.config.values import InputPath
-
-
-def _known_encoding(name: str) -> str:
-    try:
-        return codecs.lookup(name).name
-    except LookupError as error:
-        raise ValueError("must be an encoding, such as utf-8 or cp1252") from error
 
 
 class ChatDataset(TokenizedDataset):
@@ -32,11 +26,14 @@ class ChatDataset(TokenizedDataset):
     def __init__(
         self,
         path: InputPath | Annotated[list[InputPath], Field(min_length=1)],
-        encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None,
+        encoding: Encoding | None = None,
         field: str | None = None,
         text_unit: Literal["line", "paragraph", "file"] = "paragraph",
         **options: Any,
     ) -> None:
         super().__init__(**options)
         files = find_files([Path(item) for item in (path if isinstance(path, list) else [path])])
-        self.prepare(FileRows(files, self.shapes.is_row, encoding, field, text_unit))
+        self.prepare(FileRows(files, self.is_row, SHAPES_HINT, encoding, field, text_unit))
+
+    def is_row(self, value: Any) -> bool:
+        return self.shapes.is_row(value)

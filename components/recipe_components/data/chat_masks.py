@@ -54,9 +54,11 @@ class ChatMasks:
                 self._check_calls(text, messages, index, tools)
         return MarkedText(text + ending, spans)
 
+    def _content(self, text: str) -> Any:
+        return [{"type": "text", "text": text}] if self.wants_parts else text
+
     def _render(self, messages: list[Message], tools: list[Any] | None, for_reply: bool = False) -> str:
-        if self.wants_parts:
-            messages = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
+        messages = [turn | {"content": self._content(turn["content"])} for turn in messages]
         try:
             template = self.tokenizer.get_chat_template(None, tools)
             template = _FIXED_DATE + template if "strftime_now" in template else template

@@ -6,19 +6,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from recipe_components.data.examples import MAX_ROW_CHARACTERS, BadRow
-from recipe_components.data.shapes import SHAPES_HINT
 from recipe_engine.errors import RecipeError
 
 _SEPARATORS = ",\t;|"
 _MOST_TITLE_LINES = 20
 
 
-def csv_rows(lines: Iterator[str], name: str, is_row: Callable[[Any], bool]) -> Iterator[tuple[int, Any]]:
+def csv_rows(lines: Iterator[str], name: str, is_row: Callable[[Any], bool], hint: str) -> Iterator[tuple[int, Any]]:
+    """`hint` says which columns are wanted."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     start = list(itertools.islice(lines, _MOST_TITLE_LINES + 1))
     if not "".join(start).strip():
         return
-    skipped, separator = _find_header(start, name, is_row)
+    skipped, separator = _find_header(start, name, is_row, hint)
     is_spaced = f"{separator} " in start[skipped]
     reader = csv.reader(
         itertools.chain(start[skipped:], lines), delimiter=separator, skipinitialspace=is_spaced, strict=True
@@ -40,7 +40,7 @@ def csv_rows(lines: Iterator[str], name: str, is_row: Callable[[Any], bool]) -> 
         ) from error
 
 
-def _find_header(start: list[str], name: str, is_row: Callable[[Any], bool]) -> tuple[int, str]:
+def _find_header(start: list[str], name: str, is_row: Callable[[Any], bool], hint: str) -> tuple[int, str]:
     """The first line that some separator cuts into the columns of a known shape. What is above it is a title."""
     separators = "\t" + _SEPARATORS if ".tsv" in name.lower() else _SEPARATORS
     for index, line in enumerate(start):
@@ -49,7 +49,7 @@ def _find_header(start: list[str], name: str, is_row: Callable[[Any], bool]) -> 
         if fitting:
             return index, max(fitting, key=lambda separator: len(splits[separator]))
     columns = max((_cells(line, separator) for line in start[:3] for separator in separators), key=len)
-    raise RecipeError(f"{name}:1: no header names known columns. It has {', '.join(columns)[:200]}. {SHAPES_HINT}")
+    raise RecipeError(f"{name}:1: no header names known columns. It has {', '.join(columns)[:200]}. {hint}")
 
 
 def _cells(line: str, separator: str) -> list[str]:

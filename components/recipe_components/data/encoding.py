@@ -2,14 +2,14 @@
 
 import json
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from recipe_components.data.chat_masks import ChatMasks
 from recipe_components.data.examples import MAX_ROW_CHARACTERS, NOT_TAUGHT, BadRow, Example, MarkedText, Row, too_large
 from recipe_components.data.messages import Message
-from recipe_components.data.shapes import Conversation, ShapeReader
+from recipe_components.data.shapes import Content, Conversation, ShapeReader
 from recipe_components.data.tally import Tally
 from recipe_engine.errors import OptionError
 
@@ -25,8 +25,10 @@ class RowEncoder:
         max_length: int | None,
         on_long_row: str,
         template_variables: Mapping[str, Any],
+        image_tokens: Iterable[int] = (),
     ) -> None:
         self.tokenizer = tokenizer
+        self.image_tokens = set(image_tokens)
         self.shapes = shapes
         self.train_on = train_on
         self.max_length = max_length
@@ -35,7 +37,14 @@ class RowEncoder:
 
     def content_key(self) -> Any:
         """All that the tokens depend on, besides the rows."""
-        options = [self.shapes.columns, self.shapes.formats, self.train_on, self.max_length, self.on_long_row]
+        options: list[Any] = [
+            self.shapes.columns,
+            self.shapes.formats,
+            self.train_on,
+            self.max_length,
+            self.on_long_row,
+        ]
+        options.append(sorted(self.image_tokens))
         if not getattr(self.tokenizer, "is_fast", False):
             return options, self._vocabulary_size
         self.tokenizer("")  # A call resets the truncation and padding that the tokenizer stores with its rules.
@@ -62,19 +71,27 @@ class RowEncoder:
     def _encode(self, row: Row, tally: Tally) -> Example:
         if isinstance(row.value, BadRow):
             raise row.value
-        content, shape, unused = self.shapes.read(row.value)
+        content, shape, unused = self._read(row)
         if isinstance(content, Conversation):
             example = self._encode_conversation(content, row, tally)
         elif isinstance(content, MarkedText):
             example = self._encode_text(content)
         else:
             example = self._checked_tokens(content)
+        if not self._has_images() and not self.image_tokens.isdisjoint(example["input_ids"]):
+            raise BadRow("the row has the model's token for an image, and no image. Remove it, or add the image.")
         if self.train_on == "everything":
             example["labels"] = list(example["input_ids"])
         example["labels"][:1] = [NOT_TAUGHT]  # Nothing comes before the first token to predict it from.
         tally.shapes[shape] = tally.shapes.get(shape, 0) + 1
         tally.unused_fields += unused
         return example
+
+    def _has_images(self) -> bool:
+        return False
+
+    def _read(self, row: Row) -> tuple[Content, str, list[str]]:
+        return self.shapes.read(row.value)
 
     def _encode_conversation(self, conversation: Conversation, row: Row, tally: Tally) -> Example:
         messages = [{key: value for key, value in turn.items() if key != "weight"} for turn in conversation.messages]
@@ -121,6 +138,9 @@ class RowEncoder:
         return {"input_ids": opening + input_ids + closing, "labels": [NOT_TAUGHT] * len(opening) + labels + closing}
 
     def _tokenize(self, marked: MarkedText) -> Example:
+        return self._tokens_and_offsets(marked)[0]
+
+    def _tokens_and_offsets(self, marked: MarkedText) -> tuple[Example, list[tuple[int, int]]]:
         if len(marked.text) > MAX_ROW_CHARACTERS:
             raise too_large()
         try:
@@ -141,7 +161,7 @@ class RowEncoder:
             first = bisect_right(offsets, start, key=lambda offset: offset[1])
             last = len(offsets) if end == len(marked.text) else bisect_left(offsets, end, key=lambda offset: offset[0])
             labels[first:last] = input_ids[first:last]
-        return {"input_ids": input_ids, "labels": labels}
+        return {"input_ids": input_ids, "labels": labels}, offsets
 
     def _checked_tokens(self, example: Example) -> Example:
         if strays := [token for token in example["input_ids"] if not 0 <= token < self._vocabulary_size]:
@@ -160,7 +180,7 @@ class RowEncoder:
             if self.on_long_row == "drop":
                 tally.note("too long", row)
                 return None
-            length = self.max_length
+            length = self._cut_place(self.max_length)
             example = {"input_ids": example["input_ids"][:length], "labels": example["labels"][:length]}
             is_empty = example["labels"].count(NOT_TAUGHT) == length
             tally.note("nothing left" if is_empty else "truncated", row)
@@ -170,6 +190,9 @@ class RowEncoder:
         tally.count("tokens", length)
         tally.count("taught", length - example["labels"].count(NOT_TAUGHT))
         return example
+
+    def _cut_place(self, max_length: int) -> int:
+        return max_length
 
     @cached_property
     def _vocabulary_size(self) -> int:
@@ -185,13 +208,16 @@ class RowEncoder:
 
     @cached_property
     def _masks(self) -> ChatMasks:
+        self._require_template()
+        return ChatMasks(self.tokenizer, self.template_variables)
+
+    def _require_template(self) -> None:
         if not self._fast_tokenizer.chat_template:
             raise OptionError(
                 "",
                 "has conversations, but the tokenizer has no chat template, as is usual for a base model. Set "
                 "tokenizer.chat_template to `plain` or a Jinja file, or use rows with a prompt and a completion.",
             )
-        return ChatMasks(self.tokenizer, self.template_variables)
 
     @cached_property
     def _opening(self) -> list[int]:

@@ -1,9 +1,11 @@
 """What the data modules hand to each other."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 NOT_TAUGHT = -100
+# The trait of an objective that reads a batch's `example_origins`.
+LOSS_WEIGHTS = "loss weights"
 
 # Far above real data. They keep a wrong or hostile file from taking hours, or all memory, to be refused.
 MAX_ROW_CHARACTERS = 2**24
@@ -32,10 +34,33 @@ class MarkedText:
 
 
 class Example(TypedDict):
-    """Labels are unshifted: each is its own position's token, or NOT_TAUGHT."""
+    """Labels are unshifted: each is its own position's token, or NOT_TAUGHT. A note is cached beside them, as JSON."""
 
     input_ids: list[int]
     labels: list[int]
+    note: NotRequired[Any]
+    image_inputs: NotRequired["ImageInputs"]
+
+
+class Origin(NamedTuple):
+    """The data set of a mixture that an example is from, and the number of examples in that."""
+
+    name: str
+    loss_weight: float
+    size: int
+
+
+class ImageInputs(TypedDict):
+    """What a processor makes of an example, besides its tokens.
+
+    Attributes:
+        per_token: Model arguments with a row for each token, such as token types.
+        per_image: The others, such as pixels. Those of several examples are joined along their first dimension.
+    """
+
+    count: int
+    per_token: dict[str, Any]
+    per_image: dict[str, Any]
 
 
 def too_large() -> BadRow:

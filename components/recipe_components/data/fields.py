@@ -4,6 +4,7 @@ import datetime
 import decimal
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from string import Formatter
 from typing import Any
@@ -51,9 +52,10 @@ def check_nesting(row: Any) -> None:
 
 
 def look_up(fields: Mapping[str, Any], path: str) -> Any:
-    """A field by name, or a part of one by a dotted path such as `answers.text.0`."""
+    """A field by name, or a part of one by a dotted path such as `answers.text.0`, or `endings[label]`."""
     if folded(path) in fields:
         return fields[folded(path)]
+    path = re.sub(r"\[(\w+)\]", lambda found: "." + as_text(look_up(fields, found[1]), found[1]), path)
     value: Any = fields
     for step in folded(path).split("."):
         if isinstance(value, list):

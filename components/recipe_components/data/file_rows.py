@@ -77,11 +77,17 @@ def hash_file(path: Path, algorithm: Any = xxhash.xxh3_128) -> str:
 
 class FileRows:
     def __init__(
-        self, files: list[Path], is_row: Callable[[Any], bool], encoding: str | None, field: str | None, text_unit: str
+        self,
+        files: list[Path],
+        is_row: Callable[[Any], bool],
+        hint: str,
+        encoding: str | None = None,
+        field: str | None = None,
+        text_unit: str = "line",
     ) -> None:
         self.files = files
         self.names = [str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file) for file in files]
-        self.is_row = is_row
+        self.is_row, self.hint = is_row, hint
         self.encoding = encoding
         self.field = field
         self.text_unit = text_unit
@@ -107,7 +113,7 @@ class FileRows:
         lines = read_lines(raw, name, self.encoding)
         if kind == "json":
             return json_rows(lines, name, self.is_row, self.field)
-        return csv_rows(lines, name, self.is_row) if kind == "csv" else text_rows(lines, self.text_unit)
+        return csv_rows(lines, name, self.is_row, self.hint) if kind == "csv" else text_rows(lines, self.text_unit)
 
 
 def _parquet_rows(raw: Any, name: str) -> Iterator[Any]:

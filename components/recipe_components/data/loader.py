@@ -51,8 +51,10 @@ class PackedLoader:
         self.shuffle_seed = seed if shuffle and training else None
         self.num_workers = num_workers
         self.pack_length = pack_length if training else None
+        collate_fn = collate_fn or getattr(dataset, "collate", None)
         self.maker = _BatchMaker(dataset, seed, collate_fn or end_to_end)
-        self.may_pad = collate_fn is not None
+        self.may_pad = collate_fn is not None or getattr(dataset, "has_images", False)
+        self.is_drawn = training and hasattr(dataset, "drawn")
         self.packs: list[list[int]] | None = None
         self.stream: StreamItems | None = None
         self.orders: dict[int, np.ndarray] = {}
@@ -63,14 +65,25 @@ class PackedLoader:
         elif shuffle_buffer and training:
             raise OptionError("shuffle_buffer", "is only for a stream; other data is shuffled whole. Remove it.")
         elif self.pack_length:
-            lengths = np.asarray(dataset.lengths if hasattr(dataset, "lengths") else self.maker.measure())
+            self._pack(self.pack_length, max_packs)
+
+    def _pack(self, pack_length: int, max_packs: int | None) -> None:
+        lengths = np.asarray(self.dataset.lengths if hasattr(self.dataset, "lengths") else self.maker.measure())
+        if self.is_drawn:
+            drawn = self._items(Span(1, 0, len(self)))
+            self.packs = [[drawn[place] for place in pack] for pack in self._group(lengths[drawn])[:max_packs]]
+            if unused := len(lengths) - len(set(drawn)):
+                log.warning(f"dataloader: packs are made once, from the first epoch, so {unused:,} examples go unused.")
+        else:
             self.packs = self._group(lengths)[:max_packs]
-            packed = lengths[np.concatenate(self.packs)]
-            fullness = packed.sum() / (len(self) * self.pack_length)
-            log.info(f"dataloader: {len(packed):,} examples fill {len(self):,} packs to {fullness:.1%}.")
+        packed = lengths[np.concatenate(self.packs)]
+        fullness = packed.sum() / (len(self) * pack_length)
+        log.info(f"dataloader: {len(packed):,} examples fill {len(self):,} packs to {fullness:.1%}.")
 
     def __len__(self) -> int:
-        return len(self.dataset if self.packs is None else self.packs)
+        if self.packs is not None:
+            return len(self.packs)
+        return self.dataset.epoch_length if self.is_drawn else len(self.dataset)
 
     def read(self, spans: Iterable[Span]) -> Iterator[Batch]:
         if self.stream:
@@ -81,6 +94,9 @@ class PackedLoader:
                     generators.seed(derive_seed(self.maker.seed, "stream", span.start))
                     batch = self.maker.collate(examples)
                 yield batch
+            return
+        if kept := getattr(self.dataset, "kept", None):
+            yield from (kept.batch(self._items(span)) for span in spans)
             return
         # A generator of its own, or starting the loader would draw from the one that dropout uses.
         loader = DataLoader(
@@ -97,12 +113,12 @@ class PackedLoader:
                 raise batch
             yield batch
 
-    def lengths_in(self, span: Span) -> list[int] | None:
-        """The tokens in each of the span's examples or packs, if the data set tells them."""
-        if self.stream or not hasattr(self.dataset, "lengths"):
+    def lengths_in(self, span: Span, measure: str = "lengths") -> list[int] | None:
+        """The tokens, or the `image_counts`, of each of the span's examples or packs, if the data set tells them."""
+        if self.stream or not hasattr(self.dataset, measure):
             return None
         members = (self.packs[item] if self.packs else [item] for item in self._items(span))
-        return [sum(int(self.dataset.lengths[index]) for index in indices) for indices in members]
+        return [sum(int(getattr(self.dataset, measure)[index]) for index in indices) for indices in members]
 
     def state_dict(self) -> dict[str, Any]:
         """Only a stream has a position that the step number does not give."""
@@ -123,6 +139,8 @@ class PackedLoader:
             yield span.epoch, [index for item in items for index in self.packs[item]] if self.packs else items
 
     def _items(self, span: Span) -> list[int]:
+        if self.is_drawn and self.packs is None:
+            return self.dataset.drawn(span, self.shuffle_seed)
         if self.shuffle_seed is None:
             return list(range(span.start, min(span.stop, len(self))))
         if span.epoch not in self.orders:
@@ -131,6 +149,9 @@ class PackedLoader:
 
     @staticmethod
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
+        datasets = recipe.specs["dataset"].family if "dataset" in recipe.specs else []
+        if options["pack_length"] and any(getattr(spec.target, "has_images", False) for spec in datasets):
+            yield OptionError("pack_length", "saves nothing with images, whose examples get a row each. Remove it.")
         if options["max_packs"] and not options["pack_length"]:
             yield OptionError("max_packs", "has no effect without pack_length. To cap rows, set dataset.max_rows.")
 
@@ -153,9 +174,11 @@ class _BatchMaker(Dataset[Batch]):
                     # So that a data set's own randomness is the same in any worker, batch size or restart.
                     generators.seed(derive_seed(self.seed, epoch, index))
                     examples.append(self.dataset[index])
-                return self.collate(examples)
+                batch = self.collate(examples)
         except RecipeError as error:  # Raised in a worker, it would arrive wrapped in a traceback.
             return error
+        origins = [self.dataset.origin_of(index) for index in indices] if hasattr(self.dataset, "origin_of") else [None]
+        return {**batch, "example_origins": origins} if all(origins) and isinstance(batch, Mapping) else batch
 
 
 def _unchanged(batch: Batch) -> Batch:
@@ -177,12 +200,14 @@ def end_to_end(examples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         rows.append(row)
         targets.append(labels)
     lengths = [len(row) for row in rows]
-    return {"input_ids": torch.cat(rows)[None], "labels": torch.cat(targets)[None], "example_lengths": lengths}
+    batch = {"input_ids": torch.cat(rows)[None], "labels": torch.cat(targets)[None], "example_lengths": lengths}
+    images = [example.get("image_inputs") for example in examples]
+    return batch | {"example_images": images} if any(images) else batch
 
 
 def _check_packable(example: Any) -> None:
     keys = set(example) if isinstance(example, Mapping) else set()
-    if "input_ids" not in keys or keys - {"input_ids", "labels", "attention_mask"}:
+    if "input_ids" not in keys or keys - {"input_ids", "labels", "attention_mask", "image_inputs"}:
         found = ", ".join(sorted(keys)) or f"the type {type(example).__name__}"
         raise RecipeError(
             f"dataset: an example has {found}, but only input_ids, labels and attention_mask can be packed. "

@@ -78,7 +78,7 @@ def _read_content(content: Any, what: str) -> str:
     for part in content:
         kind = part.get("type", "text") if isinstance(part, dict) else "text"
         if kind not in ("text", "input_text", "output_text") or (isinstance(part, dict) and "text" not in part):
-            raise BadRow(f'{what} has a part of type "{kind}" with no text. This data set reads only text.')
+            raise BadRow(f'{what} has a part of type "{kind}" with no text. For images, use data.ImageTextDataset.')
         texts.append(as_text(part["text"] if isinstance(part, dict) else part, f"a part of {what}"))
     return "".join(texts)
 

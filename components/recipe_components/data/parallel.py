@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 
+import torch
+
 from recipe_components.data.encoding import RowEncoder
 from recipe_components.data.examples import Row
 from recipe_components.data.tally import Tally
@@ -54,6 +56,7 @@ def _start_worker(encoder: RowEncoder) -> None:
     global _encoder
     _encoder = encoder
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    torch.set_num_threads(1)  # A processor may use torch, whose threads do not survive a fork.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
 

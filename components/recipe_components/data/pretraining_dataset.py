@@ -1,7 +1,7 @@
 """Token shards or raw text, for training on every token."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,6 +14,7 @@ from recipe_components.data.windows import Windows
 from recipe_engine.config.spec import Recipe
 from recipe_engine.config.values import InputPath
 from recipe_engine.errors import OptionError, some
+from recipe_engine.mesh import Mesh
 
 
 class PretrainingDataset(Windows):
@@ -29,13 +30,15 @@ class PretrainingDataset(Windows):
             tokenizer's.
         text_unit: What makes one document of a plain text file.
         cache_dir: For documents. By default, ~/.cache/recipe-run/data.
+        on_device: Keep all tokens on the compute device, at four bytes each, and cut the batches there.
     """
 
-    free_on_resume = ("path", "vocab_size", "cache_dir")
+    free_on_resume = ("path", "vocab_size", "cache_dir", "on_device")
 
     def __init__(
         self,
         recipe: Recipe,
+        mesh: Mesh,
         tokenizer: Any,
         path: InputPath | Annotated[list[InputPath], Field(min_length=1)],
         sequence_length: PositiveInt = 1024,
@@ -44,6 +47,7 @@ class PretrainingDataset(Windows):
         vocab_size: PositiveInt | None = None,
         text_unit: Literal["line", "paragraph", "file"] = "file",
         cache_dir: Path | None = None,
+        on_device: bool = False,
     ) -> None:
         paths = [Path(item) for item in (path if isinstance(path, list) else [path])]
         shards, self.warnings = _shards_at(paths), []
@@ -68,6 +72,18 @@ class PretrainingDataset(Windows):
         self.summary += f" {held:,} more are held out for validation." * bool(held)
         for part in filter(None, (self, self.held_out)):
             part.fingerprint  # noqa: B018 (a wrong token is to be found now, before the model loads)
+            if on_device:
+                part.keep_on(mesh.device)
+
+    @staticmethod
+    def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
+        loader = recipe.specs["dataloader"].options if "dataloader" in recipe.specs else {}
+        others = [f"dataloader.{name}" for name in ("collate_fn", "pack_length", "num_workers") if loader.get(name)]
+        others += ["distributed.cp_size"] * (recipe.axis_sizes["cp_size"] > 1)
+        if options["on_device"] and others:
+            yield OptionError(
+                "on_device", f"cuts the batches itself, which leaves no place for {others[0]}. Remove one."
+            )
 
 
 def _shards_at(paths: Sequence[Path]) -> list[Shard]:

@@ -1,5 +1,6 @@
 """Recognises what a row is by its fields, and reads it as a conversation, as plain text or as tokens."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -146,7 +147,9 @@ class ShapeReader:
         self.made = {*columns, *formats}
         self.shapes = [shape for shape in SHAPES if self.made <= set(shape.fields)]
         paths = [*columns.values(), *(name for template in formats.values() for name in placeholders(template))]
-        self.sources = {name for path in paths for name in (folded(path), folded(path).partition(".")[0])}
+        self.sources = {
+            name for path in paths for name in (folded(path), *re.findall(r"^[^.\[]+|(?<=\[)\w+", folded(path)))
+        }
 
     def is_row(self, value: Any) -> bool:
         """Whether a value is a row, and not a title, a message or an object that holds the rows."""

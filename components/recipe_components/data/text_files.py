@@ -6,7 +6,9 @@ import io
 import re
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import AfterValidator
 
 from recipe_components.data.examples import MAX_ROW_CHARACTERS, BadRow, too_large
 from recipe_engine.errors import RecipeError
@@ -20,6 +22,16 @@ _MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
 }
 _NOT_TEXT = re.compile("[\udc80-\udcff]")
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        return codecs.lookup(name).name
+    except LookupError as error:
+        raise ValueError("must be an encoding, such as utf-8 or cp1252") from error
+
+
+Encoding = Annotated[str, AfterValidator(_known_encoding)]
 
 
 def read_lines(raw: Any, name: str, encoding: str | None) -> Iterator[str]:

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,26 +20,31 @@ from recipe_components.data.token_shards import Shard
 _DTYPE = np.dtype("<u4")
 _TAUGHT_BIT = 1 << 31
 _FILES = ("tokens.bin", "lengths.bin")
+NOTES = "notes.jsonl"
 
 
 class Chunk(NamedTuple):
     tokens: bytes
     lengths: bytes
+    notes: bytes
 
 
 def to_chunk(examples: Sequence[Example]) -> Chunk:
     input_ids = np.fromiter(itertools.chain.from_iterable(example["input_ids"] for example in examples), np.int64)
     labels = np.fromiter(itertools.chain.from_iterable(example["labels"] for example in examples), np.int64)
     tokens = (input_ids | (labels != NOT_TAUGHT) * _TAUGHT_BIT).astype(_DTYPE)
-    return Chunk(tokens.tobytes(), np.array([len(example["input_ids"]) for example in examples], _DTYPE).tobytes())
+    lengths = np.array([len(example["input_ids"]) for example in examples], _DTYPE)
+    notes = "".join(json.dumps(example["note"]) + "\n" for example in examples if "note" in example)
+    return Chunk(tokens.tobytes(), lengths.tobytes(), notes.encode())
 
 
 def write_store(folder: Path, chunks: Iterable[Chunk], tally: Tally) -> None:
     """`tally` is read once the chunks have run out."""
-    with (folder / _FILES[0]).open("wb") as tokens, (folder / _FILES[1]).open("wb") as lengths:
+    with ExitStack() as stack:
+        files = [stack.enter_context((folder / name).open("wb")) for name in (*_FILES, NOTES)]
         for chunk in chunks:
-            tokens.write(chunk.tokens)
-            lengths.write(chunk.lengths)
+            for file, content in zip(files, chunk, strict=True):
+                file.write(content)
     digest = hashlib.sha256("".join(hash_file(folder / name, "sha256") for name in _FILES).encode()).hexdigest()
     index = {"digest": digest, "checksums": _checksums(folder), "tally": asdict(tally)}
     (folder / "index.json").write_text(json.dumps(index), encoding="utf-8")
@@ -49,11 +55,11 @@ def is_whole(folder: Path) -> bool:
         checksums = json.loads((folder / "index.json").read_text(encoding="utf-8"))["checksums"]
     except (OSError, ValueError, KeyError):
         return False
-    return all((folder / name).is_file() for name in _FILES) and checksums == _checksums(folder)
+    return all((folder / name).is_file() for name in (*_FILES, NOTES)) and checksums == _checksums(folder)
 
 
 def _checksums(folder: Path) -> list[str]:
-    return [hash_file(folder / name) for name in _FILES]
+    return [hash_file(folder / name) for name in (*_FILES, NOTES)]
 
 
 class StoredExamples:

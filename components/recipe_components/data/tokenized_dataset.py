@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -38,11 +38,12 @@ class TokenizedDataset:
     """
 
     # The examples themselves are compared on resume, so where they come from may change.
-    free_on_resume = ("path", "on_bad_row", "cache_dir", "rebuild_cache", "num_workers")
+    free_on_resume: ClassVar[tuple[str, ...]] = ("path", "on_bad_row", "cache_dir", "rebuild_cache", "num_workers")
 
     def __init__(
         self,
         tokenizer: Any,
+        processor: Any = None,
         max_length: Annotated[int, Field(ge=2)] | None = None,
         on_long_row: Literal["truncate", "drop", "refuse"] = "truncate",
         on_bad_row: Literal["refuse", "skip"] = "refuse",
@@ -58,7 +59,10 @@ class TokenizedDataset:
         num_workers: PositiveInt | None = None,
     ) -> None:
         self.shapes = ShapeReader(columns or {}, format or {})
-        self.encoder = RowEncoder(tokenizer, self.shapes, train_on, max_length, on_long_row, template_variables or {})
+        image_tokens = filter(None, getattr(processor, "image_token_ids", ()))
+        self.encoder = RowEncoder(
+            tokenizer, self.shapes, train_on, max_length, on_long_row, template_variables or {}, image_tokens
+        )
         self.cache = TokenCache(cache_dir, rebuild_cache, num_workers)
         self.on_bad_row = on_bad_row
         self.max_rows = max_rows
@@ -67,20 +71,21 @@ class TokenizedDataset:
         self.held_out: StoredExamples | None = None
 
     def prepare(self, source: RowSource) -> None:
-        self.examples = StoredExamples(self.cache.prepare(source, self.encoder, self.max_rows, self.on_bad_row))
+        self.examples = self.open(self.cache.prepare(source, self.encoder, self.max_rows, self.on_bad_row))
         tally = self.examples.tally
         self.summary, self.warnings, self.stop_tokens = tally.summary(), tally.warnings(source.names), tally.stop_tokens
         if self.validation_fraction:
             self._hold_out(max(round(self.validation_fraction * len(self)), 1))
         self.lengths, self.fingerprint = self.examples.lengths, self.examples.fingerprint
 
+    def open(self, folder: Path, chosen: np.ndarray | None = None) -> StoredExamples:
+        return StoredExamples(folder, chosen)
+
     def _hold_out(self, count: int) -> None:
         if count >= len(self):
             raise OptionError("validation_fraction", f"leaves none of the {len(self)} examples to train on. Lower it.")
         order, folder = permutation(len(self), self.split_seed, "split"), self.examples.folder
-        self.held_out, self.examples = (
-            StoredExamples(folder, np.sort(part)) for part in (order[:count], order[count:])
-        )
+        self.held_out, self.examples = (self.open(folder, np.sort(part)) for part in (order[:count], order[count:]))
         self.summary += f" {count:,} of the examples are held out for validation."
 
     def __len__(self) -> int:

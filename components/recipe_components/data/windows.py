@@ -4,16 +4,30 @@ import bisect
 import itertools
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import xxhash
 
 from recipe_components.data.token_shards import Shard
 from recipe_engine.errors import RecipeError
+from recipe_engine.mesh import sent_to
 
 # Up to this many tokens, all are read at each start. Of more, as many are read, in pieces that are evenly spread.
 _MOST_TOKENS_SAMPLED = 2**26
 _PIECE = 2**16
+
+
+class KeptWindows(NamedTuple):
+    """A view of the tokens with a row for each example."""
+
+    rows: torch.Tensor
+    highest_token: int
+
+    def batch(self, indices: Sequence[int]) -> dict[str, Any]:
+        rows = self.rows[sent_to(torch.tensor(indices), self.rows.device)].long()
+        return {"input_ids": rows, "labels": rows, "highest_token": self.highest_token}
 
 
 class Windows:
@@ -32,6 +46,7 @@ class Windows:
         self.vocab_size = vocab_size
         self.start = first * sequence_length
         self.lengths = np.broadcast_to(sequence_length + 1, count)
+        self.kept: KeptWindows | None = None
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -39,6 +54,14 @@ class Windows:
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
         start = self.start + range(len(self))[index] * self.sequence_length
         return {"input_ids": np.concatenate(list(self._read(start, start + self.sequence_length + 1)))}
+
+    def keep_on(self, device: torch.device) -> None:
+        """The loader then cuts its batches from `kept`."""
+        pieces = self._read(self.start, self.start + len(self) * self.sequence_length + 1)
+        tokens = torch.from_numpy(np.concatenate(list(pieces), dtype=np.int32, casting="unsafe"))
+        self.kept = KeptWindows(
+            tokens.to(device).unfold(0, self.sequence_length + 1, self.sequence_length), int(tokens.max())
+        )
 
     @cached_property
     def fingerprint(self) -> str:

@@ -3,7 +3,20 @@
 from recipe_components.models.causal_lm import CausalLM
 from recipe_components.models.freeze import Freeze
 from recipe_components.models.gpt import GPT, GPTModule
+from recipe_components.models.processors import ByteProcessor, Processor
 from recipe_components.models.recompute import ActivationCheckpointing
 from recipe_components.models.tokenizers import ByteTokenizer, Tokenizer
+from recipe_components.models.vision_language import VisionLanguageModel
 
-__all__ = ["GPT", "ActivationCheckpointing", "ByteTokenizer", "CausalLM", "Freeze", "GPTModule", "Tokenizer"]
+__all__ = [
+    "GPT",
+    "ActivationCheckpointing",
+    "ByteProcessor",
+    "ByteTokenizer",
+    "CausalLM",
+    "Freeze",
+    "GPTModule",
+    "Processor",
+    "Tokenizer",
+    "VisionLanguageModel",
+]

@@ -1,8 +1,11 @@
 """Finds the parts of a model: its repeated blocks and its head."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from recipe_components.models.names import select
 from recipe_engine.errors import OptionError
@@ -12,7 +15,11 @@ _LEAST_SHARE = 0.02
 
 
 def find_blocks(model: nn.Module, patterns: Sequence[str] | None = None) -> dict[str, nn.Module]:
-    """By name and in order: the outermost modules that match, or else the members of each large list of modules."""
+    """By name and in order: the outermost modules that match, or else the members of each large list of modules.
+
+    A model may have patterns of its own, as `block_patterns`.
+    """
+    patterns = patterns or getattr(model, "block_patterns", None)
     modules = dict(model.named_modules())
     if patterns:
         names = outermost(select(patterns, modules, "blocks"))
@@ -24,7 +31,7 @@ def find_blocks(model: nn.Module, patterns: Sequence[str] | None = None) -> dict
         raise OptionError("", "works on repeated blocks, and the model has none. Keep them in an nn.ModuleList.")
     blocks: dict[nn.Module, str] = {}
     for name in names:
-        for own_name, block in _callable_members(name, modules[name], is_list=not patterns):
+        for own_name, block in callable_members(name, modules[name], is_list=not patterns):
             blocks.setdefault(block, own_name)
     return {name: block for block, name in blocks.items()}
 
@@ -42,10 +49,10 @@ def _is_list(module: nn.Module) -> bool:
     return isinstance(module, nn.ModuleList | nn.Sequential) and len(module) > 0
 
 
-def _callable_members(name: str, module: nn.Module, is_list: bool = False) -> Iterator[tuple[str, nn.Module]]:
+def callable_members(name: str, module: nn.Module, is_list: bool = False) -> Iterator[tuple[str, nn.Module]]:
     if is_list or isinstance(module, nn.ModuleList | nn.ModuleDict):
         for index, member in module.named_children():
-            yield from _callable_members(f"{name}.{index}".lstrip("."), member)
+            yield from callable_members(f"{name}.{index}".lstrip("."), member)
     elif any(True for _ in module.parameters()):
         yield name, module
 
@@ -58,6 +65,22 @@ def plain_head(model: nn.Module) -> nn.Linear | None:
     return head if type(head) is nn.Linear and not has_hooks(head) else None
 
 
+def weight_counts(model: nn.Module) -> dict[Tensor, int]:
+    """How many weights each parameter stands for. That of a quantized layer holds bytes."""
+    layers = (module for module in model.modules() if isinstance(module, nn.Linear))
+    packed = {own.weight: own.in_features * own.out_features for own in layers if own.weight.dtype is torch.uint8}
+    return {parameter: packed.get(parameter, parameter.numel()) for parameter in model.parameters()}
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether something watches or changes the module's calls, so that no shortcut may go around it."""
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+@contextmanager
+def replaced_forward(module: Any, forward: Callable[..., Any]) -> Iterator[None]:
+    usual, module.forward = module.forward, forward
+    try:
+        yield
+    finally:
+        module.forward = usual

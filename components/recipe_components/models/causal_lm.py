@@ -1,16 +1,15 @@
 """Any causal language model that transformers knows."""
 
-import re
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from recipe_components.models.hub import fetch, hub_errors, weight_files
+from recipe_components.models.on_meta import built_on_meta, follow_dtype_plan
 from recipe_components.models.random_weights import RandomWeights
 from recipe_components.models.weights import Weights, load_weights
 from recipe_engine.config.spec import Recipe
@@ -35,6 +34,7 @@ class CausalLM:
     """
 
     free_on_resume = ("cache_dir",)
+    auto_class = "AutoModelForCausalLM"
 
     def __init__(
         self,
@@ -46,25 +46,34 @@ class CausalLM:
         cache_dir: Path | None = None,
         trust_remote_code: bool = False,
         attn_implementation: str | None = None,
+        reads_weights: bool = True,
     ) -> None:
         from transformers import GenerationConfig
-
-        from recipe_components.models.pretrained_weights import PretrainedWeights
 
         self.device = mesh.device
         name = pretrained_model_name_or_path
         hub = {"revision": revision, "cache_dir": cache_dir, "trust_remote_code": trust_remote_code}
-        self.module = _build_on_meta(_read_config(name, config, hub), mesh.dtype, attn_implementation, hub)
+        self.adjust(settings := _read_config(name, config, hub))
+        self.file_dtype = settings.dtype if name else None
+        self.module = _build_on_meta(self.auto_class, settings, mesh.dtype, attn_implementation, hub)
         self.weights: Weights
-        if name is None:
+        if name is None or not reads_weights:
             self.module.name_or_path = ""
             self.weights = RandomWeights(self.module, seed)
             return
         with hub_errors(_NAME, name):
             files = weight_files(name, hub)
-            if generation := fetch(name, "generation_config.json", hub):
+            if self.module.can_generate() and (generation := fetch(name, "generation_config.json", hub)):
                 self.module.generation_config = GenerationConfig.from_pretrained(generation.parent)
-        self.weights = PretrainedWeights(self.module, files)
+        self.weights = self.read_weights(files)
+
+    def adjust(self, config: Any) -> None:
+        """A subclass may change the config before the model is built."""
+
+    def read_weights(self, files: list[Path]) -> Weights:
+        from recipe_components.models.pretrained_weights import PretrainedWeights
+
+        return PretrainedWeights(self.module, files)
 
     def load(self, model: nn.Module) -> None:
         load_weights(model, self.weights, self.device)
@@ -125,36 +134,11 @@ def _unknown_setting(key: str, config: Any) -> OptionError:
     return OptionError(f"config.{key}", f"is not a setting of {type(config).__name__}.{suggest(key, config.to_dict())}")
 
 
-class _LargeOnMeta(TorchFunctionMode):
-    """A layer allocates its weight before registering it. Even untouched, that counts against a limit on memory."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.empty and (on_meta := func(*args, **(kwargs or {}) | {"device": "meta"})).numel() > 2**12:
-            return on_meta
-        return func(*args, **kwargs or {})
-
-
-def _build_on_meta(config: Any, dtype: torch.dtype, attention: str | None, hub: dict[str, Any]) -> Any:
-    """Parameters on meta, buffers real: many buffers, such as rotary frequencies, are in no file."""
-    from transformers import AutoModelForCausalLM
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+def _build_on_meta(auto_class: str, config: Any, dtype: torch.dtype, attention: str | None, hub: dict[str, Any]) -> Any:
+    import transformers
 
     options = {"attn_implementation": attention} if attention else {}
-    if hub["trust_remote_code"] and "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
+    if hub["trust_remote_code"] and auto_class in getattr(config, "auto_map", {}):
         options |= {key: value for key, value in hub.items() if value and key != "trust_remote_code"}
-    for allocation in (_LargeOnMeta(), nullcontext()):
-        with nn.modules.module.register_module_parameter_registration_hook(to_meta), allocation:
-            model = AutoModelForCausalLM.from_config(
-                config, dtype=dtype, trust_remote_code=hub["trust_remote_code"], **options
-            )
-        others = (item for module in model.modules() for item in (*module.buffers(False), *vars(module).values()))
-        if not any(isinstance(item, torch.Tensor) and item.is_meta for item in others):
-            break
-    # Some architectures name weights that must not be held in 16 bits.
-    for pattern, wanted in model._get_dtype_plan(dtype).items():
-        for name, tensor in model.state_dict(keep_vars=True).items():
-            if tensor.is_floating_point() and re.search(pattern.replace("*", ".*"), name):
-                tensor.data = tensor.data.to(wanted)
-    return model
+    build = partial(getattr(transformers, auto_class).from_config, config, trust_remote_code=hub["trust_remote_code"])
+    return follow_dtype_plan(built_on_meta(partial(build, dtype=dtype, **options)), dtype)

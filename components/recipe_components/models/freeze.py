@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from recipe_components.models.names import select
+from recipe_components.models.parts import select_in
 from recipe_engine.protocols import Stage, Transform
 
 
@@ -21,6 +21,6 @@ class Freeze(Transform):
 
     def apply(self, model: nn.Module) -> nn.Module:
         parameters = dict(model.named_parameters(remove_duplicate=False))
-        for name in select(self.patterns, parameters, "patterns"):
+        for name in select_in(model, self.patterns, parameters, "patterns"):
             parameters[name].requires_grad_(False)
         return model

@@ -1,7 +1,7 @@
 """A model's files, from a folder or from the Hugging Face hub."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -34,8 +34,8 @@ def fetch(name: str, filename: str, hub_options: Mapping[str, Any]) -> Path | No
     return Path(found) if found else None
 
 
-def weight_files(name: str, hub_options: Mapping[str, Any]) -> list[Path]:
-    for filename in _WEIGHT_FILES:
+def weight_files(name: str, hub_options: Mapping[str, Any], filenames: Sequence[str] = _WEIGHT_FILES) -> list[Path]:
+    for filename in filenames:
         if single := fetch(name, filename, hub_options):
             return [single]
         if index := fetch(name, f"{filename}.index.json", hub_options):
@@ -44,4 +44,4 @@ def weight_files(name: str, hub_options: Mapping[str, Any]) -> list[Path]:
             if lost := [shard for shard, path in shards.items() if path is None]:
                 raise FileNotFoundError(f"it lacks {', '.join(lost)}")
             return [path for path in shards.values() if path]
-    raise FileNotFoundError(f"it has no {' or '.join(_WEIGHT_FILES)}")
+    raise FileNotFoundError(f"it has no {' or '.join(filenames)}")

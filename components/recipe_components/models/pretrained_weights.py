@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -33,13 +33,20 @@ class _Entry:
 
 
 class PretrainedWeights:
-    def __init__(self, model: Any, files: Sequence[Path]) -> None:
+    """The files may lack the `optional` weights. What they have of the `unwanted` ones is passed over."""
+
+    def __init__(
+        self, model: Any, files: Sequence[Path], optional: Collection[str] = (), unwanted: Collection[str] = ()
+    ) -> None:
         self.model = model
         self.entries: dict[str, _Entry] = {}
         expected = model.state_dict(keep_vars=True)
         unused = self._match({key: entry for file in files for key, entry in _index(file).items()}, expected)
         self._share_between_tied(expected)
-        self._check(expected, unused)
+        self.entries = {name: entry for name, entry in self.entries.items() if name not in unwanted}
+        self._check(
+            {name: item for name, item in expected.items() if name in self.entries or name not in optional}, unused
+        )
 
     def __contains__(self, name: str) -> bool:
         return name in self.entries
@@ -117,7 +124,7 @@ class PretrainedWeights:
             raise OptionError(
                 "",
                 f"has files that lack {len(missing)} of its weights: {some(missing)}. "
-                "Check that the files are complete, and that they are of a causal language model.",
+                "Check that the files are complete, and that they are of this kind of model.",
             )
         misfits = [
             f"{name} is {list(entry.shape)} and not {list(expected[name].shape)}"

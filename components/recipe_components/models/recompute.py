@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
 from typing import Annotated, Any
 
 import torch
 from pydantic import Field, PositiveInt
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from recipe_components.models.blocks import find_blocks, outermost
@@ -52,7 +51,15 @@ class Recomputed:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled() or _is_paused.get():
             return self.forward(*args, **kwargs)
-        return checkpoint(partial(self.forward, **kwargs), *args, use_reentrant=False)
+        # Only positional arguments tell `checkpoint` whose random state to keep, and only those that are tensors reach
+        # the hooks on saved tensors. Containers are not taken apart, since a block may write to one for a later block.
+        count, names = len(args), [name for name, item in kwargs.items() if isinstance(item, Tensor)]
+        others = {name: item for name, item in kwargs.items() if name not in names}
+
+        def run(keywords: dict[str, Any], *values: Any) -> Any:
+            return self.forward(*values[:count], **dict(zip(names, values[count:], strict=True)), **keywords)
+
+        return checkpoint(run, others, *args, *(kwargs[name] for name in names), use_reentrant=False)
 
 
 @contextmanager

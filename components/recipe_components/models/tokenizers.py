@@ -15,6 +15,7 @@ _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model"
 
 def Tokenizer(
     recipe: Recipe,
+    processor: Any = None,
     pretrained_model_name_or_path: NameOrPath | None = None,
     revision: str | None = None,
     cache_dir: Path | None = None,
@@ -30,6 +31,12 @@ def Tokenizer(
         trust_remote_code: Let the repository run its own code. The model's own tokenizer follows the model's.
         chat_template: In place of the tokenizer's own: `plain`, `chatml`, a Jinja file, or Jinja text.
     """
+    if processor is not None:
+        if pretrained_model_name_or_path or revision or (chat_template and not processor.tokenizer):
+            raise OptionError("", f"is the processor's own here. Name another with processor.{_NAME}.")
+        if chat_template:
+            processor.chat_template = set_chat_template(processor.tokenizer, chat_template).chat_template
+        return processor.tokenizer
     model = recipe.specs["model"]
     own = {"revision": revision, "cache_dir": cache_dir, "trust_remote_code": trust_remote_code}
     inherited = ["cache_dir"] if pretrained_model_name_or_path else list(own)
@@ -57,7 +64,11 @@ def _load(name: str, option: str, hub: dict[str, Any]) -> Any:
 
 
 def ByteTokenizer(chat_template: NameOrPath = "chatml") -> Any:
-    """259 tokens: one for each byte, and ChatML's three control tokens. For models from a config."""
+    """259 tokens: one for each byte, and ChatML's three control tokens. For models from a config.
+
+    Args:
+        chat_template: `chatml`, `plain`, a Jinja file, or Jinja text.
+    """
     import tokenizers
     from transformers import PreTrainedTokenizerFast
 

@@ -11,6 +11,9 @@ from recipe_components.models.shards import ON_HOST, sharded_like
 from recipe_components.models.tensor_files import StoredTensor
 from recipe_engine.mesh import is_sharded
 
+# A parameter with this attribute is filled from that StoredTensor, and not from the model's own files.
+OWN_SOURCE = "own_source"
+
 
 class Weights(Protocol):
     """Values by their names in the unchanged model, one at a time and in any order."""
@@ -23,13 +26,20 @@ class Weights(Protocol):
         """Where the value lies in a file, if it lies there as it is."""
 
 
+def stored_value_of(name: str, parameter: Tensor, weights: Weights) -> StoredTensor | None:
+    """Of a parameter that is still on meta."""
+    return getattr(parameter, OWN_SOURCE, None) or weights.locate(stock_name(name))
+
+
 def load_weights(model: nn.Module, weights: Weights, device: torch.device) -> None:
     """Fill the parameters that are on meta. Those that a transform added are NaN until its `after_load`."""
     for name, parameter in model.named_parameters():
         if not parameter.is_meta:
             continue
         key, home = stock_name(name), torch.device("cpu") if hasattr(parameter, ON_HOST) else device
-        if key not in weights:
+        if hasattr(parameter, OWN_SOURCE):
+            materialize(parameter, getattr(parameter, OWN_SOURCE).read().to(home))
+        elif key not in weights:
             materialize(parameter, torch.full_like(parameter, torch.nan, device=home))
         elif is_sharded(parameter):
             materialize(parameter, sharded_like(parameter, weights.locate(key) or weights.read(key), device=home))

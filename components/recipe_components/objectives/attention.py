@@ -38,15 +38,18 @@ def offer_attention(model: nn.Module) -> bool:
 
     AttentionInterface.register(_NAME, _attend)
     AttentionMaskInterface.register(_NAME, _describe_mask)
-    for module in model.modules():
-        if isinstance(module, PreTrainedModel):
-            module.register_forward_pre_hook(partial(_choose, module.config._attn_implementation), with_kwargs=True)
+    parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    for module in parts:
+        # Also those of the models inside it, for which it may make the masks.
+        usual = [(own.config, own.config._attn_implementation) for own in module.modules() if own in parts]
+        module.register_forward_pre_hook(partial(_choose, usual), with_kwargs=True)
     return True
 
 
-def _choose(usual: str, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+def _choose(usual: list[tuple[Any, str]], module: Any, args: Any, kwargs: dict[str, Any]) -> None:
     # Not undone after the call, because recomputation runs the blocks again during the backward pass.
-    module.config._attn_implementation_internal = _NAME if "example_layout" in kwargs else usual
+    for config, own in usual:
+        config._attn_implementation_internal = _NAME if "example_layout" in kwargs else own
 
 
 def _describe_mask(config: Any, local_size: int | None = None, use_vmap: bool = False, **ignored: Any) -> _Mask:

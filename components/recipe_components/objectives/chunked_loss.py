@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -39,11 +39,42 @@ class Squash:
         return self.scale * (1 - (squashed / self.cap).square()) if self.cap else self.scale
 
 
-def summed_cross_entropy(hidden: Tensor, head: nn.Linear, targets: Tensor, squash: Squash) -> Tensor:
+class Targets(NamedTuple):
+    """The taught tokens.
+
+    Attributes:
+        weights: Of each one's loss, unless all are 1.
+        z_coefficient: That of the square of each one's log of the sum of exp(logits), which is added to its loss.
+    """
+
+    tokens: Tensor
+    weights: Tensor | None = None
+    z_coefficient: float = 0.0
+
+
+class TokenLosses(NamedTuple):
+    """The weighted sum that is to be differentiated. For the logs, each token's cross-entropy and z-loss."""
+
+    total: Tensor
+    cross_entropy: Tensor
+    z_loss: Tensor
+
+
+def losses_from_logits(logits: Tensor, targets: Targets) -> TokenLosses:
+    each = F.cross_entropy(logits, targets.tokens, reduction="none")
+    z_loss = targets.z_coefficient * logits.logsumexp(1).square() if targets.z_coefficient else torch.zeros_like(each)
+    return TokenLosses(weighted_sum(each + z_loss, targets), each.detach(), z_loss.detach())
+
+
+def weighted_sum(losses: Tensor, targets: Targets) -> Tensor:
+    return (losses if targets.weights is None else losses * targets.weights).sum()
+
+
+def losses_from_states(hidden: Tensor, head: nn.Linear, targets: Targets, squash: Squash) -> TokenLosses:
     inputs = hidden.to(arithmetic_dtype(hidden)), head.weight, head.bias
     wanted = [torch.is_grad_enabled() and part is not None and part.requires_grad for part in inputs]
     with torch.autocast(hidden.device.type, enabled=False):
-        return _CrossEntropy.apply(*inputs, targets, squash, wanted)
+        return TokenLosses(*_CrossEntropy.apply(*inputs, targets, squash, wanted))
 
 
 def working_bytes(head: nn.Linear, tokens: int | None, device: torch.device) -> int:
@@ -60,8 +91,8 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, squash: Squash, wanted: list[bool]
-    ) -> Tensor:
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Targets, squash: Squash, wanted: list[bool]
+    ) -> tuple[Tensor, ...]:
         tiling = tiling_on(hidden.device)
         tiles = [slice(start, start + tiling.rows) for start in range(0, len(weight), tiling.rows)]
         ctx.gradients = to_hidden, to_weight, to_bias = [
@@ -70,36 +101,44 @@ class _CrossEntropy(torch.autograd.Function):
         ]
         chunks = max(math.ceil(len(hidden) * len(weight) / tiling.logits), 1)
         size = max(math.ceil(len(hidden) / chunks), 1)
-        total = hidden.new_zeros((), dtype=torch.float32)
+        each, z_loss = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
         for start in range(0, len(hidden), size):
-            states, dtype = hidden[start : start + size], hidden.dtype
+            chunk = slice(start, start + size)
+            states, dtype = hidden[chunk], hidden.dtype
             logits, partial_sums = [], []
             for tile in tiles:
                 raw = F.linear(states, weight[tile].to(dtype), None if bias is None else bias[tile].to(dtype))
                 logits.append(squash.in_place(raw.float()))
                 partial_sums.append(logits[-1].logsumexp(1, keepdim=True))
             log_sum = torch.cat(partial_sums, 1).logsumexp(1, keepdim=True)
+            z_loss[chunk] = targets.z_coefficient * log_sum[:, 0].square()
             for tile in reversed(tiles):
-                own, columns = logits.pop(), targets[start : start + size, None] - tile.start
+                own, columns = logits.pop(), targets.tokens[chunk, None] - tile.start
                 is_here = (columns >= 0) & (columns < own.shape[1])
                 columns = columns * is_here
-                total += ((log_sum - own.gather(1, columns)) * is_here).sum()
+                each[chunk] += ((log_sum - own.gather(1, columns)) * is_here)[:, 0]
                 if not any(wanted):
                     continue
                 slope = squash.slope(own)
-                to_logits = own.sub_(log_sum).exp_().scatter_add_(1, columns, -is_here.float())
+                to_logits = own.sub_(log_sum).exp_()
+                if targets.z_coefficient:
+                    to_logits *= 1 + 2 * targets.z_coefficient * log_sum
+                to_logits.scatter_add_(1, columns, -is_here.float())
+                if targets.weights is not None:
+                    to_logits *= targets.weights[chunk, None]
                 to_logits = (to_logits if squash == Squash() else to_logits.mul_(slope)).to(dtype)
                 if to_hidden is not None:
-                    _add_product(to_hidden[start : start + size], to_logits, weight[tile].to(dtype))
+                    _add_product(to_hidden[chunk], to_logits, weight[tile].to(dtype))
                 if to_weight is not None:
                     _add_product(to_weight[tile], to_logits.T, states)
                 if to_bias is not None:
                     to_bias[tile] += to_logits.sum(0)
-        return total
+        ctx.mark_non_differentiable(each, z_loss)
+        return weighted_sum(each + z_loss, targets), each, z_loss
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, factor: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
         # Handed over, so that autograd can keep the head's gradient without copying it.
         gradients = vars(ctx).pop("gradients")
         return *(None if part is None else part.mul_(factor) for part in gradients), None, None, None

@@ -42,7 +42,7 @@ def own_share(whole: Arranged, mesh: Mesh) -> Share:
     places = gathered_at[whole.sources] - mesh.index("cp") * len(tokens)
     is_here = (places >= 0) & (places < len(tokens))
     inputs |= {"example_layout": Layout(own, keys, mesh.group("cp"))}  # type: ignore[dict-item]
-    return Share(Arranged(inputs, places[is_here], whole.targets[is_here]), tokens)
+    return Share(Arranged(inputs, places[is_here], whole.targets[is_here], whole.owners[is_here]), tokens)
 
 
 def _cuts(segments: list[Segment], paths: Tensor, start: int, length: int) -> Iterator[tuple[int, Tensor]]:

@@ -2,28 +2,24 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from recipe_components.models.blocks import plain_head
-from recipe_components.objectives.chunked_loss import Squash, summed_cross_entropy
-
-
-class SummedLoss(NamedTuple):
-    value: Tensor
+from recipe_components.objectives.chunked_loss import Squash, Targets, TokenLosses, losses_from_states
 
 
 class LossInHead:
-    """A call of the model with `next_tokens=(sources, targets)` returns a `SummedLoss`. Other calls are as before."""
+    """A call of the model with `next_tokens=(sources, targets)` returns `TokenLosses`. Other calls are as before."""
 
     def __init__(self, model: nn.Module, squash: Squash) -> None:
         head = plain_head(model)
         assert head
         self.squash = squash
-        self.request: tuple[Tensor, Tensor] | None = None
-        self.result: SummedLoss | None = None
+        self.request: tuple[Tensor, Targets] | None = None
+        self.result: TokenLosses | None = None
         head.forward = partial(self._forward, head, head.forward)  # type: ignore[method-assign]
         model.register_forward_pre_hook(self._take_request, with_kwargs=True)
         # First, because FSDP's hook must see the tensor from which the backward pass starts.
@@ -37,10 +33,10 @@ class LossInHead:
             return usual(hidden)
         (sources, targets), self.request = self.request, None
         states = hidden.flatten(0, -2).index_select(0, sources)
-        self.result = SummedLoss(summed_cross_entropy(states, head, targets, self.squash))
+        self.result = losses_from_states(states, head, targets, self.squash)
         return hidden.new_empty(len(hidden), 0, head.out_features)
 
-    def _give_result(self, model: nn.Module, args: Any, output: Any) -> SummedLoss | None:
+    def _give_result(self, model: nn.Module, args: Any, output: Any) -> TokenLosses | None:
         result, self.result = self.result, None
         return result
 

@@ -63,17 +63,19 @@ class Arranged(NamedTuple):
 
     Attributes:
         sources: For each of `targets`, the position that predicts it, counted through all rows.
+        owners: For each of them, the number of its example.
     """
 
     inputs: dict[str, Any]
     sources: Tensor
     targets: Tensor
+    owners: Tensor
 
 
 def as_given(inputs: dict[str, Any], labels: Tensor) -> Arranged:
     targets = F.pad(labels[:, 1:], (0, 1), value=NOT_TAUGHT).flatten()
     sources = (targets != NOT_TAUGHT).nonzero().flatten()
-    return Arranged(inputs, sources, targets[sources])
+    return Arranged(inputs, sources, targets[sources], sources // labels.shape[1])
 
 
 def padded(examples: Examples) -> Arranged:
@@ -88,7 +90,15 @@ def stacked(examples: Examples) -> Arranged:
     input_ids, labels = (torch.stack(part) for part in zip(*examples, strict=True))
     targets = labels[:, 1:].flatten()
     sources = (targets != NOT_TAUGHT).nonzero().flatten()
-    return Arranged({"input_ids": input_ids[:, :-1].contiguous()}, sources, targets[sources])
+    owners = sources // (labels.shape[1] - 1)
+    return Arranged({"input_ids": input_ids[:, :-1].contiguous()}, sources, targets[sources], owners)
+
+
+def all_taught(rows: Tensor) -> Arranged:
+    """As `stacked`, but it reads no value, so it does not wait for the device that the rows are on."""
+    input_ids = rows[:, :-1].contiguous()
+    sources = torch.arange(input_ids.numel(), device=rows.device)
+    return Arranged({"input_ids": input_ids}, sources, rows[:, 1:].flatten(), sources // input_ids.shape[1])
 
 
 def end_to_end(examples: Examples) -> Arranged:
@@ -111,12 +121,13 @@ def segmented(examples: Examples, device: torch.device, share: bool, trim: bool)
 
 
 def _in_one_row(examples: Examples, share: bool, trim: bool) -> tuple[Arranged, list[Segment], Tensor]:
+    numbered = list(enumerate(examples))
     if share:  # In this order, each example has its longest common beginning with the one before it.
-        examples = sorted(examples, key=lambda example: example[0].tolist())
-    tokens, positions, segments, paths, sources, targets = [], [], [], [], [], []
+        numbered.sort(key=lambda item: item[1][0].tolist())
+    tokens, positions, segments, paths, taught = [], [], [], [], []
     previous = path = torch.empty(0, dtype=torch.long)
     used = 0
-    for input_ids, labels in examples:
+    for number, (input_ids, labels) in numbered:
         predicting = (labels[1:] != NOT_TAUGHT).nonzero().flatten()
         if trim:
             input_ids = input_ids[: int(predicting[-1]) + 1 if len(predicting) else 1]
@@ -128,11 +139,10 @@ def _in_one_row(examples: Examples, share: bool, trim: bool) -> tuple[Arranged, 
             positions.append(torch.arange(shared, len(input_ids)))
             segments.append(segment)
             paths.append(path)
-        sources.append(path[predicting])
-        targets.append(labels[predicting + 1])
+        taught.append(torch.stack([path[predicting], labels[predicting + 1], torch.full_like(predicting, number)]))
         previous, used = input_ids, segment.stop
     inputs = {"input_ids": torch.cat(tokens)[None], "position_ids": torch.cat(positions)[None]}
-    return Arranged(inputs, torch.cat(sources), torch.cat(targets)), segments, torch.cat(paths)
+    return Arranged(inputs, *torch.cat(taught, 1)), segments, torch.cat(paths)
 
 
 def _common_length(first: Tensor, second: Tensor) -> int:

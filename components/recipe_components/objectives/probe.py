@@ -1,7 +1,7 @@
 """Finds out, by trying them on a few tokens, which shortcuts leave a model's result as it is."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from recipe_components.models.blocks import plain_head
+from recipe_components.models.blocks import plain_head, replaced_forward
 from recipe_components.objectives.chunked_loss import Squash
 from recipe_components.objectives.head import find_squash
 from recipe_components.objectives.layout import Arranged, Examples, padded
@@ -63,6 +63,8 @@ class Probe:
         except (RecipeError, TrainingError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # The model has just run in the usual way, so it is this way that it cannot take.
+            # After a broken backward pass, FSDP2 would leave out part of the next step's gradients.
+            getattr(self.model, "reset_iter_state", lambda: None)()
             return first_line(error)
         # A leak shows as a gradient that is not exactly zero, however small it is and whatever the precision.
         is_other = torch.isin(arranged.inputs["input_ids"].flatten(), torch.tensor(_OTHERS))
@@ -85,7 +87,7 @@ class Probe:
 
         with self._at_rest(), self.mesh.autocast(), ExitStack() as stack:
             if self.head:
-                stack.enter_context(_replaced_forward(self.head, stand_in))
+                stack.enter_context(replaced_forward(self.head, stand_in))
             output = self.model(**inputs, **self.fixed_arguments)
         outcome = getattr(output, "logits", output)
         if self.head and (len(calls) != 1 or calls[0][0].shape[:-1] != inputs["input_ids"].shape):
@@ -102,17 +104,9 @@ class Probe:
         modes = {module: module.training for module in self.model.modules()}
         self.model.eval()
         try:
-            with Generators(self.mesh.device).preserved():
+            # Quantized arithmetic makes much of a small difference, and would hide whether a shortcut is sound.
+            with Generators(self.mesh.device).preserved(), getattr(self.model, "unrounded", nullcontext)():
                 yield
         finally:
             for module, mode in modes.items():
                 module.training = mode
-
-
-@contextmanager
-def _replaced_forward(module: Any, forward: Callable[..., Any]) -> Iterator[None]:
-    usual, module.forward = module.forward, forward
-    try:
-        yield
-    finally:
-        module.forward = usual

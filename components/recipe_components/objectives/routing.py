@@ -45,7 +45,9 @@ def examples_in(arranged: Arranged, batch: Mapping[str, Any]) -> RoutedExamples:
         is_real = torch.arange(width) < torch.tensor(given or [width] * rows)[:, None]
         is_real = mask.bool() if mask is not None and mask.shape == is_real.shape else is_real
         owners = torch.where(is_real, torch.arange(rows)[:, None], count).flatten()
-    lengths, taught = (torch.bincount(item, minlength=count + 1)[:-1] for item in (owners, owners[arranged.sources]))
+    lengths, taught = (
+        torch.bincount(item, minlength=count + 1)[:-1] for item in (owners, owners[arranged.sources.cpu()])
+    )
     return RoutedExamples(owners, lengths, taught)
 
 

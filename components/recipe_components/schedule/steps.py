@@ -8,20 +8,26 @@ from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt
 
+from recipe_components.schedule.step_sizes import Ramp, StepSizes
 from recipe_engine.config.spec import Recipe
 from recipe_engine.errors import OptionError, RecipeError, suggest
 from recipe_engine.mesh import DATA, Mesh
-from recipe_engine.protocols import ENDLESS, Action, Batch, Filler, Loader, Span
+from recipe_engine.protocols import ENDLESS, Action, Batch, Callback, Filler, Loader, Span
+from recipe_engine.recipe import BaseRecipe
 
 log = logging.getLogger(__name__)
 
 
-class StepScheduler:
+class StepScheduler(Callback):
     """Cuts epochs into steps and steps into micro-batches. An epoch's short last step is kept.
+
+    Under local steps, all that is due waits for the round's end, but for a checkpoint at a step that all ranks know.
 
     Args:
         global_batch_size: Examples per optimizer step, over all ranks.
         local_batch_size: Examples per forward pass on one rank. It changes memory and speed, not the mathematics.
+        batch_size_ramp: `start`, `increment` and `samples`: the batch size begins at `start`, and rises at even
+            intervals to finish at `global_batch_size` after that many examples.
         max_steps: The run's length, repeating the data as needed. With `num_epochs` too, the first reached ends it.
         num_epochs: The run's length in passes over the data. With no limit at all, one.
         max_tokens: The run's length in taught tokens, rounded up to whole steps. It needs examples of one length.
@@ -53,6 +59,7 @@ class StepScheduler:
         mesh: Mesh,
         global_batch_size: PositiveInt = 8,
         local_batch_size: PositiveInt = 1,
+        batch_size_ramp: Ramp | None = None,
         max_steps: PositiveInt | None = None,
         num_epochs: PositiveInt | None = None,
         max_tokens: PositiveInt | None = None,
@@ -77,45 +84,47 @@ class StepScheduler:
         self.local_batch_size = min(local_batch_size, math.ceil(global_batch_size / self.shares))
         self.val_batch_size = val_batch_size
         self.max_steps_this_run = max_steps_this_run
-        self.steps_per_epoch = math.ceil(self.num_examples / global_batch_size)
-        by_epochs = ckpt_every_epochs and ckpt_every_epochs * self.steps_per_epoch
-        self.intervals = {"validate": [val_every_steps], "save": [ckpt_every_steps, by_epochs]}
+        self.sizes = StepSizes(self.num_examples, global_batch_size, batch_size_ramp)
+        self.val_every_steps, self.ckpt_every_steps = val_every_steps, ckpt_every_steps
+        self.ckpt_every_epochs = ckpt_every_epochs
         self.seconds_between_saves = 60 * (ckpt_every_minutes or math.inf)
         self.saved_at = monotonic()
+        examples = [num_epochs and num_epochs * self.num_examples, max_tokens and _examples_for(max_tokens, dataloader)]
         limits = [
-            max_steps,
-            num_epochs and num_epochs * self.steps_per_epoch,
-            max_tokens and self._steps_for(max_tokens, dataloader),
+            limit for limit in (max_steps, *(count and self.sizes.steps_for(count) for count in examples)) if limit
         ]
-        self.total_steps = min((limit for limit in limits if limit), default=self.steps_per_epoch)
-        self.step = 0
+        self.total_steps = min(limits) if limits else self.sizes.steps_for(self.num_examples)
+        if self.total_steps < len(self.sizes.ends):
+            log.warning(f"The batch size's ramp takes {len(self.sizes.ends) - 1} steps, so this run never ends it.")
+        self.round_length = mesh.round_length or 1
+        self.step = self.first_step = 0
         self.stop_reason: str | None = None
         self.requested: set[Action] = set()
         self.last_done: dict[Action, int] = {"log": 0, "validate": -1, "save": 0}
 
-    def _steps_for(self, tokens: int, dataloader: Loader) -> int:
-        each = getattr(getattr(dataloader, "dataset", None), "sequence_length", None)
-        if not each or getattr(dataloader, "pack_length", None):
-            remedy = "Use PretrainingDataset with no pack_length, or set max_steps."
-            raise OptionError("max_tokens", f"needs examples that all teach as many tokens. {remedy}")
-        epochs, rest = divmod(math.ceil(tokens / each), self.num_examples)
-        return epochs * self.steps_per_epoch + math.ceil(rest / self.global_batch_size)
-
     @property
     def epoch(self) -> int:
         """That of the current step, from 1."""
-        return math.ceil(self.step / self.steps_per_epoch)
+        return self.sizes.span_of(self.step).epoch if self.step else 0
+
+    @property
+    def batch_size(self) -> int:
+        """That of the current step, were the epoch not to end within it."""
+        return self.sizes.size_after(self.sizes.seen_by(max(self.step - 1, 0)))
+
+    def before_step(self, run: BaseRecipe) -> None:
+        if self.sizes.ramp:
+            run.metrics.record({"schedule/global_batch_size": self.batch_size})
 
     def steps(self, dataloader: Loader) -> Iterator[list[Batch]]:
-        first = self.step + 1
-        remaining = range(first, self.total_steps + 1)
+        remaining = range(self.step + 1, self.total_steps + 1)
         batches = dataloader.read(self.spans_ahead())
         for step in remaining:
-            if self.stop_reason:
+            if self.stop_reason and self._do_ranks_meet:
                 return
             micro_batches = list(_marked(self._spans(step), batches))
             self.step = step
-            if step - first + 1 == self.max_steps_this_run:
+            if step - self.first_step == self.max_steps_this_run:
                 self.stop(f"max_steps_this_run ({self.max_steps_this_run}) was reached")
             yield micro_batches
 
@@ -135,8 +144,12 @@ class StepScheduler:
         """Each action is decided only after the one before it, which may have asked for a stop."""
         if monotonic() - self.saved_at >= self.seconds_between_saves:
             self.request("save")
+        if not self._do_ranks_meet:
+            return
         self._agree()
         for action in self.last_done:
+            if action == "validate" and not self._ends_round:
+                continue
             if self.last_done[action] != self.step and (action in self.requested or self._is_scheduled(action)):
                 self.last_done[action] = self.step
                 yield action
@@ -157,7 +170,7 @@ class StepScheduler:
         return {"step": self.step, "last_validated": self.last_done["validate"]}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        self.step = state["step"]
+        self.step = self.first_step = state["step"]
         if self.step > self.total_steps:
             raise RecipeError(
                 f"step_scheduler: the run is already at step {self.step}, past its new end at {self.total_steps}. "
@@ -166,10 +179,7 @@ class StepScheduler:
         self.last_done = {"log": self.step, "validate": state["last_validated"], "save": self.step}
 
     def _spans(self, step: int) -> list[Span]:
-        epoch, position = divmod(step - 1, self.steps_per_epoch)
-        start = position * self.global_batch_size
-        stop = min(start + self.global_batch_size, self.num_examples)
-        return self._own(Span(epoch + 1, start, stop), self.local_batch_size)
+        return self._own(self.sizes.span_of(step), self.local_batch_size)
 
     def _own(self, span: Span, size: int) -> list[Span]:
         """This rank's micro-batches. Every rank gets as many, because ranks that share a model work in step."""
@@ -191,15 +201,42 @@ class StepScheduler:
     def _is_scheduled(self, action: Action) -> bool:
         if action == "log" or self.step in (0, self.total_steps) or (action == "save" and self.stop_reason):
             return True
-        return any(interval and self.step % interval == 0 for interval in self.intervals[action])
+        if action == "validate":  # At the end of the round in which its step lies.
+            return bool(self.val_every_steps and self.step % self.val_every_steps < self.round_length)
+        return self._is_step_to_save
+
+    @property
+    def _is_step_to_save(self) -> bool:
+        by_epochs = self.ckpt_every_epochs and self.ckpt_every_epochs * self.num_examples
+        counts = (self.step, self.ckpt_every_steps), (self.sizes.seen_by(self.step), by_epochs)
+        return any(interval and count % interval == 0 for count, interval in counts)
+
+    @property
+    def _ends_round(self) -> bool:
+        return self.step % self.round_length == 0 or self.step == self.total_steps
+
+    @property
+    def _do_ranks_meet(self) -> bool:
+        is_first_or_last = self.step - self.first_step in (0, self.max_steps_this_run)
+        return self._ends_round or is_first_or_last or self._is_step_to_save
 
     @staticmethod
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
+        if (ramp := options["batch_size_ramp"]) and ramp.start >= options["global_batch_size"]:
+            yield OptionError("batch_size_ramp.start", "must be below global_batch_size, where the ramp finishes.")
         slots = recipe.validated_slots
         for name in options["val_batch_size"] if isinstance(options["val_batch_size"], dict) else ():
             if name not in slots:
                 hint = suggest(name, slots, f"The recipe has {', '.join(slots) or 'none'}.")
                 yield OptionError(f"val_batch_size.{name}", f"names no validation set.{hint}")
+
+
+def _examples_for(tokens: int, dataloader: Loader) -> int:
+    each = getattr(getattr(dataloader, "dataset", None), "sequence_length", None)
+    if not each or getattr(dataloader, "pack_length", None):
+        remedy = "Use PretrainingDataset with no pack_length, or set max_steps."
+        raise OptionError("max_tokens", f"needs examples that all teach as many tokens. {remedy}")
+    return math.ceil(tokens / each)
 
 
 class _FillerSpan(Span):

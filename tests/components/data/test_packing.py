@@ -53,6 +53,15 @@ def test_a_packed_run_resumes_bit_for_bit(train):
     assert_identical(train(output_dir="run", **settings).weights, train(**settings).weights)
 
 
+@pytest.mark.parametrize("later", [{}, {"swap__memory": "100GiB"}])
+def test_a_model_that_keeps_its_own_attention_is_packed_after_a_resume_and_under_a_budget(train, caplog, later):
+    settings = {"dataloader__pack_length": 130, "step_scheduler__global_batch_size": 2}
+    settings |= {"architecture": "llama", "objective__attention_per_example": False}
+    train(output_dir="run", step_scheduler__max_steps_this_run=1, **settings | later)
+    assert_identical(train(output_dir="run", **settings | later).weights, train(**settings).weights)
+    assert "padded instead" not in caplog.text
+
+
 def test_an_example_longer_than_a_pack_is_refused(train):
     with pytest.raises(RecipeError, match=r"pack_length is 20, but an example has \d+ tokens. Set dataset.max_length"):
         train(dataloader__pack_length=20)

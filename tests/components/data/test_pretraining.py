@@ -142,6 +142,23 @@ def test_a_run_resumes_exactly_on_the_same_tokens_in_other_files_and_on_no_other
     assert_identical(resumed.weights, train(dataset=dataset(), **settings).weights)
 
 
+@pytest.mark.parametrize(
+    ("architecture", "device"),
+    [("llama", "cpu"), ("mixtral", "cpu"), pytest.param("llama", "cuda", marks=pytest.mark.gpu)],
+)
+def test_a_set_on_the_device_trains_as_one_in_its_files(train, architecture, device, monkeypatch):
+    write_shards(write_with_header)
+    settings = {"dataloader__shuffle": True, "device": device, "precision": "fp32", "optimizer__eps": 0.1}
+    usual = train(architecture, dataset=dataset(validation_tokens=30), **settings)
+    monkeypatch.setattr(windows.Windows, "__getitem__", None)
+    ours = train(architecture, dataset=dataset(validation_tokens=30, on_device=True), **settings)
+    torch.testing.assert_close(ours.gradients, usual.gradients)
+    for key in ("val_loss", "num_label_tokens"):
+        assert ours.validation[-1][key] == pytest.approx(usual.validation[-1][key])
+    with pytest.raises(RecipeError, match=r"leaves no place for dataloader\.num_workers"):
+        train(dataset=dataset(on_device=True), dataloader__num_workers=1)
+
+
 def spelt_out_gpt(weights, tokens, heads):
     """One row, with rotations as complex numbers and attention as its formula."""
 

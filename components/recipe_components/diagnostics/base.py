@@ -1,0 +1,97 @@
+"""What the diagnostics share: when they act, and where they write."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from pathlib import Path
+from time import perf_counter
+from typing import Annotated, Any, ClassVar
+
+import torch
+from pydantic import Field, PositiveInt
+
+from recipe_components.loggers.lines import append_line, drop_lines_after
+from recipe_engine.config.spec import Recipe
+from recipe_engine.errors import OptionError
+from recipe_engine.mesh import Mesh
+from recipe_engine.protocols import Callback
+from recipe_engine.recipe import BaseRecipe
+
+
+class Diagnostic(Callback):
+    """In any other step, it has no hook in the model and does nothing.
+
+    Args:
+        every: Act at the steps that this divides. With neither option, it is 100.
+        steps: Act at these.
+    """
+
+    name: ClassVar[str]
+
+    def __init__(
+        self,
+        output_dir: Path,
+        mesh: Mesh,
+        every: PositiveInt | None = None,
+        steps: Annotated[list[PositiveInt], Field(min_length=1)] | None = None,
+    ) -> None:
+        self.folder, self.mesh = output_dir / "diagnostics", mesh
+        self.every, self.steps = every or (None if steps else 100), set(steps or ())
+        self.suffix = f"_rank_{mesh.ranks.rank}" if mesh.ranks.rank else ""
+        self.path = self.folder / f"{self.name}{self.suffix}.jsonl"
+        self.is_due = False
+        # What is to be undone when the step ends, however it does.
+        self.during_step = ExitStack()
+
+    def begin(self, run: BaseRecipe) -> None:
+        """Before a step at which it acts."""
+
+    def watching(self, run: BaseRecipe) -> AbstractContextManager[Any]:
+        """A context around each of that step's micro-batches."""
+        return nullcontext()
+
+    def inspect_gradients(self, run: BaseRecipe) -> None:
+        """They are as the optimizer is about to get them."""
+
+    def figures(self, run: BaseRecipe) -> Mapping[str, Any] | None:
+        """After that step, the line for this rank to write."""
+        return None
+
+    def on_start(self, run: BaseRecipe) -> None:
+        self.folder.mkdir(exist_ok=True)
+        if self.path.exists():
+            drop_lines_after(self.path, run.step)
+
+    def acts_at(self, step: int) -> bool:
+        return step in self.steps or bool(self.every and step % self.every == 0)
+
+    def before_step(self, run: BaseRecipe) -> None:
+        self.is_due = self.acts_at(run.step)
+        if self.is_due:
+            self.begin(run)
+
+    def around_microbatch(self, run: BaseRecipe, is_last: bool) -> AbstractContextManager[Any]:
+        return self.watching(run) if self.is_due else nullcontext()
+
+    def after_backward(self, run: BaseRecipe) -> None:
+        if self.is_due:
+            self.inspect_gradients(run)
+
+    def after_step(self, run: BaseRecipe) -> None:
+        with self.during_step:
+            if self.is_due and (figures := self.figures(run)) is not None:
+                append_line(self.path, run.step, figures)
+
+    def on_close(self, run: BaseRecipe) -> None:
+        self.during_step.close()
+
+    def clock(self) -> float:
+        """Once the device has done all that is queued."""
+        if self.mesh.device.type != "cpu":
+            torch.get_device_module(self.mesh.device).synchronize()
+        return perf_counter()
+
+
+def needs_steps(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
+    """For those that write so much that no interval is a safe default."""
+    if not (options["steps"] or options["every"]):
+        yield OptionError("", "needs to be told when to act. Set steps, as in steps: [10, 11], or every.")

@@ -1,0 +1,27 @@
+"""Keeps what chosen steps were taught."""
+
+from pathlib import Path
+from typing import Any
+
+from recipe_components.checkpoint.encoding import Encoded, read_state
+from recipe_components.diagnostics.base import Diagnostic, needs_steps
+from recipe_components.loggers.lines import append_line
+from recipe_engine.protocols import Filler
+from recipe_engine.recipe import BaseRecipe
+
+
+class SaveBatches(Diagnostic):
+    """Each rank's micro-batches, as JSON and safetensors. They are written before the step, in case it fails."""
+
+    name = "batches"
+    check_options = staticmethod(needs_steps)
+
+    def begin(self, run: BaseRecipe) -> None:
+        stem = self.folder / f"batches_step_{run.step:06d}{self.suffix}"
+        Encoded({"batches": [batch for batch in run.batches if not isinstance(batch, Filler)]}).write(stem)
+        append_line(self.path, run.step, {"file": f"{stem.name}.json"})
+
+
+def read_batches(path: str | Path) -> list[Any]:
+    """The micro-batches that `SaveBatches` wrote to this .json file and the one beside it."""
+    return read_state(Path(path).with_suffix(""))["batches"]

@@ -1,0 +1,97 @@
+"""The model's arithmetic per second, and its share of what the device could do."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from pydantic import PositiveFloat
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from recipe_components.diagnostics.base import Diagnostic
+from recipe_components.models.blocks import find_blocks, weight_counts
+from recipe_components.models.parts import text_config
+from recipe_engine.recipe import BaseRecipe
+
+log = logging.getLogger(__name__)
+
+# NVIDIA's figures for dense 16-bit matmuls that add up in fp32. The first that a GPU's name has is taken.
+_PEAK_TFLOPS = {"B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+_PEAK_TFLOPS |= {"L40S": 362, "L40": 181, "L4": 121, "V100": 125, "T4": 65, "RTX 4090": 165, "RTX 3090": 71}
+
+
+class Flops(Diagnostic):
+    """Counts the matmuls of the blocks and the head, as PaLM's MFU does: all of attention's square, no recomputation.
+
+    A matrix costs 2 for each weight and position, 2 more if a gradient passes through it, and 2 more if it is trained.
+
+    Args:
+        peak_tflops: Of one rank's device. By default that of a known NVIDIA GPU in 16 bits; for any other, MFU is null.
+        options: Those of `Diagnostic`.
+    """
+
+    name = "flops"
+
+    def __init__(self, model: Any, peak_tflops: PositiveFloat | None = None, **options: Any) -> None:
+        super().__init__(**options)
+        is_known = self.mesh.device.type == "cuda" and self.mesh.precision != "fp32"
+        gpu = torch.cuda.get_device_name(self.mesh.device) if is_known else ""
+        self.peak = peak_tflops or next(
+            (peak for name, peak in _PEAK_TFLOPS.items() if f" {name} " in f" {gpu} ".replace("-", " ")), None
+        )
+        if not self.peak:
+            log.warning("The peak of this device is not known in this precision, so MFU is null. Set peak_tflops.")
+        self.chosen_experts = getattr(text_config(model), "num_experts_per_tok", None)
+        self.blocks = {block: self._sizes(block) for block in find_blocks(model).values()}
+        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+        # The step's count of taught tokens is that of all its ranks, so one counts the head: the last has it.
+        is_last = self.mesh.step_ranks.rank == self.mesh.step_ranks.count - 1
+        self.head = self._sizes(head) if head is not None and is_last else (0.0, 0.0)
+
+    def _sizes(self, module: nn.Module) -> tuple[float, float]:
+        """The weights that a position is multiplied by, and how many of those are trained."""
+        used, trained, counts = 0.0, 0.0, weight_counts(module)
+        for name, weight in module.named_parameters():
+            if (weight.ndim > 1 or weight.dtype is torch.uint8) and ".original_module." not in f".{name}":
+                share = self.chosen_experts / len(weight) if self.chosen_experts and weight.ndim == 3 else 1
+                used += share * counts[weight]
+                trained += share * weight.numel() * weight.requires_grad
+        return used, trained
+
+    def begin(self, run: BaseRecipe) -> None:
+        self.count = 0.0
+
+    @contextmanager
+    def watching(self, run: BaseRecipe) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for block in self.blocks:
+                hooks.enter_context(block.register_forward_hook(self._count, with_kwargs=True))
+            yield
+
+    def _count(self, block: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        states = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
+        has_backward = any(getattr(leaf, "requires_grad", False) for leaf in tree_leaves(output))
+        (used, trained), positions = self.blocks[block], states.shape[:-1].numel()
+        pairs = positions * states.shape[-2]
+        if layout := kwargs.get("example_layout"):
+            pairs = sum((segment.stop - segment.start) * segment.example_length for segment in layout.segments)
+        in_matrices = positions * (2 * used * (1 + has_backward) + 2 * trained)
+        self.count += (
+            in_matrices + 4 * pairs * _attention_width(block, states) * (1 + 2 * has_backward)
+        ) / self.mesh.size("tp")
+
+    def figures(self, run: BaseRecipe) -> dict[str, Any] | None:
+        ranks, (used, trained) = self.mesh.step_ranks, self.head
+        own = self.count + run.metrics.count * (4 * used + 2 * trained), self.clock() - run.metrics.started
+        counts, seconds = zip(*ranks.gather(own), strict=True)
+        rate = sum(counts) / max(seconds) / ranks.count / 1e12
+        figures = {"flops": round(sum(counts)), "tflops_per_rank": rate, "mfu": rate / self.peak if self.peak else None}
+        return figures if ranks.is_first else None
+
+
+def _attention_width(block: nn.Module, states: Tensor) -> int:
+    """That of all heads together, which need not be the model's."""
+    queries = (module for name, module in block.named_modules() if name.endswith(("q_proj", "to_q")))
+    return getattr(next(queries, None), "out_features", states.shape[-1])

@@ -1,0 +1,57 @@
+"""The three parts of a model that sees images, under names that are the same for every architecture."""
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from torch import nn
+
+from recipe_components.models.names import matches, select
+
+PARTS = ("vision_tower", "connector", "language_model")
+# Some architectures keep the connector inside the tower.
+_CONNECTOR_WORDS = ("merger", "projector")
+
+
+def text_config(model: nn.Module) -> Any:
+    config: Any = getattr(model, "config", None)
+    return config.get_text_config() if hasattr(config, "get_text_config") else config
+
+
+def parts_of(model: Any) -> dict[str, list[str]]:
+    """For each part, the names of its outermost modules and parameters. Empty for any other model."""
+    if getattr(getattr(model, "config", None), "vision_config", None) is None:
+        return {}
+    names = {module: name for name, module in model.named_modules()}
+    tower, decoder = names.get(model.get_encoder("image")), names.get(model.get_decoder())
+    if not tower or not decoder or tower == decoder:
+        return {}
+    language = [decoder, *(names[head] for head in [model.get_output_embeddings()] if head is not None)]
+    children = [f"{tower}.{name}" for name, _ in model.get_submodule(tower).named_children()]
+    inside = [name for name in children if any(word in name.rpartition(".")[2] for word in _CONNECTOR_WORDS)]
+    vision, connector = list(_all_but(model, tower, inside)), [*inside, *_all_but(model, "", [tower, *language])]
+    return dict(zip(PARTS, (vision, connector, language), strict=True))
+
+
+def lies_in(name: str, paths: Iterable[str]) -> bool:
+    return any(f"{name}.".startswith(f"{path}.") for path in paths)
+
+
+def select_in(model: nn.Module, patterns: Iterable[str], names: Collection[str], option: str) -> list[str]:
+    """As `select`, where a pattern may also be one of the model's parts."""
+    parts, spelt_out = parts_of(model), []
+    for pattern in patterns:
+        present = [path for path in parts.get(pattern, ()) if any(matches(path, name) for name in names)]
+        spelt_out += present or [pattern]
+    return select(spelt_out, names, option)
+
+
+def _all_but(model: nn.Module, path: str, others: list[str]) -> Iterator[str]:
+    module, prefix = model.get_submodule(path), f"{path}.".lstrip(".")
+    if path in others or next(module.parameters(), None) is None:
+        return
+    if not any(other.startswith(prefix) for other in others):
+        yield path
+        return
+    yield from (prefix + name for name, _ in module.named_parameters(recurse=False))
+    for name, _ in module.named_children():
+        yield from _all_but(model, prefix + name, others)

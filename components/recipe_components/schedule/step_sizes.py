@@ -1,0 +1,58 @@
+"""How many examples each step has."""
+
+import bisect
+import math
+from dataclasses import dataclass
+
+from pydantic import PositiveInt
+
+from recipe_engine.protocols import Span
+
+
+@dataclass(frozen=True)
+class Ramp:
+    """From `start` up to the full batch size, by `increment` at even intervals over the first `samples` examples."""
+
+    start: PositiveInt
+    increment: PositiveInt
+    samples: PositiveInt
+
+
+class StepSizes:
+    """No step reaches across the end of an epoch."""
+
+    def __init__(self, epoch_length: int, full_size: int, ramp: Ramp | None) -> None:
+        self.epoch_length = epoch_length
+        self.full_size = full_size
+        self.ramp = ramp
+        # The examples that have been seen before the first step, and after each step of the ramp.
+        self.ends = [0]
+        while (size := self.size_after(seen := self.ends[-1])) < full_size:
+            self.ends.append(seen + min(size, epoch_length - seen % epoch_length))
+
+    def size_after(self, seen: int) -> int:
+        if not self.ramp:
+            return self.full_size
+        rises = math.ceil((self.full_size - self.ramp.start) / self.ramp.increment)
+        return min(self.ramp.start + self.ramp.increment * (seen * rises // self.ramp.samples), self.full_size)
+
+    def seen_by(self, step: int) -> int:
+        """The examples of all steps up to this one."""
+        if step < len(self.ends):
+            return self.ends[step]
+        seen, steps = self.ends[-1], step - len(self.ends) + 1
+        left = -seen % self.epoch_length
+        if steps * self.full_size <= left:
+            return seen + steps * self.full_size
+        epochs, steps = divmod(steps - self._steps_in(left), self._steps_in(self.epoch_length))
+        return seen + left + epochs * self.epoch_length + steps * self.full_size
+
+    def span_of(self, step: int) -> Span:
+        epochs, start = divmod(before := self.seen_by(step - 1), self.epoch_length)
+        return Span(epochs + 1, start, start + self.seen_by(step) - before)
+
+    def steps_for(self, examples: int) -> int:
+        return bisect.bisect_left(range(examples), examples, key=self.seen_by)
+
+    def _steps_in(self, examples: int) -> int:
+        return -(-examples // self.full_size)
