@@ -1,0 +1,107 @@
+"""Latents and embeddings on disk, a file for each, named after all that it depends on."""
+
+import hashlib
+import json
+import logging
+import os
+import sys
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from time import monotonic
+from typing import Any, TypeVar
+
+from filelock import FileLock
+from rich.console import Console
+from rich.progress import track
+from torch import Tensor
+
+from recipe_components.data.file_rows import hash_file
+from recipe_components.models.safetensors_files import index_safetensors, write_safetensors
+from recipe_engine.errors import OptionError, RecipeError
+from recipe_engine.files import sync
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+def key_of(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
+
+
+class LatentCache:
+    def __init__(self, root: Path | None) -> None:
+        usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "recipe-run" / "diffusion"
+        self.root = (root or usual).expanduser().absolute()
+
+    @contextmanager
+    def filling(self, name: str) -> Iterator[None]:
+        """One process fills it for a data set. Any others on this file system wait here, and then find it whole."""
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.root / f"{name}.lock"):
+                yield
+        except OSError as error:
+            raise OptionError("cache_dir", f"({self.root}) cannot be written: {error}. Name another.") from error
+
+    def has(self, key: str) -> bool:
+        with suppress(RecipeError):
+            return bool(index_safetensors(self._path(key, ".safetensors")))
+        return False
+
+    def read(self, key: str) -> dict[str, Tensor]:
+        try:
+            return {name: item.read() for name, item in index_safetensors(self._path(key, ".safetensors")).items()}
+        except RecipeError as error:
+            problem = f"{self._path(key, '.safetensors')} is missing from the cache, or damaged."
+            raise RecipeError(f"{problem} Run again, without the data set's trust_cache.") from error
+
+    def write(self, key: str, tensors: Mapping[str, Tensor]) -> None:
+        self._publish(self._path(key, ".safetensors"), lambda draft: write_safetensors(tensors, draft))
+
+    def note(self, key: str) -> Any:
+        with suppress(OSError, ValueError):
+            return json.loads(self._path(key, ".json").read_text(encoding="utf-8"))
+        return None
+
+    def write_note(self, key: str, value: Any) -> None:
+        self._publish(self._path(key, ".json"), lambda draft: draft.write_text(json.dumps(value), encoding="utf-8"))
+
+    def about(self, path: Path, find: Callable[[Path], Any] = hash_file, anew: bool = False) -> Any:
+        """What is found out about a file is kept for as long as its size and its time stay the same."""
+        status = path.stat()
+        key = key_of(path.resolve(), status.st_size, status.st_mtime_ns, find.__name__)
+        if anew or (found := self.note(key)) is None:
+            self.write_note(key, found := find(path))
+        return found
+
+    def _path(self, key: str, suffix: str) -> Path:
+        return self.root / key[:2] / (key + suffix)
+
+    def _publish(self, path: Path, write: Callable[[Path], object]) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{uuid.uuid4().hex}")
+        try:
+            write(draft)
+            if path.suffix == ".safetensors":  # A crash must not leave one of the right size and the wrong contents.
+                sync(draft)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def with_progress(items: Sequence[T], label: str) -> Iterable[T]:
+    """A bar on a terminal, and now and then a line in a pipe."""
+    if sys.stderr.isatty():
+        yield from track(items, label, console=Console(file=sys.stderr), transient=True)
+        return
+    last_line = monotonic()
+    for done, item in enumerate(items):
+        if monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            log.info(f"{label}: {done / len(items):.0%}")
+            last_line = monotonic()
+        yield item

@@ -1,0 +1,226 @@
+"""Captioned images and videos, as cached latents and embeddings."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from recipe_components.data.examples import BadRow
+from recipe_components.data.image_files import ImageFiles
+from recipe_components.data.tally import MOST_BAD_ROWS_SHOWN
+from recipe_components.diffusion.cache import LatentCache, key_of, with_progress
+from recipe_components.diffusion.captions import Captioned, Unusable, find_captioned
+from recipe_components.diffusion.encoders import Encoders
+from recipe_components.diffusion.family import Family
+from recipe_components.diffusion.media import Bucket, Media, write_media
+from recipe_components.diffusion.preparation import Clip, Preparation
+from recipe_components.diffusion.traits import BUCKETS, DENOISER, LATENTS
+from recipe_engine.config.spec import Recipe
+from recipe_engine.config.values import InputPath
+from recipe_engine.errors import OptionError, RecipeError, some, suggest
+from recipe_engine.job_variables import local_rank
+from recipe_engine.mesh import Mesh
+
+_USUAL_RATIOS = (1 / 2, 9 / 16, 2 / 3, 3 / 4, 1, 4 / 3, 3 / 2, 16 / 9, 2)
+_MOST_PIXELS = 178_000_000
+Several = Field(min_length=1)
+
+
+class MediaDataset:
+    """Images and videos with captions. They are encoded once, and the encoders are freed before the denoiser loads.
+
+    Args:
+        path: A folder, or a list of them. Each file has its caption in a `.txt` beside it, or in the folder's
+            `metadata.jsonl`, as `file_name` and `text`.
+        resolutions: Each file is used once at each: scaled to about this many pixels squared, and centre-cropped.
+        aspect_ratios: Widths over heights, of which each file gets the nearest. By default nine, from 1/2 to 2.
+        frame_counts: Each video gives its first so many frames, the most that it has.
+        frame_rate: Videos are brought to this. By default, the family's.
+        repeats: For folders by name, how often their files are used in an epoch.
+        caption_prefix: Put before every caption, as it is.
+        default_caption: For a file that has none.
+        caption_dropout: The chance that a training example has an empty prompt instead.
+        mask_dir: Images with the files' own names and subfolders. The loss counts where they are white.
+        on_bad_file: Whether a file that cannot be used stops the run or is counted and left out.
+        rebuild_cache: Encode everything again, and not only what is new or changed.
+        trust_cache: Take the examples of the last start as they are, and look at no file.
+        cache_dir: By default, ~/.cache/recipe-run/diffusion.
+        swap_encoders: Keep only two blocks of each text encoder in memory.
+        vae_tiling: Encode and decode a tile at a time, which needs less memory and changes the latents a little.
+    """
+
+    provides = (LATENTS,)
+    needs: ClassVar = {
+        DENOISER: "set model._target_ to recipe_components.diffusion.DiffusionModel.",
+        BUCKETS: "set dataloader._target_ to recipe_components.diffusion.BucketLoader.",
+    }
+    free_on_resume = ("path", "mask_dir", "on_bad_file", "rebuild_cache", "trust_cache", "cache_dir", "swap_encoders")
+
+    def __init__(
+        self,
+        processor: Family,
+        mesh: Mesh,
+        recipe: Recipe,
+        path: InputPath | Annotated[list[InputPath], Several],
+        resolutions: Annotated[list[PositiveInt], Several] | PositiveInt = 512,
+        aspect_ratios: Annotated[list[PositiveFloat], Several] | None = None,
+        frame_counts: Annotated[list[PositiveInt], Several] | PositiveInt = 33,
+        frame_rate: PositiveFloat | None = None,
+        repeats: dict[str, PositiveInt] | None = None,
+        caption_prefix: str = "",
+        default_caption: str | None = None,
+        caption_dropout: Annotated[float, Field(ge=0, le=1)] = 0.0,
+        mask_dir: InputPath | None = None,
+        on_bad_file: Literal["refuse", "skip"] = "refuse",
+        rebuild_cache: bool = False,
+        trust_cache: bool = False,
+        cache_dir: Path | None = None,
+        swap_encoders: bool = False,
+        vae_tiling: bool = False,
+    ) -> None:
+        if trust_cache and rebuild_cache:
+            raise OptionError("trust_cache", "looks at no file, and rebuild_cache reads them all. Keep one.")
+        self.family, self.caption_dropout, self.cache = processor, caption_dropout, LatentCache(cache_dir)
+        self.frame_rate = frame_rate or processor.frame_rate or 1
+        self.encoders = Encoders(processor, mesh, recipe, self.cache.root if swap_encoders else None, vae_tiling)
+        self.warnings: list[str] = []
+        if wrong := [count for count in _listed(frame_counts) if (count - 1) % processor.compression[0]]:
+            step = processor.compression[0]
+            raise OptionError(
+                "frame_counts", f"has {wrong[0]}, and this VAE takes 1, {step + 1}, {2 * step + 1} and so on."
+            )
+        buckets = _listed(resolutions), aspect_ratios or _USUAL_RATIOS, _listed(frame_counts)
+        media = Media(ImageFiles(self.cache.root, False, _MOST_PIXELS), self.frame_rate)
+        # One rank of a machine is enough to rebuild.
+        self.preparation = Preparation(self.cache, self.encoders, media, *buckets, rebuild_cache and not local_rank())
+        sources = [Path(item).absolute() for item in _listed(path)]
+        settings = sources, buckets, self.frame_rate, caption_prefix, default_caption, mask_dir, vae_tiling
+        name = key_of(
+            settings,
+            self.encoders.dtype,
+            {key: item for key, item in recipe.specs["model"].written.items() if key != "family"},
+            processor.identity,
+        )
+        with self.cache.filling(name):
+            if trust_cache:
+                clips = self._trusted(name)
+            else:
+                found = [item for source in sources for item in find_captioned(source, mask_dir, default_caption)]
+                clips = self._clips_of(found, caption_prefix, on_bad_file)
+            _check_sizes(clips, processor)
+            self.clips = _repeated(clips, repeats or {}, sources)
+            if mask_dir and not any(clip.mask_path for clip in clips):
+                raise OptionError("mask_dir", "has no image with the name of one of the files. Name them alike.")
+            self.preparation.encode_prompts(
+                [*(clip.caption for clip in clips if not trust_cache), "", *_prompts_to_sample(recipe)]
+            )
+            if not trust_cache:
+                self.preparation.encode_clips(clips)
+                self.cache.write_note(name, {"identities": self.preparation.identities, "clips": clips})
+        self.fingerprint = key_of([(clip.content, clip.caption, clip.bucket, clip.mask_content) for clip in self.clips])
+        self.summary = _summary(clips, len(self.clips))
+
+    def _trusted(self, name: str) -> list[Clip]:
+        if not (note := self.cache.note(name)):
+            raise OptionError("trust_cache", "is set, but nothing is cached for these settings. Run once without it.")
+        self.preparation.identities = note["identities"]
+        return [Clip(*own)._replace(bucket=Bucket(*own[2])) for own in note["clips"]]
+
+    def _clips_of(self, found: list[Captioned | Unusable], prefix: str, on_bad_file: str) -> list[Clip]:
+        clips, bad = list[Clip](), [item for item in found if isinstance(item, Unusable)]
+        for item in with_progress([item for item in found if isinstance(item, Captioned)], "Reading files"):
+            try:
+                clips += self.preparation.clips_of(item, prefix)
+            except BadRow as error:
+                bad.append(Unusable(item.place, str(error)))
+        causes = [f"{place}: {cause}" for place, cause in bad[:MOST_BAD_ROWS_SHOWN]]
+        if bad and (on_bad_file == "refuse" or not clips):
+            raise RecipeError(
+                *causes, f"{len(bad):,} of {len(found):,} files cannot be used. Mend them, or set on_bad_file: skip."
+            )
+        if not clips:
+            raise OptionError("path", "has no image or video.")
+        self.warnings += [
+            "\n  ".join([f"{len(bad):,} of {len(found):,} files are skipped, starting with:", *causes])
+        ] * bool(bad)
+        return clips
+
+    def __len__(self) -> int:
+        return len(self.clips)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        """Without the embeddings, since its caption may be dropped."""
+        clip = self.clips[index]
+        mask = self.cache.read(self.preparation.mask_key(clip)) if clip.mask_path else {}
+        return self.cache.read(self.preparation.latent_key(clip)) | mask
+
+    def embeddings_of(self, prompt: str) -> dict[str, Any]:
+        return self.cache.read(self.preparation.prompt_key(prompt))
+
+    def described(self) -> Iterator[dict[str, Any]]:
+        for clip in self.clips:
+            yield {"file": clip.path, "caption": clip.caption, **clip.bucket._asdict(), "mask": clip.mask_path}
+
+    def decode_to(self, folder: Path) -> int:
+        """What the model is really taught, after the crop and the VAE, with each caption beside it."""
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise RecipeError(
+                f"--decode: {folder} exists and is not an empty folder, so it is left alone. Name a new one."
+            )
+        folder.mkdir(parents=True, exist_ok=True)
+        distinct = list({(clip.path, clip.bucket): index for index, clip in enumerate(self.clips)}.values())
+        with self.encoders.with_vae():
+            for index in with_progress(distinct, "Decoding"):
+                stem = folder / f"{index:05d}_{Path(self.clips[index].path).stem}"
+                written = write_media(self.encoders.decode(self[index]["latents"]), stem, self.frame_rate)
+                written.with_suffix(".txt").write_text(self.clips[index].caption, encoding="utf-8")
+        return len(distinct)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _check_sizes(clips: list[Clip], family: Family) -> None:
+    for (_, height, width), path in {clip.bucket: clip.path for clip in clips}.items():
+        if limit := family.size_limit_passed(height, width):
+            raise OptionError(
+                "resolutions", f"makes {path} {width} x {height}, and this model takes at most {limit}. Lower it."
+            )
+
+
+def _prompts_to_sample(recipe: Recipe) -> Iterator[str]:
+    """Callbacks are built after the denoiser, when there is no room for the encoders any more."""
+    for spec in recipe.specs.values():
+        if hasattr(spec.target, "prompts_to_encode"):
+            yield from spec.target.prompts_to_encode(spec.defaults | spec.options)
+
+
+def _repeated(clips: list[Clip], repeats: Mapping[str, int], sources: list[Path]) -> list[Clip]:
+    """Of several named folders around a file, the innermost counts."""
+    tops = [(source if source.is_dir() else source.parent).parent for source in sources]
+    folders = [
+        [own.name for own in Path(clip.path).parents if any(own.parent.is_relative_to(top) for top in tops)]
+        for clip in clips
+    ]
+    known = dict.fromkeys(name for names in folders for name in names)
+    for name in repeats.keys() - known.keys():
+        raise OptionError(
+            f"repeats.{name}", f"is not a folder with files.{suggest(name, known, f'There are {some(known, 6)}.')}"
+        )
+    counts = (next((repeats[name] for name in names if name in repeats), 1) for names in folders)
+    return [clip for clip, count in zip(clips, counts, strict=True) for _ in range(count)]
+
+
+def _summary(clips: list[Clip], examples: int) -> str:
+    sizes = Counter(
+        f"{width} x {height}" + f" x {frames}" * (frames > 1) for _, _, (frames, height, width), *_ in clips
+    )
+    files, masked = {clip.path for clip in clips}, {clip.path for clip in clips if clip.mask_path}
+    buckets = some((f"{count:,} at {size}" for size, count in sizes.most_common()), 8)
+    return (
+        f"{len(files):,} files give {examples:,} examples. Without repeats: {buckets}."
+        + f" {len(masked):,} have a mask." * bool(masked)
+    )

@@ -1,0 +1,209 @@
+"""What the engine needs to know of a kind of diffusion model."""
+
+import inspect
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from recipe_components.data.file_rows import hash_file
+from recipe_components.diffusion.pipeline_files import NAME, PipelineFiles, library
+from recipe_components.diffusion.processes import Flow, Process
+from recipe_engine.errors import OptionError, suggest
+
+Embeddings = dict[str, Tensor]
+
+
+class Request(NamedTuple):
+    """One call of a denoiser. Each tensor has a row for each example.
+
+    Attributes:
+        latents: Noisy: (examples, channels, height, width), with frames before the height for a video model.
+        timestep: As the family's scheduler counts: up to 1000 unless it says otherwise.
+        text: What `encode_prompts` has made.
+        guidance: For a model that was distilled to take it as an input.
+        geometry: The original's height and width, and the top and left of the crop, in pixels.
+    """
+
+    latents: Tensor
+    timestep: Tensor
+    text: Embeddings
+    guidance: float
+    geometry: Tensor
+    frame_rate: float
+
+
+class Family(ABC):
+    """A subclass says how prompts are encoded and how the denoiser is called. It is the run's `processor`.
+
+    Args:
+        changes: Settings of the denoiser's config.
+        prediction_type: In place of that of the model's scheduler.
+
+    Attributes:
+        pipeline: The name of its class in diffusers.
+        denoiser: The part that is trained.
+        blocks: Patterns for its repeated blocks, which swap, sharding and LoRA work on.
+        frame_rate: That of a model whose latents have frames.
+        takes_video: Whether such a model may have more than one.
+    """
+
+    pipeline: ClassVar[str]
+    denoiser: ClassVar[str] = "transformer"
+    blocks: ClassVar[tuple[str, ...]] = ("transformer_blocks",)
+    frame_rate: ClassVar[float | None] = None
+    takes_video: ClassVar[bool] = True
+    why_no_samples: ClassVar[str | None] = None
+    tokenizer = None
+
+    def __init__(self, files: PipelineFiles | None, changes: Mapping[str, Any], prediction_type: str | None) -> None:
+        self._files, self.prediction_type = files, prediction_type
+        own = self.denoiser_settings()
+        for key in changes.keys() - own.keys():
+            raise OptionError(
+                f"config.{key}", f"is not a setting of {self.denoiser_class.__name__}.{suggest(key, own)}"
+            )
+        self.config = own | dict(changes)
+
+    @abstractmethod
+    def encode_prompts(self, pipeline: Any, prompts: list[str], device: torch.device) -> Embeddings:
+        """Of one size for any prompt, with a row for each. The pipeline has only its tokenizers and text encoders."""
+
+    @abstractmethod
+    def arguments(self, request: Request) -> dict[str, Any]:
+        """The denoiser's."""
+
+    def prediction(self, output: Tensor, shape: torch.Size) -> Tensor:
+        """The denoiser's output as the process's target, which has this shape."""
+        return output
+
+    def normalization(self, vae: Any, latents: Tensor) -> tuple[Tensor | float, Tensor | float]:
+        """What is taken from the VAE's latents, and what they are then multiplied by."""
+        return vae.config.get("shift_factor") or 0.0, vae.config.scaling_factor
+
+    def size_limit_passed(self, height: int, width: int) -> str | None:
+        """If the denoiser cannot take a picture of so many pixels, the most that it can, in words."""
+        return None
+
+    def adapt(self, denoiser: nn.Module) -> None:
+        """Any change that it needs to be trained."""
+        return None
+
+    @cached_property
+    def identity(self) -> str:
+        """For the cache. A family of the user's own may change between runs, or share its name with another."""
+        kinds = [kind for kind in type(self).__mro__ if not kind.__module__.startswith("recipe_components.")]
+        sources = [getattr(inspect.getmodule(kind), "__file__", None) for kind in kinds if kind not in Family.__mro__]
+        hashes = [hash_file(Path(source)) for source in sources if source and Path(source).is_file()]
+        return " ".join([type(self).__qualname__, *hashes])
+
+    @cached_property
+    def process(self) -> Process:
+        return Flow()
+
+    @property
+    def compression(self) -> tuple[int, int]:
+        """How many frames and how many pixels of a side become one of a latent."""
+        return 1, 2 ** (len(self.vae_settings["block_out_channels"]) - 1)
+
+    @property
+    def patch(self) -> int:
+        """How many of a latent's side become one token."""
+        size = self.config["patch_size"]
+        return size if isinstance(size, int) else size[-1]
+
+    @property
+    def channels(self) -> int:
+        return self.vae_settings.get("latent_channels") or self.vae_settings["z_dim"]
+
+    def latent_shape(self, frames: int, height: int, width: int) -> tuple[int, ...]:
+        in_time, in_space = self.compression
+        return (
+            self.channels,
+            *[(frames - 1) // in_time + 1] * bool(self.frame_rate),
+            height // in_space,
+            width // in_space,
+        )
+
+    def tokens_in(self, shape: tuple[int, ...]) -> int:
+        """Of one latent."""
+        return math.prod(shape[1:]) // self.patch**2
+
+    @property
+    def files(self) -> PipelineFiles:
+        if self._files is None:
+            raise OptionError("", f"needs {NAME}, for the text encoders and the VAE of {type(self).__name__}.")
+        return self._files
+
+    @property
+    def denoiser_class(self) -> Any:
+        return self.files.kind(self.denoiser)
+
+    def denoiser_settings(self) -> dict[str, Any]:
+        return self.files.settings(self.denoiser)
+
+    @cached_property
+    def vae_settings(self) -> dict[str, Any]:
+        return self.files.settings("vae")
+
+    @cached_property
+    def scheduler_settings(self) -> dict[str, Any]:
+        own = self.files.settings("scheduler", "scheduler_config.json")
+        return own | ({"prediction_type": self.prediction_type} if self.prediction_type else {})
+
+    def parts_for(self, kind: str) -> list[str]:
+        """Those that make "latents" or "prompts"."""
+        starts = ("vae",) if kind == "latents" else ("tokenizer", "text_encoder")
+        return [part for part in self.files.parts if part.startswith(starts)]
+
+    def text_pipeline(self, parts: Mapping[str, Any]) -> Any:
+        return getattr(library(), self.pipeline)(**dict.fromkeys(_part_names(self.pipeline)) | dict(parts))
+
+    def encode(self, vae: Any, pixels: Tensor) -> Tensor:
+        """From (1, 3, frames, height, width) between -1 and 1. It is the mean of the VAE's distribution."""
+        latents = vae.encode(pixels if self.frame_rate else pixels[:, :, 0]).latent_dist.mode()
+        offset, factor = self.normalization(vae, latents)
+        return (latents - offset) * factor
+
+    def decode(self, vae: Any, latents: Tensor) -> Tensor:
+        offset, factor = self.normalization(vae, latents)
+        timestep = [latents.new_zeros(len(latents))] if vae.config.get("timestep_conditioning") else []
+        pixels = vae.decode(latents / factor + offset, *timestep).sample
+        return pixels if self.frame_rate else pixels[:, :, None]
+
+    def write_config(self, folder: Path) -> None:
+        config = self.config | {"_class_name": self.denoiser_class.__name__}
+        (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+
+    def write_adapter(self, model: Any, folder: Path, dtype: torch.dtype | None) -> None:
+        """Without the config beside the weights, diffusers would take alpha to be the rank."""
+        from peft import get_peft_model_state_dict
+
+        tensors, config = get_peft_model_state_dict(model, save_embedding_layers=False), model.peft_config["default"]
+        library("diffusers.loaders.lora_base").LoraBaseMixin.write_lora_layers(
+            {f"{self.denoiser}.{key}": item.to("cpu", dtype).contiguous() for key, item in tensors.items()},
+            folder,
+            is_main_process=True,
+            weight_name=None,
+            save_function=None,
+            safe_serialization=True,
+            lora_adapter_metadata={
+                f"{self.denoiser}.{key}": sorted(item) if isinstance(item, set) else item
+                for key, item in config.to_dict().items()
+            },
+        )
+
+
+def per_channel(values: Any, latents: Tensor) -> Tensor:
+    return torch.as_tensor(values).to(latents).view(-1, *[1] * (latents.ndim - 2))
+
+
+def _part_names(pipeline: str) -> set[str]:
+    parameters = inspect.signature(getattr(library(), pipeline)).parameters.values()
+    return {item.name for item in parameters if item.default is item.empty}

@@ -1,0 +1,177 @@
+"""The video models. To them, an image is a video of one frame."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from recipe_components.diffusion.family import Embeddings, Family, Request, per_channel
+from recipe_components.diffusion.pipeline_files import NAME
+from recipe_components.diffusion.processes import Flow, Preconditioned, Process
+from recipe_engine.errors import OptionError
+
+Normalization = tuple[Tensor | float, Tensor | float]
+
+
+class Wan(Family):
+    """Wan's text-to-video models with one denoiser."""
+
+    pipeline = "WanPipeline"
+    blocks = ("blocks",)
+    frame_rate = 16
+
+    def denoiser_settings(self) -> dict[str, Any]:
+        if self.files.index.get("boundary_ratio") is not None:
+            raise OptionError(
+                NAME, "has a denoiser for each half of the noise levels, and only models with one are known."
+            )
+        return super().denoiser_settings()
+
+    @property
+    def compression(self) -> tuple[int, int]:
+        return self.vae_settings["scale_factor_temporal"], self.vae_settings["scale_factor_spatial"]
+
+    def encode_prompts(self, pipeline: Any, prompts: list[str], device: torch.device) -> Embeddings:
+        # The pipeline's call pads to this length, and that is not this method's default.
+        options = {"do_classifier_free_guidance": False, "max_sequence_length": 512, "device": device}
+        return {"encoder_hidden_states": pipeline.encode_prompt(prompts, **options)[0]}
+
+    def arguments(self, request: Request) -> dict[str, Any]:
+        return request.text | {"hidden_states": request.latents, "timestep": request.timestep}
+
+    def normalization(self, vae: Any, latents: Tensor) -> Normalization:
+        return per_channel(vae.config.latents_mean, latents), 1 / per_channel(vae.config.latents_std, latents)
+
+
+class LTXVideo(Family):
+    """Each place of its latent is a token."""
+
+    pipeline = "LTXPipeline"
+    frame_rate = 25
+
+    @cached_property
+    def compression(self) -> tuple[int, int]:
+        with torch.device("meta"):
+            vae = self.files.kind("vae").from_config(self.vae_settings)
+        return vae.temporal_compression_ratio, vae.spatial_compression_ratio
+
+    def encode_prompts(self, pipeline: Any, prompts: list[str], device: torch.device) -> Embeddings:
+        states, mask, *_ = pipeline.encode_prompt(prompts, do_classifier_free_guidance=False, device=device)
+        return {"encoder_hidden_states": states, "encoder_attention_mask": mask}
+
+    def arguments(self, request: Request) -> dict[str, Any]:
+        in_time, in_space = self.compression
+        own = {"hidden_states": request.latents.flatten(2).mT, "timestep": request.timestep}
+        sizes = dict(zip(("num_frames", "height", "width"), request.latents.shape[2:], strict=True))
+        return (
+            request.text
+            | own
+            | sizes
+            | {"rope_interpolation_scale": (in_time / request.frame_rate, in_space, in_space)}
+        )
+
+    def prediction(self, output: Tensor, shape: torch.Size) -> Tensor:
+        return output.mT.reshape(shape)
+
+    def normalization(self, vae: Any, latents: Tensor) -> Normalization:
+        return per_channel(vae.latents_mean, latents), vae.config.scaling_factor / per_channel(vae.latents_std, latents)
+
+
+class HunyuanVideo(Family):
+    """The text-to-video model, which takes guidance as an input."""
+
+    pipeline = "HunyuanVideoPipeline"
+    blocks = ("transformer_blocks", "single_transformer_blocks")
+    frame_rate = 24
+
+    @property
+    def compression(self) -> tuple[int, int]:
+        return self.vae_settings["temporal_compression_ratio"], self.vae_settings["spatial_compression_ratio"]
+
+    def encode_prompts(self, pipeline: Any, prompts: list[str], device: torch.device) -> Embeddings:
+        states, pooled, mask = pipeline.encode_prompt(prompts, device=device)
+        return {
+            "encoder_hidden_states": states,
+            "pooled_projections": pooled,
+            "encoder_attention_mask": mask.to(states),
+        }
+
+    def arguments(self, request: Request) -> dict[str, Any]:
+        guidance = torch.full_like(request.timestep, 1000 * request.guidance)
+        return request.text | {"hidden_states": request.latents, "timestep": request.timestep, "guidance": guidance}
+
+
+class Cosmos(Family):
+    """Cosmos-1.0's text-to-world models, with EDM's scaling."""
+
+    pipeline = "CosmosTextToWorldPipeline"
+    frame_rate = 30
+    why_no_samples = "its pipeline lets nothing be generated without NVIDIA's guardrail. Sample with that"
+
+    @cached_property
+    def process(self) -> Process:
+        return Preconditioned(self.scheduler_settings)
+
+    @property
+    def compression(self) -> tuple[int, int]:
+        return self.vae_settings["temporal_compression_ratio"], self.vae_settings["spatial_compression_ratio"]
+
+    def text_pipeline(self, parts: Mapping[str, Any]) -> Any:
+        """Its own would load the guardrail, which is for generating."""
+        return SimpleNamespace(**parts)
+
+    def encode_prompts(self, pipeline: Any, prompts: list[str], device: torch.device) -> Embeddings:
+        tokens = pipeline.tokenizer(prompts, padding="max_length", max_length=512, truncation=True, return_tensors="pt")
+        mask = tokens.attention_mask.bool().to(device)
+        states = pipeline.text_encoder(input_ids=tokens.input_ids.to(device), attention_mask=mask).last_hidden_state
+        return {"encoder_hidden_states": states * mask[..., None]}
+
+    def arguments(self, request: Request) -> dict[str, Any]:
+        height, width = (size * self.compression[1] for size in request.latents.shape[3:])
+        own = {"hidden_states": request.latents, "timestep": request.timestep, "fps": request.frame_rate}
+        return request.text | own | {"padding_mask": torch.zeros(1, 1, height, width)}
+
+    def normalization(self, vae: Any, latents: Tensor) -> Normalization:
+        spread = self.scheduler_settings["sigma_data"]
+        if vae.config.latents_mean is None:
+            return 0.0, spread
+        mean, deviation = (
+            torch.tensor(own).to(latents).view(self.channels, -1, 1, 1)[:, : latents.shape[2]]
+            for own in (vae.config.latents_mean, vae.config.latents_std)
+        )
+        return mean, spread / deviation
+
+    def adapt(self, denoiser: Any) -> None:
+        """It would need torchvision only to shrink a mask of zeros, so that channel is added here."""
+        if self.config["concat_padding_mask"]:
+            denoiser.register_to_config(concat_padding_mask=False)
+            denoiser.register_forward_pre_hook(_with_channel_of_zeros, with_kwargs=True)
+
+
+class CosmosPredict2(Cosmos):
+    """Cosmos-Predict2's text-to-image models. They are Cosmos's denoiser on Wan's VAE, with a flow."""
+
+    pipeline = "Cosmos2TextToImagePipeline"
+    compression = Wan.compression
+    takes_video = False
+
+    @cached_property
+    def process(self) -> Process:
+        return Flow()
+
+    @cached_property
+    def scheduler_settings(self) -> dict[str, Any]:
+        """Its pipeline sets this, whatever the scheduler's file says."""
+        return super().scheduler_settings | {"sigma_data": 1.0}
+
+    def arguments(self, request: Request) -> dict[str, Any]:
+        own = super().arguments(request) | {"timestep": request.timestep / 1000}
+        return {name: item for name, item in own.items() if name != "fps"}
+
+
+def _with_channel_of_zeros(denoiser: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    latents = kwargs["hidden_states"]
+    return args, kwargs | {"hidden_states": torch.cat([latents, torch.zeros_like(latents[:, :1])], 1)}
