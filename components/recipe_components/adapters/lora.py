@@ -1,5 +1,7 @@
 """LoRA and DoRA, through peft."""
 
+import json
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import torch
@@ -8,7 +10,9 @@ from torch import nn
 
 from recipe_components.adapters.files import load_adapter_weights, read_adapter_config
 from recipe_components.adapters.merging import lora_layers
+from recipe_components.models.blocks import callable_members, find_blocks
 from recipe_components.models.names import matches, no_match, select, stock_name
+from recipe_components.models.parts import lies_in, parts_of, select_in
 from recipe_components.models.placement import value_of
 from recipe_components.models.shards import whole_for_setting
 from recipe_engine.config.spec import Recipe
@@ -28,7 +32,9 @@ class LoRA(Transform):
         rank: 16 by default.
         alpha: The update is scaled by alpha / rank. Twice the rank by default.
         dropout: On the adapter's input. 0 by default.
-        target_modules: Patterns for the layers to adapt. By default, every linear layer but the head.
+        target_modules: Patterns for the layers to adapt. By default, every linear layer but the head, or of a
+            diffusion model those in its blocks.
+        exclude_modules: Patterns for layers among those to leave alone.
         modules_to_save: Modules to train in full and save with the adapter, such as `lm_head`.
         use_dora: Also learn the length of each weight row (DoRA).
         adapter_path: An adapter to start from, in a folder or on the hub. It supplies the options above; any that
@@ -48,6 +54,7 @@ class LoRA(Transform):
         alpha: PositiveInt | PositiveFloat | None = None,
         dropout: Annotated[float, Field(ge=0, lt=1)] | None = None,
         target_modules: Annotated[list[str], Field(min_length=1)] | str | None = None,
+        exclude_modules: list[str] | None = None,
         modules_to_save: list[str] | None = None,
         use_dora: bool | None = None,
         adapter_path: NameOrPath | None = None,
@@ -58,11 +65,17 @@ class LoRA(Transform):
         self.seed = seed
         self.device = mesh.device
         self.dtype = DTYPES[dtype]
-        self.adapter_path = adapter_path
+        self.adapter_path, self.excluded = adapter_path, exclude_modules
+        if adapter_path and exclude_modules:
+            raise OptionError("exclude_modules", "cannot change the adapter to start from. Remove it.")
         targets = [target_modules] if isinstance(target_modules, str) else target_modules
         self.targets = [] if targets in (None, [_ALL_LINEAR]) else list(targets or ())
         if adapter_path:
             self.config = read_adapter_config(adapter_path)
+            if self.config.use_dora and "quantization" in recipe.specs:
+                raise OptionError(
+                    "adapter_path", "holds DoRA, which needs the rows that `quantization` packs. Remove that."
+                )
             _require_agreement(self.config, rank=rank, alpha=alpha, use_dora=use_dora, modules_to_save=modules_to_save)
             if self.targets and set(self.targets) != self.config.target_modules:
                 raise OptionError("target_modules", "differs from that of the adapter to start from. Remove it.")
@@ -79,12 +92,26 @@ class LoRA(Transform):
         from peft import inject_adapter_in_model
 
         names = [name for name, _ in model.named_modules()]
+        if self.adapter_path:
+            self._require_head(model, Path(self.adapter_path))
+        else:
+            self._spell_out_parts(model, names)
+            if not self.targets and hasattr(model, "block_patterns"):
+                blocks = list(find_blocks(model))
+                self.targets = [name for name in _linear_layers(model) if lies_in(name, blocks)]
+            if self.excluded:
+                self.config.exclude_modules = set(select_in(model, self.excluded, names, "exclude_modules"))
+            # A head that no file has is of no use unless it is trained.
+            if new := getattr(model, "new_modules", None):
+                self.config.modules_to_save = list(dict.fromkeys([*(self.config.modules_to_save or ()), *new]))
         select(self.config.modules_to_save or (), names, "modules_to_save")
         if not self.adapter_path:
             self.config.target_modules = _for_peft(self.targets, model) or _ALL_LINEAR
             self.config.fan_in_fan_out = any(type(module).__name__ == "Conv1D" for module in model.modules())
         if type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")):
             self.config.task_type = "CAUSAL_LM"
+        elif type(model).__name__.endswith("ForSequenceClassification"):
+            self.config.task_type = "SEQ_CLS"
         self.config.base_model_name_or_path = getattr(model, "name_or_path", None) or None
         try:
             inject_adapter_in_model(self.config, model)
@@ -93,6 +120,35 @@ class LoRA(Transform):
             raise
         self._check_targets(names, [stock_name(name) for name in lora_layers(model)])
         return model
+
+    def _require_head(self, model: Any, folder: Path) -> None:
+        """Or a classifier would be trained against a random head, or one that means other labels."""
+        saved = self.config.modules_to_save or ()
+        new = getattr(model, "new_modules", ())
+        if missing := [name for name in new if not any(name.endswith(own) for own in saved)]:
+            remedy = "Merge it with `recipe-run export --merge`, and start from that model."
+            raise OptionError("adapter_path", f"holds no {missing[0]}, which this model needs trained. {remedy}")
+        if new and (folder / "labels.json").is_file():
+            labels = (folder / "labels.json").read_text(encoding="utf-8")
+            if json.loads(labels) != list(model.config.id2label.values()):
+                raise OptionError("adapter_path", f"was trained for other labels. Set dataset.labels to {labels}.")
+
+    def _spell_out_parts(self, model: Any, names: list[str]) -> None:
+        """peft knows only the model's own names. As a target, a part stands for its linear layers but the head."""
+        if not (parts := parts_of(model)):
+            return
+        head = model.get_output_embeddings()
+        linear = [name for name in _linear_layers(model) if model.get_submodule(name) is not head]
+        layers = {part: [name for name in linear if lies_in(name, paths)] for part, paths in parts.items()}
+        modules = {
+            part: [
+                own for path in paths if path in names for own, _ in callable_members(path, model.get_submodule(path))
+            ]
+            for part, paths in parts.items()
+        }
+        self.targets = [own for target in self.targets for own in layers.get(target) or [target]]
+        if saved := self.config.modules_to_save:
+            self.config.modules_to_save = [own for name in saved for own in modules.get(name) or [name]]
 
     def _check_targets(self, names: list[str], adapted: list[str]) -> None:
         """peft adapts the targets that it finds and says nothing of the rest."""
@@ -134,12 +190,17 @@ class LoRA(Transform):
             magnitude.weight.copy_(torch.linalg.norm(rows, dim=1).view_as(magnitude.weight))
 
 
+def _linear_layers(model: nn.Module) -> list[str]:
+    return [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+
+
 def _for_peft(patterns: list[str], model: nn.Module) -> set[str]:
     """peft matches only the end of a layer's name, so any other pattern is spelt out as the layers that it covers."""
     layers = [
         name
         for name, module in model.named_modules()
-        if isinstance(weight := getattr(module, "weight", None), nn.Parameter) and weight.ndim >= 2
+        if isinstance(module, nn.Linear)  # A quantized one has a flat weight.
+        or (isinstance(weight := getattr(module, "weight", None), nn.Parameter) and weight.ndim >= 2)
     ]
     targets: set[str] = set()
     for pattern in patterns:

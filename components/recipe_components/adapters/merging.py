@@ -28,8 +28,7 @@ def merged_weights(model: Any) -> dict[str, Tensor | StoredTensor]:
     for name, layer in lora_layers(model).items():
         adapters[stock_name(f"{name}.{_attribute(layer)}")].append(layer)
     merged: dict[str, Tensor | StoredTensor] = {
-        name: on_demand(partial(_merge, layers), torch.float32, _weight(layers[0]).shape)
-        for name, layers in adapters.items()
+        name: on_demand(partial(_merge, layers), torch.float32, _shape(layers[0])) for name, layers in adapters.items()
     }
     copies = model.state_dict(keep_vars=True).items()
     return merged | {stock_name(name): tensor for name, tensor in copies if ".modules_to_save." in name}
@@ -43,11 +42,28 @@ def _weight(layer: Any) -> nn.Parameter:
     return getattr(layer.get_base_layer(), _attribute(layer))
 
 
+def _shape(layer: Any) -> tuple[int, ...]:
+    base = layer.get_base_layer()
+    return (base.out_features, base.in_features) if hasattr(base, "dequantized") else _weight(layer).shape
+
+
+def dequantized_weights(model: nn.Module) -> dict[str, Tensor | StoredTensor]:
+    """Of the layers that hold theirs packed. An adapter has been trained against these, and not the originals."""
+    layers: dict[str, Any] = {name: layer for name, layer in model.named_modules() if hasattr(layer, "dequantized")}
+    return {
+        stock_name(f"{name}.weight"): on_demand(
+            layer.dequantized, torch.float32, (layer.out_features, layer.in_features)
+        )
+        for name, layer in layers.items()
+    }
+
+
 @torch.no_grad()
 def _merge(layers: list[Any]) -> Tensor:
     """Into a copy, because the weight may be tied to one that has no adapter."""
     base, attribute, original = layers[0].get_base_layer(), _attribute(layers[0]), _weight(layers[0])
-    setattr(base, attribute, nn.Parameter(value_of(original).to(torch.float32, copy=True), requires_grad=False))
+    value = base.dequantized() if hasattr(base, "dequantized") else value_of(original)
+    setattr(base, attribute, nn.Parameter(value.to(torch.float32, copy=True), requires_grad=False))
     try:
         for layer in layers:
             layer.merge()

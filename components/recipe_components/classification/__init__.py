@@ -1,0 +1,7 @@
+"""Gives each text one of several labels."""
+
+from recipe_components.classification.dataset import LabelledDataset
+from recipe_components.classification.model import SequenceClassifier
+from recipe_components.classification.objective import Classification
+
+__all__ = ["Classification", "LabelledDataset", "SequenceClassifier"]

@@ -1,0 +1,194 @@
+"""Texts with a label each, from local files."""
+
+import copy
+import hashlib
+import itertools
+import json
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+
+import torch
+from pydantic import Field, NonNegativeInt, PositiveInt
+from torch.nn.utils.rnn import pad_sequence
+
+from recipe_components.data.cache import refuse_bad_rows
+from recipe_components.data.examples import BadRow, Row
+from recipe_components.data.fields import as_text, by_folded_name, folded, look_up
+from recipe_components.data.file_rows import FileRows, find_files
+from recipe_components.data.tally import Tally
+from recipe_components.data.text_files import Encoding
+from recipe_engine.config.values import InputPath
+from recipe_engine.errors import OptionError, some, suggest
+from recipe_engine.rng import permutation
+
+LABELS, CLASSIFIER, CLASSIFYING = "labelled texts", "a classifier", "a classifying objective"
+# Tokenizers with no limit give a huge number for it.
+_NO_LIMIT = 10**8
+
+
+class _Labelled(NamedTuple):
+    row: Row
+    texts: list[str]
+    label: str
+
+
+class LabelledDataset:
+    """Rows of a text and its label, from any file that `ChatDataset` reads. They are held in memory.
+
+    Args:
+        path: A file, a folder, a pattern, or a list of those.
+        encoding: The code page of files that are not UTF-8, UTF-16 or UTF-32.
+        text_field: Or two fields, for a pair of texts.
+        label_field: A label is a name or a whole number.
+        labels: Their names, in order. A number in the data then stands for the name at that place, from 0. By default
+            those of the training data, sorted.
+        max_length: Longer texts are cut. By default, at the tokenizer's own limit.
+        on_bad_row: Whether a row that cannot be used stops the run or is counted and left out.
+        max_rows: Read only this many rows.
+        validation_fraction: Hold this share of the training examples out, as a validation set.
+        split_seed: Chooses those.
+    """
+
+    provides = (LABELS,)
+    needs: ClassVar = {CLASSIFYING: "set objective._target_ to recipe_components.classification.Classification."}
+    free_on_resume = ("path", "on_bad_row")
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        path: InputPath | Annotated[list[InputPath], Field(min_length=1)],
+        training_data: Any = None,
+        text_field: str | tuple[str, str] = "text",
+        label_field: str = "label",
+        labels: Annotated[list[str], Field(min_length=2)] | None = None,
+        max_length: Annotated[int, Field(ge=4)] | None = None,
+        on_bad_row: Literal["refuse", "skip"] = "refuse",
+        max_rows: PositiveInt | None = None,
+        validation_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None,
+        split_seed: NonNegativeInt = 0,
+        encoding: Encoding | None = None,
+    ) -> None:
+        if tokenizer is None:
+            raise OptionError("", "needs a tokenizer, and the model has none. Name one in `tokenizer`.")
+        self.fields = [*([text_field] if isinstance(text_field, str) else text_field), label_field]
+        self.pad_token = pad_token_of(tokenizer)
+        self.held_out: LabelledDataset | None = None
+        files = find_files([Path(item) for item in (path if isinstance(path, list) else [path])])
+        hint = f"It needs {' and '.join(self.fields)}. For other names, set text_field and label_field."
+        source, tally = FileRows(files, self._is_row, hint, encoding), Tally()
+        rows = list(self._read(itertools.islice(source, max_rows), tally))
+        if training_data and labels and labels != training_data.labels:
+            raise OptionError("labels", "differs from those of the training data. Remove it.")
+        self.labels: list[str] = (
+            training_data.labels if training_data else labels or _sorted({row.label for row in rows})
+        )
+        self.takes_numbers: bool = training_data.takes_numbers if training_data else bool(labels)
+        limit = max_length or (tokenizer.model_max_length if tokenizer.model_max_length < _NO_LIMIT else None)
+        self.examples = list(self._encoded(rows, tokenizer, limit, tally))
+        tally.bad_rows = sorted(tally.bad_rows)[:10]
+        refuse_bad_rows(tally, source.names, on_bad_row)
+        if len(set(self.labels)) < max(len(self.labels), 2):
+            raise OptionError("", f"needs two or more labels that all differ, and has {some(self.labels) or 'none'}.")
+        counts = Counter(self.labels[example["label"]] for example in self.examples)
+        self.summary = f"{len(self):,} examples: {some((f'{counts[name]:,} {name}' for name in self.labels), 12)}."
+        self.warnings = tally.warnings(source.names) + ([] if training_data or labels else _look_alikes(self.labels))
+        if validation_fraction:
+            self._hold_out(max(round(validation_fraction * len(self)), 1), split_seed)
+
+    def _is_row(self, value: Any) -> bool:
+        return isinstance(value, dict) and folded(self.fields[0]).partition(".")[0] in map(folded, value)
+
+    def _read(self, rows: Iterator[Row], tally: Tally) -> Iterator[_Labelled]:
+        for row in rows:
+            tally.count("rows")
+            try:
+                if not isinstance(row.value, dict):
+                    raise row.value if isinstance(row.value, BadRow) else BadRow("a row must be an object.")
+                values = [as_text(look_up(by_folded_name(row.value), field), field) for field in self.fields]
+                if empty := [field for field, value in zip(self.fields, values, strict=True) if not value.strip()]:
+                    raise BadRow(f"the {empty[0]} is empty. Fill it in.")
+                # Tables turn a column of whole numbers into 1.0 and 2.0 once one cell is empty.
+                if re.fullmatch(r"-?\d*\.\d+", label := re.sub(r"^(-?\d+)\.0+$", r"\1", values[-1].strip())):
+                    raise BadRow(f"the label is {label}, which is a score and not a class. Round it, or name it.")
+                yield _Labelled(row, values[:-1], label)
+            except BadRow as error:
+                tally.note_bad(row, str(error))
+
+    def _encoded(
+        self, rows: list[_Labelled], tokenizer: Any, limit: int | None, tally: Tally
+    ) -> Iterator[dict[str, Any]]:
+        places = {str(place): place for place in range(len(self.labels) * self.takes_numbers)}
+        named = {name: place for place, name in enumerate(self.labels)}
+        # With names such as 1 to 5, a number cannot also be a place.
+        places = places | named if all(places.get(name, own) == own for name, own in named.items()) else named
+        for row, texts, label in rows:
+            if label not in places:
+                hint = suggest(label, self.labels, f"They are {some(self.labels, 6)}.")
+                tally.note_bad(row, f"the label {label} is not one of the training data's.{hint}")
+                continue
+            texts = [text.encode(errors="replace").decode() for text in texts]
+            tokens = tokenizer(*texts, return_attention_mask=False, verbose=False)
+            if limit and len(tokens["input_ids"]) > limit:
+                tally.note("truncated", row)
+                tokens = tokenizer(*texts, return_attention_mask=False, truncation=True, max_length=limit)
+            yield {**tokens, "label": places[label]}
+
+    def _hold_out(self, count: int, seed: int) -> None:
+        if count >= len(self):
+            raise OptionError("validation_fraction", f"leaves none of the {len(self)} examples to train on. Lower it.")
+        order, held_out = permutation(len(self), seed, "split"), copy.copy(self)
+        held_out.examples, self.examples = (
+            [self.examples[index] for index in sorted(own)] for own in (order[:count], order[count:])
+        )
+        held_out.summary, held_out.warnings = f"{count:,} examples are held out.", []
+        self.held_out = held_out
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(json.dumps([self.labels, self.examples]).encode()).hexdigest()
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        return [len(example["input_ids"]) for example in self.examples]
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self.examples[index]
+
+    def described(self) -> Iterator[dict[str, Any]]:
+        return (example | {"label_name": self.labels[example["label"]]} for example in self.examples)
+
+    def collate(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
+        """Padded on the right, to the longest of these."""
+        rows = {name: [example[name] for example in examples] for name in examples[0] if name != "label"}
+        rows["attention_mask"] = [[1] * len(row) for row in rows["input_ids"]]
+        return {
+            name: pad_sequence(list(map(torch.tensor, own)), True, self.pad_token * (name == "input_ids"))
+            for name, own in rows.items()
+        } | {"label": torch.tensor([example["label"] for example in examples])}
+
+
+def pad_token_of(tokenizer: Any) -> int:
+    return next((token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id) if token is not None), 0)
+
+
+def _look_alikes(labels: list[str]) -> list[str]:
+    by_letters = defaultdict(list)
+    for label in labels:
+        by_letters[" ".join(unicodedata.normalize("NFKC", label).casefold().rstrip(".").split())].append(label)
+    return [
+        f"the labels {' and '.join(map(ascii, alike))} are separate classes. If they are one, spell them alike."
+        for alike in by_letters.values()
+        if len(alike) > 1
+    ]
+
+
+def _sorted(labels: set[str]) -> list[str]:
+    return sorted(labels, key=int) if all(re.fullmatch(r"-?\d+", label) for label in labels) else sorted(labels)

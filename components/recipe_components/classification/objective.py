@@ -1,0 +1,68 @@
+"""The loss and the scores of a classifier."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor
+
+from recipe_components.classification.dataset import CLASSIFIER, CLASSIFYING
+from recipe_components.classification.model import write_labels
+from recipe_components.models.parts import text_config
+from recipe_engine.errors import RecipeError
+from recipe_engine.protocols import Callback
+from recipe_engine.recipe import BaseRecipe
+
+
+class Classification(Callback):
+    """Cross-entropy for each example. Validation also gives `val_accuracy`, and `val_f1`, the mean of the labels' F1.
+
+    Args:
+        label_smoothing: The share of the target that is spread over all labels, in training.
+    """
+
+    provides = (CLASSIFYING,)
+    needs: ClassVar = {CLASSIFIER: "set model._target_ to recipe_components.classification.SequenceClassifier."}
+
+    def __init__(self, model: Any, label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0) -> None:
+        self.model, self.label_smoothing = model, label_smoothing
+        self.labels = list(model.config.id2label.values())
+        self.fixed = {"use_cache": False} if getattr(text_config(model), "use_cache", False) else {}
+
+    def on_start(self, run: BaseRecipe) -> None:
+        if run.mesh.ranks.is_first:  # For an export, which has no data to find them in.
+            write_labels(self.labels, run.output_dir)
+
+    def count(self, batch: Mapping[str, Tensor]) -> int:
+        return len(batch["label"])
+
+    def prepare(self, batch: Mapping[str, Tensor]) -> tuple[dict[str, Any], dict[str, Any]]:
+        inputs, config = dict(batch), text_config(self.model)
+        positions, width = getattr(config, "max_position_embeddings", None), batch["input_ids"].shape[1]
+        if positions and 0 < positions < width and not getattr(config, "rope_parameters", None):
+            raise RecipeError(
+                f"A text has {width} tokens, and the model {positions} positions. Set dataset.max_length."
+            )
+        target = {"label": inputs.pop("label"), "num_tokens": int(batch["attention_mask"].sum())}
+        return inputs | self.fixed, target
+
+    def loss(self, output: Any, target: Mapping[str, Any]) -> tuple[Tensor, dict[str, Any]]:
+        logits, labels = output.logits.float(), target["label"]
+        smoothing = self.label_smoothing * self.model.training
+        true, predicted = (F.one_hot(own, len(self.labels)) for own in (labels, logits.argmax(1)))
+        sums = {"num_tokens": target["num_tokens"], "accuracy": (true * predicted).sum()}
+        if not self.model.training:  # For each label.
+            sums |= {"num_true": true.sum(0), "num_predicted": predicted.sum(0), "num_right": (true * predicted).sum(0)}
+        return F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing), sums
+
+    def from_means(self, means: Mapping[str, Any]) -> dict[str, float]:
+        """A label that is neither there nor predicted has no F1."""
+        counts = zip(means["num_right"], means["num_true"], means["num_predicted"], strict=True)
+        scores = [2 * right / (true + predicted) for right, true, predicted in counts if true + predicted]
+        return {"val_accuracy": means["accuracy"], "val_f1": sum(scores) / len(scores)}
+
+    def split(self, batch: Mapping[str, Tensor]) -> list[Mapping[str, Tensor]]:
+        if not (half := self.count(batch) // 2):
+            return [batch]
+        return [{name: item[rows] for name, item in batch.items()} for rows in (slice(half), slice(half, None))]

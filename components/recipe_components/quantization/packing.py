@@ -1,0 +1,69 @@
+"""A matrix as one run of bytes, codes and scales together, by bitsandbytes' own functions."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from recipe_components.data.arrow import import_extra
+
+_BLOCK, _SCALES_IN_A_BLOCK = 64, 256
+
+
+@dataclass(frozen=True)
+class Packing:
+    """The fp32 numbers come first, so that they are aligned wherever the run itself is."""
+
+    kind: Literal["nf4", "fp4", "int8"]
+    double_quant: bool
+
+    def pack(self, weight: Tensor) -> Tensor:
+        if self.kind == "int8":
+            codes, scales, _ = _functions().int8_vectorwise_quant(weight.half())
+            parts = [scales.float(), codes]
+        else:
+            options = {"blocksize": _BLOCK, "compress_statistics": self.double_quant, "quant_type": self.kind}
+            codes, state = _functions().quantize_4bit(weight.float(), **options)
+            parts = (
+                [state.offset, state.state2.absmax, state.absmax, codes] if self.double_quant else [state.absmax, codes]
+            )
+        return torch.cat([part.reshape(-1).view(torch.uint8) for part in parts])
+
+    def nbytes(self, rows: int, columns: int) -> int:
+        count, blocks = rows * columns, math.ceil(rows * columns / _BLOCK)
+        if self.kind == "int8":
+            return 4 * rows + count
+        scales = 4 + 4 * math.ceil(blocks / _SCALES_IN_A_BLOCK) + blocks if self.double_quant else 4 * blocks
+        return scales + math.ceil(count / 2)
+
+    def unpack(self, packed: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
+        functions, count = _functions(), math.prod(shape)
+        if self.kind == "int8":
+            scales, codes = packed.split([4 * shape[0], count])
+            return functions.int8_vectorwise_dequant(codes.view(torch.int8).view(shape), scales.view(torch.float32)).to(
+                dtype
+            )
+        blocks, (numbers, codes) = math.ceil(count / _BLOCK), packed.tensor_split([-math.ceil(count / 2)])
+        if self.double_quant:
+            outer, inner = numbers[:-blocks].view(torch.float32), numbers[-blocks:].clone()
+            table = _table_of_scales(packed.device)
+            scales = (
+                functions.dequantize_blockwise(inner, absmax=outer[1:], code=table, blocksize=_SCALES_IN_A_BLOCK)
+                + outer[0]
+            )
+        else:
+            scales = numbers.view(torch.float32)
+        state = functions.QuantState(scales, torch.Size(shape), None, _BLOCK, self.kind, dtype)
+        return functions.dequantize_4bit(codes[:, None], state).view(shape)
+
+
+def _functions() -> Any:
+    return import_extra("bitsandbytes.functional", "quantization")
+
+
+@cache
+def _table_of_scales(device: torch.device) -> Tensor:
+    return _functions().create_dynamic_map().to(device)
