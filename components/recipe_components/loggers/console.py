@@ -1,7 +1,7 @@
 """Progress for a person: a bar on a terminal, plain lines in a pipe."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from time import monotonic
 from typing import Any
@@ -10,8 +10,11 @@ import rich.console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from recipe_components.loggers.reports import closing_report, opening_report, resume_command
+from recipe_components.loggers.samples import Sample
 from recipe_engine.protocols import Callback
 from recipe_engine.recipe import BaseRecipe
+
+_MOST_SAMPLES = 3
 
 
 class Console(Callback):
@@ -39,7 +42,11 @@ class Console(Callback):
     def log(self, split: str, step: int, values: Mapping[str, Any]) -> None:
         if split != "training":
             self.validation.setdefault(split, []).append(values["val_loss"])
-            _say(f"step {step}: {split} loss {values['val_loss']:.5f} over {values['num_label_tokens']:,} targets")
+            scores = "".join(
+                f", {name} {values[f'val_{name}']:.3f}" for name in ("accuracy", "f1") if f"val_{name}" in values
+            )
+            loss = f"{values['val_loss']:.5f} over {values['num_label_tokens']:,} targets"
+            _say(f"step {step}: {split} loss {loss}{scores}")
             return
         if "loss" not in values:
             return
@@ -52,6 +59,13 @@ class Console(Callback):
         else:
             _say(f"step {step}/{self.total_steps}  {status}")
 
+    def log_samples(self, step: int, samples: Sequence[Sample]) -> None:
+        replies = [sample for sample in samples if sample.text is not None]
+        for prompt, text, _ in replies[:_MOST_SAMPLES]:
+            _say(f"step {step}: {_in_a_line(prompt, 60)} -> {_in_a_line(text or '', 160)}")
+        if len(replies) > _MOST_SAMPLES:
+            _say(f"step {step}: {len(replies) - _MOST_SAMPLES} more samples are not shown here.")
+
     def on_close(self, run: BaseRecipe) -> None:
         if self.bar:
             self.bar.stop()
@@ -59,6 +73,12 @@ class Console(Callback):
             print(closing_report(run, self.validation), flush=True)
         elif any(run.output_dir.glob("checkpoints/step_*")):
             _say(f"To go on from the last checkpoint: {resume_command(run)}")
+
+
+def _in_a_line(text: str, width: int) -> str:
+    """A model may write anything, and a terminal would obey its control characters."""
+    line = "".join(letter if letter.isprintable() else "?" for letter in " ".join(text.split()))
+    return line if len(line) <= width else f"{line[: width - 3]}..."
 
 
 def _say(text: str) -> None:

@@ -1,10 +1,16 @@
 """What the console says before the first step and after the last."""
 
 import math
+import re
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
+from recipe_components.models.blocks import weight_counts
+from recipe_components.models.parts import lies_in, parts_of
 from recipe_components.parallel.stages import parameter_counts
 from recipe_engine import run_folder
 from recipe_engine.mesh import DATA
@@ -22,6 +28,7 @@ def opening_report(run: BaseRecipe) -> str:
     rows = {
         "model": type(run.model).__name__ + (f" from {name}" if name else ""),
         "parameters": f"{total:,}, of which {trainable:,} ({trainable / total:.2%}) are trained",
+        **{f"  {part.split('_')[0]}": _part_size(run.model, paths) for part, paths in parts_of(run.model).items()},
         "device": f"{chosen[0]}, precision {chosen[1]}",
         "steps": _batch_arithmetic(run.step_scheduler, run.dataloader, run.mesh.size(*DATA)),
         "output": _shortened(run.output_dir),
@@ -45,8 +52,8 @@ def closing_report(run: BaseRecipe, validation: Mapping[str, Sequence[float]]) -
     result = run.output_dir / "model"
     if result.is_dir():
         lines.append(f"The result is in {_shortened(result)}")
-        if getattr(run.tokenizer, "chat_template", None) and hasattr(run.model, "generate"):
-            lines.append(f"Try it, in Python:\n{_trial(result)}")
+        if run.tokenizer is not None:
+            lines.append(f"Try it: {_trial(run)}")
     if run.checkpointer and run.step < total:
         lines.append(f"Go on: {resume_command(run)}")
     elif run.checkpointer:
@@ -60,24 +67,35 @@ def resume_command(run: BaseRecipe) -> str:
     return run_folder.resume_command(Path(_shortened(run.output_dir)), run.resume_overrides)
 
 
-def _trial(result: Path) -> str:
-    return (
-        "  from transformers import pipeline\n"
-        f"  chat = pipeline('text-generation', {_shortened(result)!r})\n"
-        "  print(chat([{'role': 'user', 'content': 'YOUR PROMPT'}])[0]['generated_text'][-1]['content'])"
+def _part_size(model: nn.Module, paths: Sequence[str]) -> str:
+    own = {name: item for name, item in model.named_parameters() if lies_in(name, paths)}
+    counts = weight_counts(model)
+    size = sum(counts[item] for name, item in own.items() if not re.search(r"\.(lora_|original_module\.)", name))
+    adapted, trained = (
+        sum(item.numel() for name, item in own.items() if item.requires_grad and (".lora_" in name) == is_adapter)
+        for is_adapter in (True, False)
     )
+    ways = [f"LoRA of {adapted:,}"] * bool(adapted) + [f"{trained:,} trained"] * bool(trained)
+    return f"{size:,}: {' and '.join(ways) or 'frozen'}"
+
+
+def _trial(run: BaseRecipe) -> str:
+    image = " --image YOUR_IMAGE" * (run.processor is not None)
+    return f"recipe-run generate {shlex.quote(_shortened(run.output_dir))} --prompt 'YOUR PROMPT'{image}"
 
 
 def _batch_arithmetic(scheduler: Any, loader: Any, shares: int) -> str:
-    if not hasattr(scheduler, "steps_per_epoch"):
+    if not hasattr(scheduler, "sizes"):
         return f"{scheduler.total_steps:,}"
-    unit = "packs" if getattr(loader, "pack_length", None) else "examples"
+    unit = "packs" if getattr(loader, "pack_length", None) else getattr(loader, "unit", "examples")
     whole, rest = divmod(math.ceil(scheduler.global_batch_size / shares), scheduler.local_batch_size)
     cut = f"{whole} x {scheduler.local_batch_size}" + (f" + {rest}" if rest else "") + " a rank" * (shares > 1)
     steps = f"{scheduler.total_steps:,}, each of {scheduler.global_batch_size} {unit} in micro-batches of {cut}"
+    if ramp := scheduler.sizes.ramp:
+        steps += f" (after {len(scheduler.sizes.ends) - 1:,} that ramp up from {ramp.start})"
     if len(loader) == ENDLESS:
         return f"{steps}, from a stream"
-    return f"{steps}; {scheduler.total_steps / scheduler.steps_per_epoch:.2f} epochs of {len(loader):,}"
+    return f"{steps}; {scheduler.sizes.seen_by(scheduler.total_steps) / len(loader):.2f} epochs of {len(loader):,}"
 
 
 def _shortened(path: Path) -> str:
