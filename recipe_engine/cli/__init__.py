@@ -5,13 +5,22 @@ import os
 import sys
 from collections.abc import Sequence
 
-from recipe_engine.cli import check, data, export, listing, new, train
+from recipe_engine.cli import check, data, export, generate, listing, new, plan, report, train
 from recipe_engine.cli.arguments import Parser, split_overrides
 from recipe_engine.cli.local_ranks import RanksEnded
 from recipe_engine.cli.messages import leave_failed_job, messages_on_stderr
 from recipe_engine.errors import RecipeError, Signalled, TrainingError, suggest
 
-COMMANDS = {"check": check, "data": data, "export": export, "list": listing, "new": new}
+COMMANDS = {
+    "check": check,
+    "plan": plan,
+    "data": data,
+    "generate": generate,
+    "report": report,
+    "export": export,
+    "list": listing,
+    "new": new,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

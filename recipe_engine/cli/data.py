@@ -25,11 +25,16 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--json", action="store_true", help="print every example's input_ids and labels, a line each")
     parser.add_argument("--examples", type=int, default=3, metavar="N", help="how many to show as text (default: 3)")
     parser.add_argument("--slot", default="dataset", help="which data set, such as validation_dataset")
+    parser.add_argument("--decode", type=Path, metavar="DIR", help="turn cached latents back into images, there")
 
 
 def execute(arguments: Namespace) -> None:
     with redirect_stdout(sys.stderr):  # A component's own prints must not end up among the results.
         dataset, tokenizer, report = _build(arguments)
+    if arguments.decode and not hasattr(dataset, "decode_to"):
+        raise RecipeError(f"--decode: {type(dataset).__name__} has no latents. Leave it out.")
+    if hasattr(dataset, "described"):
+        return _show_media(dataset, arguments, report)
     if arguments.json:
         for level, line in report:
             log.log(level, line)
@@ -44,6 +49,17 @@ def execute(arguments: Namespace) -> None:
         print(line)
 
 
+def _show_media(dataset: Any, arguments: Namespace, report: list[tuple[int, str]]) -> None:
+    for level, line in report:
+        log.log(level, line)
+    for described in itertools.islice(dataset.described(), None if arguments.json else max(arguments.examples, 0)):
+        print(
+            json.dumps(described) if arguments.json else "  ".join(f"{key}: {item}" for key, item in described.items())
+        )
+    if arguments.decode:
+        log.info(f"{dataset.decode_to(arguments.decode):,} files are decoded into {arguments.decode}.")
+
+
 def _build(arguments: Namespace) -> tuple[Any, Any, list[tuple[int, str]]]:
     recipe = recipe_from(arguments, needs_inputs=True)
 
@@ -51,9 +67,13 @@ def _build(arguments: Namespace) -> tuple[Any, Any, list[tuple[int, str]]]:
     from recipe_engine.mesh import choose_mesh
     from recipe_engine.rng import Generators
 
-    parts = Assembler(recipe, choose_mesh("cpu", "fp32"), recipe.output_dir or Path("outputs"))
+    try:  # Encoders that fill a cache run where the training will.
+        mesh = choose_mesh(recipe.device, recipe.precision)
+    except RecipeError:
+        mesh = choose_mesh("cpu", recipe.precision)
+    parts = Assembler(recipe, mesh, recipe.output_dir or Path("outputs"))
     Generators().seed(recipe.seed)
-    tokenizer = parts.build("tokenizer")
+    tokenizer = parts.build_tokenizer()
     datasets = parts.build_datasets()
     if arguments.slot not in datasets:
         hint = suggest(arguments.slot, datasets, f"It has {', '.join(datasets)}.")

@@ -1,23 +1,31 @@
-"""Show the bundled recipes, and the keys of a recipe with their default components."""
+"""Show the bundled recipes and components, or the options of one component.
+
+recipe-run list swap
+recipe-run list Muon
+recipe-run list my_parts.py:MyCallback
+"""
 
 from argparse import Namespace
 
-from recipe_engine.bundled import bundled_recipes
 from recipe_engine.cli.arguments import Parser
+from recipe_engine.errors import RecipeError
 
 
 def add_arguments(parser: Parser) -> None:
-    """It takes none."""
+    parser.add_argument("name", metavar="NAME", nargs="?", help="a key, a component, any _target_, or a bundled recipe")
+    parser.add_argument("--markdown", action="store_true", help="print the whole reference")
+    parser.add_argument("--schema", action="store_true", help="print the JSON Schema of recipes, for editors")
 
 
 def execute(arguments: Namespace) -> None:
-    from recipe_engine.config.slots import SCALARS, known_slots
+    if sum(map(bool, (arguments.name, arguments.markdown, arguments.schema))) > 1:
+        raise RecipeError("recipe-run list: give only one of NAME, --markdown and --schema.")
 
-    print("Recipes (run one with `recipe-run NAME`, or copy it with `recipe-run new NAME`)")
-    for name, path in bundled_recipes().items():
-        headline = path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
-        print(f"  {name:<26}{headline}")
-    print("\nComponents (each key of a recipe, and the _target_ that it has unless you name another)")
-    for key, slot in known_slots().items():
-        print(f"  {key:<26}{slot.target:<50}{slot.purpose}")
-    print(f"\nSettings\n  {', '.join(SCALARS)}")
+    from recipe_engine.reference import pages, schema
+
+    if arguments.schema:
+        print(schema.schema_text())
+    elif arguments.markdown:
+        print("\n".join(pages.markdown()))
+    else:
+        print("\n".join(pages.details(arguments.name) if arguments.name else pages.overview()))

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 import textwrap
 import traceback
@@ -28,6 +29,8 @@ class _Handler(logging.Handler):
         if rank() and record.levelno < logging.ERROR and not hasattr(record, "is_about_one_rank"):
             return
         message, library = record.getMessage(), record.name.partition(".")[0]
+        if library in ("torchao", "bitsandbytes") and re.search("Failed to load|no triton", message):  # Unused kernels.
+            return
         if library in ("py", "torch", "transformers", "huggingface_hub", "peft") and record.levelno < logging.ERROR:
             if message in self.foreign or len(self.foreign) > _MOST_FOREIGN_WARNINGS:
                 return
@@ -47,6 +50,8 @@ def messages_on_stderr() -> Iterator[None]:
     logging.root.addHandler(handler)
     for name in _OURS:
         logging.getLogger(name).setLevel(logging.INFO)
+    # Wherever torchao is installed, transformers imports it, and torch then objects to how it registers two enums.
+    logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: logging.getLogger("py").warning(str(message))

@@ -1,0 +1,122 @@
+"""Prompts the model as it trains."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
+from torch import nn
+
+from recipe_components.checkpoint.stock_folder import stop_tokens_of
+from recipe_components.classification.dataset import CLASSIFIER
+from recipe_components.data.examples import BadRow
+from recipe_components.diffusion.traits import DENOISER
+from recipe_components.generation.decoding import Decoder, context_of, room_after
+from recipe_components.generation.prompting import Prompter, read_image
+from recipe_components.loggers.samples import Sample, publish
+from recipe_components.models.processors import SEES_IMAGES
+from recipe_engine.config.spec import Recipe
+from recipe_engine.config.values import InputPath
+from recipe_engine.errors import OptionError, first_line
+from recipe_engine.out_of_memory import is_out_of_memory
+from recipe_engine.protocols import Callback
+from recipe_engine.recipe import BaseRecipe
+from recipe_engine.rng import derive_seed
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ImagePrompt:
+    text: str
+    image: InputPath
+
+    def __str__(self) -> str:
+        return f"[{Path(self.image).name}] {self.text}"
+
+
+class SampleText(Callback):
+    """Log the replies to fixed prompts whenever validation is due, even if the recipe has no validation set.
+
+    The training is the same, bit for bit, as without it.
+
+    Args:
+        prompts: Each is a request, or text to continue for a model with no chat template or from pretraining. For a
+            model that sees images, it may be a mapping of `text` and `image`.
+        system: A system message to put before each.
+        max_new_tokens: Where a reply is cut off.
+        temperature: At 0, the likeliest token is taken. Above it, tokens are drawn, from the same seed each time.
+        plain: Continue each prompt as it is, without the chat template.
+    """
+
+    conflicts: ClassVar = {
+        DENOISER: "that model writes no text. Use callbacks.sample_images.",
+        CLASSIFIER: "a classifier writes no text. Remove it, and try the result with `recipe-run generate`.",
+    }
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        model: nn.Module,
+        tokenizer: Any,
+        processor: Any,
+        prompts: Annotated[list[str | ImagePrompt], Field(min_length=1)],
+        system: str | None = None,
+        max_new_tokens: PositiveInt = 64,
+        temperature: NonNegativeFloat = 0.0,
+        plain: bool = False,
+    ) -> None:
+        if tokenizer is None:
+            raise OptionError("", "needs a tokenizer, and the model has none. Name one in `tokenizer`.")
+        self.prompts, self.max_new_tokens, self.temperature = prompts, max_new_tokens, temperature
+        prompter = Prompter(recipe, tokenizer, processor, plain)
+        self.is_plain = prompter.is_plain
+        if system is not None and self.is_plain:
+            raise OptionError("system", "has no place in plain text, which is what this model is given. Remove it.")
+        opening = [] if system is None else [{"role": "system", "content": system}]
+        self.inputs = []
+        for number, prompt in enumerate(prompts):
+            try:
+                text, images = (prompt, []) if isinstance(prompt, str) else (prompt.text, [read_image(prompt.image)])
+                self.inputs.append(prompter.inputs([*opening, {"role": "user", "content": text}], images))
+                room_after(self.inputs[-1], model)
+            except BadRow as error:
+                raise OptionError(f"prompts.{number}", f"cannot be used: {error}") from error
+
+    def after_validation(self, run: BaseRecipe) -> None:
+        if run.mesh.splits_model:  # Ranks that share a model must all run it.
+            publish(run, run.step, self._samples(run))
+        else:
+            run.mesh.ranks.from_first(partial(self._publish_or_warn, run))
+
+    def _publish_or_warn(self, run: BaseRecipe) -> None:
+        """The run is worth more than its samples."""
+        try:
+            publish(run, run.step, self._samples(run))
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            remedy = "Shorten their prompts, or lower max_new_tokens."
+            log.warning(f"The samples of step {run.step} could not be made: {first_line(error)}. {remedy}")
+
+    def _samples(self, run: BaseRecipe) -> list[Sample]:
+        settings = stop_tokens_of(run), self.max_new_tokens, self.temperature, context_of(run.recipe)
+        decoder, samples = Decoder(run.model, run.tokenizer, run.mesh, *settings), []
+        with run.generators.preserved():
+            for number, (prompt, inputs) in enumerate(zip(self.prompts, self.inputs, strict=True)):
+                run.generators.seed(derive_seed("sample", run.recipe.seed, number))
+                samples.append(Sample(str(prompt), decoder.reply(inputs, self.is_plain).text))
+        return samples
+
+    @staticmethod
+    def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
+        if recipe.axis_sizes["pp_size"] > 1:
+            remedy = "Remove it, and try the checkpoints with `recipe-run generate RUN --step N`."
+            yield OptionError("", f"cannot pass single tokens through the stages of distributed.pp_size. {remedy}")
+        if "distributed" in recipe.specs and recipe.specs["distributed"].options.get("sequence_parallel"):
+            yield OptionError("", "makes one token at a time, which cannot be shared out. Remove sequence_parallel.")
+        if not recipe.provides(SEES_IMAGES) and not all(isinstance(prompt, str) for prompt in options["prompts"]):
+            yield OptionError("prompts", "has an image, and the model sees none. Give each prompt as text alone.")

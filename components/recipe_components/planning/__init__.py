@@ -1,0 +1,1 @@
+"""What a recipe will need, found without its weights. Only `recipe-run plan` uses it."""

@@ -1,0 +1,164 @@
+"""The peak memory of one rank, from a rehearsal's sizes."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from recipe_components.kernels.kernels import heap_policy
+from recipe_components.optim.gradient_release import GradientRelease
+from recipe_components.planning.rehearsal import Rehearsal
+from recipe_components.swap.budget import RESERVE_BYTES, passing_gradients, smallest_gib, usable_share
+from recipe_components.swap.footprint import Footprint
+from recipe_components.swap.layer_swap import LayerSwap
+from recipe_components.swap.offloading import choose_weights
+from recipe_components.swap.plan import Costs, Plan, best_within, leanest
+from recipe_components.swap.updates import update_bytes
+
+# Where glibc keeps freed memory, its holes grow with what a pass keeps. The share is fitted to the benchmarks' runs.
+_HOLES = 0.17
+# What tensor parallelism leaves whole of a block's activations: the inputs of its norms and of its first matrices.
+_UNSPLIT = 0.3
+
+
+@dataclass
+class Memory:
+    """Bytes.
+
+    Attributes:
+        in_store: What swap keeps elsewhere, beyond the model's own files.
+        least_budget_gib: Set if `swap.memory` will be refused.
+    """
+
+    parts: dict[str, int]
+    in_store: int = 0
+    least_budget_gib: float | None = None
+
+    @property
+    def peak(self) -> int:
+        return sum(self.parts.values())
+
+
+class MemoryModel:
+    """`program` is the size of a process that holds no tensor yet, or 0 if that is not on the compute device."""
+
+    def __init__(self, rehearsal: Rehearsal, program: int) -> None:
+        self.rehearsal, self.mesh, self.program = rehearsal, rehearsal.mesh, program + RESERVE_BYTES
+        self.parameters: set[Tensor] = set(rehearsal.run.model.parameters())
+        self.trained = {parameter for parameter in self.parameters if parameter.requires_grad}
+        self.in_blocks = [set(block.parameters()) for block in rehearsal.blocks.values()]
+        self.footprint = _of_one_rank(rehearsal.footprint(in_full=True), rehearsal)
+        self.state_per_weight = rehearsal.state_per_weight()
+
+    def estimate(self) -> Memory:
+        swap = self.rehearsal.swap
+        memory = self._swapped(swap) if isinstance(swap, LayerSwap) else self._resident()
+        kernels = self.rehearsal.recipe.specs.get("kernels")
+        keeps = kernels.options.get("keep_freed_memory") if kernels else None
+        if heap_policy(self.rehearsal.recipe, self.mesh, keeps) == "keep":
+            memory.parts["holes in the heap"] = round(_HOLES * sum(self.footprint.saved))
+        elif self.mesh.device.type != "cpu":
+            memory.parts["the allocator's slack"] = round(memory.peak * (1 / usable_share(self.mesh.device) - 1))
+        memory.parts = {name: nbytes for name, nbytes in memory.parts.items() if nbytes}
+        return memory
+
+    def _resident(self) -> Memory:
+        count, optimizer = len(self.in_blocks), self.rehearsal.run.optimizer
+        plan = Plan(0, frozenset(), False, self.rehearsal.recomputed, False)
+        largest = max(map(self._own_bytes, self.trained), default=0)
+        is_fused = all(group.get("fused") for group in optimizer.param_groups)
+        costs = Costs(0, [0] * count, 0, largest, 0 if is_fused else 2 * largest, self.footprint)
+        parts = self._staying(self.parameters) | {"computing": costs.parts(plan)["computing"] + self._unpacking()}
+        if self.mesh.size("dp_shard") > 1:
+            outside = self.parameters.difference(*self.in_blocks)
+            gathered = [*outside, *max(self.in_blocks, key=lambda own: sum(map(self._bytes, own)))]
+            parts["gathered weights"] = sum(self._bytes(item) * (1 + item.requires_grad) for item in gathered)
+        return Memory(parts)
+
+    def _swapped(self, swap: LayerSwap) -> Memory:
+        rehearsal, count = self.rehearsal, len(self.in_blocks)
+        by_block, tables = choose_weights(rehearsal.run.model, rehearsal.blocks)
+        in_blocks = {name: item for own in by_block for name, item in own.items()}
+        swapped: set[Tensor] = {*in_blocks.values(), *tables.values()}
+        swap.choose_store([*in_blocks.values(), *tables.values()])
+        found = {item: rehearsal.file_dtype or item.dtype for item in swapped}
+        held: dict[Tensor, torch.dtype] = {
+            item: swap.offloader.dtypes_of(name, item, found[item])[1] for name, item in in_blocks.items()
+        }
+        slots = {item: rehearsal.packed.get(item) or item.numel() * dtype.itemsize for item, dtype in held.items()}
+        widened = [item.nbytes for item, dtype in held.items() if dtype is not item.dtype]
+        staying = self._staying(self.parameters - swapped)
+        scratch = self._unpacking() or max(widened, default=0)
+        costs = Costs(
+            fixed=sum(staying.values()) + scratch,
+            blocks=[sum(slots[item] for item in own.values()) for own in by_block],
+            embeddings=sum(_narrowest(item, found[item]) for item in tables.values() if not item.requires_grad),
+            gradients=passing_gradients(self.trained, {*in_blocks.values()}),
+            update=update_bytes(rehearsal.run.optimizer, swapped),
+            footprint=self.footprint,
+        )
+        with rehearsal.recipe.specs["swap"].blamed():
+            plan = replace(swap.asked, resident=swap.resident_among(count))
+        plan = replace(plan, recomputed=count if plan.offload_activations else rehearsal.recomputed)
+        least = None
+        if swap.memory is not None:  # The run will choose by its own, more cautious measure.
+            cautious, share = replace(costs, footprint=rehearsal.footprint(False)), usable_share(self.mesh.device)
+            if (needed := cautious.peak(leanest(plan, cautious))) > swap.memory * share:
+                least = smallest_gib(needed, share)
+            plan = best_within(round(swap.memory * share), plan, cautious)
+        # The second copy of a table's gradient comes only at the backward pass's end, when nothing else is left.
+        parts = replace(costs, gradients=costs.gradients // 2, update=max(costs.update, costs.gradients)).parts(plan)
+        is_copied = swap.store.kind == "host" or swap.offloader.storage_dtype or not rehearsal.file_dtype
+        in_store = sum(
+            item.nbytes * (2 + self.state_per_weight) if item.requires_grad else slots.get(item, item.nbytes)
+            for item in swapped
+            if item.requires_grad or is_copied
+        )
+        in_store += sum(self.footprint.inputs) * plan.offload_activations
+        own = {"swapped weights": parts["swapped weights"] + scratch, "computing": parts["computing"]}
+        if swap.store.kind == "host" and self.mesh.device.type == "cpu":
+            own["swap's store"] = round(in_store)
+        return Memory(staying | own, round(in_store), least)
+
+    def _staying(self, parameters: set[Tensor]) -> dict[str, int]:
+        trained = sum(map(self._own_bytes, parameters & self.trained))
+        releases = isinstance(self.rehearsal.run.optimizer, GradientRelease)
+        defers = self.rehearsal.recipe.specs["distributed"].options.get("defer_gradient_sync")
+        return {
+            "the program": self.program,
+            "weights": sum(map(self._own_bytes, parameters)),
+            "gradients": 0 if releases else trained * (self.mesh.size("dp_shard") if defers else 1),
+            "the optimizer's state": round(trained * self.state_per_weight),
+        }
+
+    def _unpacking(self) -> int:
+        """On its way to being used, a quantized matrix is there about three times over."""
+        return 3 * max((item.nbytes for item in self.rehearsal.packed), default=0)
+
+    def _bytes(self, parameter: Tensor) -> int:
+        return self.rehearsal.packed.get(parameter) or parameter.nbytes
+
+    def _own_bytes(self, parameter: Tensor) -> int:
+        """This rank's share. The fullest rank of a pipeline is taken to have all that lies outside the blocks."""
+        is_in_block = any(parameter in own for own in self.in_blocks)
+        shares = self.mesh.size("ep") if is_in_block and parameter.ndim == 3 else 1
+        shares = max(
+            shares, self.mesh.size("dp_shard") * (self.mesh.size("cp") if self.mesh.size("dp_shard") > 1 else 1)
+        )
+        return self._bytes(parameter) // (shares * (self.mesh.size("tp", "pp") if is_in_block else 1))
+
+
+def _of_one_rank(whole: Footprint, rehearsal: Rehearsal) -> Footprint:
+    """A pipeline's first rank has a micro-batch under way for each stage, which makes up for its fewer blocks."""
+    by_tokens = 1 / rehearsal.mesh.size("cp")
+    by_width = by_tokens * (_UNSPLIT + (1 - _UNSPLIT) / rehearsal.mesh.size("tp"))
+    return replace(
+        whole,
+        saved=[round(nbytes * by_width) for nbytes in whole.saved],
+        inputs=[round(nbytes * by_tokens) for nbytes in whole.inputs],
+        in_block=round(whole.in_block * by_width),
+    )
+
+
+def _narrowest(parameter: Tensor, dtype: torch.dtype) -> int:
+    return parameter.numel() * min(parameter.itemsize, dtype.itemsize)

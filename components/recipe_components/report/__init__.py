@@ -1,0 +1,1 @@
+"""The page that `recipe-run report` writes. Nothing here imports torch, and nothing is public."""
