@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from time import time
@@ -23,6 +23,7 @@ class Measured:
 
     steps: list[dict[str, Any]]
     started: float
+    planned_gib: float = 0.0
 
     @property
     def speeds(self) -> list[float]:
@@ -38,6 +39,11 @@ class Measured:
         return self.steps[-1]["mem"]
 
     @property
+    def memory_columns(self) -> dict[str, str]:
+        planned = f"{self.planned_gib:.2f} ({self.planned_gib / self.peak_gib - 1:+.0%})" if self.planned_gib else ""
+        return {"Peak, GiB": f"{self.peak_gib:.2f}", "Planned": planned}
+
+    @property
     def seconds_before_first_step(self) -> float:
         first = self.steps[0]
         ended = datetime.fromisoformat(first["timestamp"]).timestamp()
@@ -49,6 +55,15 @@ def measure(command: Sequence[object], folder: Path, **process_options: Any) -> 
     started = time()
     subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr, **process_options)
     return Measured(read_rows(folder / "training.jsonl"), started)
+
+
+def plan_and_measure(words: Sequence[object], folder: Path, **process_options: Any) -> Measured:
+    """Run a recipe, after asking `recipe-run plan` how much memory that will take."""
+    planned = json.loads(subprocess.check_output([*RECIPE_RUN, "plan", *map(str, words), "--json"]))
+    print(f"planned: {planned['memory']}", file=sys.stderr)
+    return replace(
+        measure([*RECIPE_RUN, *words], folder, **process_options), planned_gib=planned["memory"]["needed"] / 2**30
+    )
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:

@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from measuring import RECIPE_RUN, measure, print_table
+from measuring import plan_and_measure, print_table
 
 LAYOUTS = {
     "one process": (1, "{}"),
@@ -34,13 +34,13 @@ def main() -> None:
                 "checkpoint=null",
                 "callbacks.export=null",
             ]
-            result = measure([*RECIPE_RUN, "llama_full", "--nproc-per-node", ranks, *words, *overrides], Path(folder))
+            result = plan_and_measure(["llama_full", "--nproc-per-node", ranks, *words, *overrides], Path(folder))
         first = first or result
         rows.append(
             {
                 "Layout": name,
                 "Ranks": str(ranks),
-                "Peak of a rank, GiB": f"{result.peak_gib:.2f}",
+                **result.memory_columns,
                 "/ first": f"{result.peak_gib / first.peak_gib:.2f}",
                 "Last loss": f"{result.steps[-1]['loss']:.6f}",
             }

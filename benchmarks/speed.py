@@ -15,7 +15,17 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from measuring import HERE, LLAMA_8B_SHAPE, RECIPE_RUN, Measured, measure, print_table, random_rows, write_rows
+from measuring import (
+    HERE,
+    LLAMA_8B_SHAPE,
+    RECIPE_RUN,
+    Measured,
+    measure,
+    plan_and_measure,
+    print_table,
+    random_rows,
+    write_rows,
+)
 
 LEARNING_RATE = 1e-4
 _NO_RECOMPUTATION = {"gradient_checkpointing": False}
@@ -84,7 +94,7 @@ def run_ours(arguments: argparse.Namespace, mode: str, local_batch_size: int, ro
         "step_scheduler.local_batch_size": local_batch_size,
     }
     words = [f"{key}={value}" for key, value in settings.items()]
-    return measure([*RECIPE_RUN, HERE / "speed.yaml", *model, *words, *arguments.overrides], folder)
+    return plan_and_measure([HERE / "speed.yaml", *model, *words, *arguments.overrides], folder)
 
 
 def run_trl(arguments: argparse.Namespace, mode: str, name: str, rows: Path, folder: Path) -> Measured:
@@ -121,7 +131,7 @@ def report(mode: str, runs: dict[str, list[Measured]], limit: float) -> None:
                 "Tokens/s": f"{speeds[name]:,.0f}",
                 "/ TRL's best": f"{speeds[name] / best:.2f}" if best else "",
                 "/ limit": f"{speeds[name] / limit:.0%}",
-                "Peak, GiB": f"{max(run.peak_gib for run in own):.2f}",
+                **max(own, key=lambda run: run.peak_gib).memory_columns,
                 "Start, s": f"{statistics.median(run.seconds_before_first_step for run in own):.1f}",
                 "First loss": f"{own[0].steps[0]['loss']:.5f}",
                 "Last loss": f"{own[0].steps[-1]['loss']:.5f}",

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from measuring import HERE, LLAMA_8B_SHAPE, RECIPE_RUN, Measured, measure, print_table, random_rows, write_rows
+from measuring import HERE, LLAMA_8B_SHAPE, Measured, plan_and_measure, print_table, random_rows, write_rows
 
 BYTES = "tokenizer._target_=recipe_components.models.ByteTokenizer"
 
@@ -58,14 +58,14 @@ class Bench:
             words = [*words, f"transforms.cap={{_target_: {HERE / 'gpu_cap.py'}:GpuCap, gib: {budget_gib}}}"]
         before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_inblock
         with tempfile.TemporaryDirectory(dir=self.folder) as output, self.reading_from_disk():
-            command = [*RECIPE_RUN, "llama_sft", f"output_dir={output}", *words, *self.common]
-            result = measure(command, Path(output), **options)
+            command = ["llama_sft", f"output_dir={output}", *words, *self.common]
+            result = plan_and_measure(command, Path(output), **options)
             adapter = Path(output, "model/adapter_model.safetensors")
             digest = hashlib.sha256(adapter.read_bytes()).hexdigest()[:12] if adapter.exists() else ""
         last = result.steps[-1]
         return {
             "Run": name,
-            "Peak, GiB": f"{result.peak_gib:.2f}",
+            **result.memory_columns,
             "Tokens/s": f"{result.tps:.1f}",
             "Stalled": f"{last.get('swap/stall_s', 0) * last['tps'] / last['num_tokens_per_step']:.0%}",
             "From disk, GiB": f"{(resource.getrusage(resource.RUSAGE_CHILDREN).ru_inblock - before) / 2**21:.0f}",
@@ -80,8 +80,12 @@ class Bench:
         return [self.run(f"8B shape, LoRA, {budget} GiB", words, budget)]
 
     def case_lora(self) -> list[dict[str, Any]]:
-        words = [*self.model, *self.data]
+        words = [*self.model, *self.data, "step_scheduler.local_batch_size=2"]
         return [self.run("LoRA, resident", [*words, "swap=null"]), self.run("LoRA, 1.3 GiB", words, 1.3)]
+
+    def case_qlora(self) -> list[dict[str, Any]]:
+        words = [*self.model, *self.data, f"quantization.cache_dir={self.folder / 'quantized'}"]
+        return [self.run("QLoRA, resident", [*words, "swap=null"]), self.run("QLoRA, 1.3 GiB", words, 1.3)]
 
     def case_full(self) -> list[dict[str, Any]]:
         words = [*self.model, *self.data, "peft=null", "checkpoint=null", "optimizer.lr=1e-5"]
@@ -105,7 +109,7 @@ class Bench:
                     "Time / resident": f"{statistics.median(ratios):.3f}",
                     "In each round": " ".join(f"{ratio:.2f}" for ratio in ratios),
                     "Stalled": f"{statistics.mean(step.get('swap/stall_s', 0) for step in steps) / seconds:.0%}",
-                    "Peak, GiB": f"{result.peak_gib:.2f}",
+                    **result.memory_columns,
                 }
             )
         return table
@@ -121,7 +125,7 @@ class Bench:
             turns = f"{{_target_: {HERE / 'turns.py'}:TakeTurns, own: {pipes[index]}, next_run: {pipes[following]}}}"
             words = [f"output_dir={output}", *runs[index], f"callbacks.turns={turns}", *self.common]
             try:
-                return measure([*RECIPE_RUN, "llama_sft", *words], output)
+                return plan_and_measure(["llama_sft", *words], output)
             finally:  # If this run has failed, the next must not wait for it.
                 os.write(descriptors[following], b"." * self.arguments.rounds * 2)
 

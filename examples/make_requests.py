@@ -1,8 +1,10 @@
 """Writes examples/data/: requests to a home assistant, each answered with the JSON that carries it out.
 
 The phrasings and word lists are model-written, and a seeded generator combines them. No request is in both files.
+examples/intents/ has the same requests, each with only its action.
 """
 
+import csv
 import json
 import random
 from pathlib import Path
@@ -77,3 +79,10 @@ if __name__ == "__main__":
     for name, part in {"train": rows[:240], "validation": rows[240:]}.items():
         path = Path(__file__).parent / "data" / f"{name}.jsonl"
         path.write_text("".join(json.dumps(row) + "\n" for row in part), encoding="utf-8")
+        (Path(__file__).parent / "intents").mkdir(exist_ok=True)
+        with (Path(__file__).parent / "intents" / f"{name}.csv").open("w", encoding="utf-8", newline="") as file:
+            pairs = (
+                (asked["content"], json.loads(reply["content"])["action"])
+                for asked, reply in (row["messages"] for row in part)
+            )
+            csv.writer(file, lineterminator="\n").writerows([("text", "label"), *pairs])

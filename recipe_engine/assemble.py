@@ -31,6 +31,8 @@ class Assembler:
         self.recipe = recipe
         self.mesh = mesh
         self.offers: dict[str, Any] = {"recipe": recipe, "seed": recipe.seed, "mesh": mesh, "output_dir": output_dir}
+        self.offers["training_data"] = None  # An export builds the model without it.
+        self.offers["reads_weights"] = True  # A plan needs only the model's shape.
         self.built: dict[str, Any] = {}
         self.transform_paths: list[str] = []
 
@@ -52,9 +54,17 @@ class Assembler:
     def build_loggers(self) -> list[Any]:
         return self.build_group("loggers") if self.mesh.ranks.is_first else []
 
+    def build_tokenizer(self) -> Any:
+        """After the processor, which may have it."""
+        self.build("processor")
+        return self.build("tokenizer")
+
     def build_datasets(self) -> dict[str, Any]:
         """By slot, the training set first."""
-        datasets = {slot: self.build(slot) for slot in ("dataset", *self.recipe.validation_slots)}
+        self.offers["training_data"] = self.build("dataset")
+        datasets = {"dataset": self.offers["training_data"]} | {
+            slot: self.build(slot) for slot in self.recipe.validation_slots
+        }
         for slot, dataset in datasets.items():
             if len(dataset) == 0:
                 raise self._refusal(slot, "has no examples.")
@@ -91,7 +101,8 @@ class Assembler:
         for path in self.transform_paths:
             with specs[path].blamed():
                 model = transforms[path].apply(model)
-        keep_trainable_in_fp32(model)
+        if self.mesh.trained_dtype is torch.float32:
+            keep_trainable_in_fp32(model)
         if is_deferred:
             with specs["model"].blamed():
                 self.mesh.ranks.patiently(partial(source.load, model))

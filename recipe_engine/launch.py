@@ -15,7 +15,7 @@ from recipe_engine.config.tree import Findings
 from recipe_engine.errors import Signalled, first_line
 from recipe_engine.job import Job
 from recipe_engine.job_variables import rank_count
-from recipe_engine.mesh import Mesh, choose_mesh
+from recipe_engine.mesh import Mesh, mesh_for
 from recipe_engine.out_of_memory import memory_explained
 from recipe_engine.run_folder import RunFolder, claim_folder
 
@@ -45,10 +45,10 @@ def run(path: str | Path, overrides: Mapping[str, Any] | None = None) -> Result:
 
 
 def launch(recipe: Recipe) -> Result:
-    mesh, distributed = choose_mesh(recipe.device, recipe.precision, rank_count()), recipe.specs["distributed"]
+    mesh, distributed = mesh_for(recipe, rank_count()), recipe.specs["distributed"]
     job = Job(mesh.device, timedelta(minutes=(distributed.defaults | distributed.options).get("timeout_minutes", 10)))
     try:
-        return _launch_in(job, recipe, replace(mesh, ranks=job.ranks, axis_sizes=recipe.axis_sizes))
+        return _launch_in(job, recipe, replace(mesh, ranks=job.ranks))
     except Exception as error:
         if job.ranks.count > 1:
             vars(error)["first_failure"] = job.first_failure(error)
@@ -61,7 +61,7 @@ def _launch_in(job: Job, recipe: Recipe, mesh: Mesh) -> Result:
         job.remember_folder(folder.path)
         parts = Assembler(recipe, mesh, folder.path)
         if folder.was_finished and not folder.changes:
-            parts.build("tokenizer")
+            parts.build_tokenizer()
             folder.check_data({"dataset": parts.build("dataset")})
             log.info(f"This run has already finished, so nothing was changed: {folder.path}")
             summary = folder.previous

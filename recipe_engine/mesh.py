@@ -4,7 +4,7 @@ import math
 import resource
 import sys
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ import numpy as np
 import torch
 
 from recipe_engine.config.axes import AXES
+from recipe_engine.config.spec import Recipe
+from recipe_engine.config.traits import COMPENSATED, OWN_SYNC
 from recipe_engine.errors import RecipeError
 from recipe_engine.job_variables import local_rank
 from recipe_engine.ranks import Ranks
@@ -25,16 +27,30 @@ DATA = ("dp_replicate", "dp_shard")
 
 @dataclass(frozen=True)
 class Mesh:
-    """Axes are named as in `GRID`. Several together count as one, in that order."""
+    """Axes are named as in `GRID`. Several together count as one, in that order.
+
+    Attributes:
+        sums_replicas: Whether the replicas' gradients are summed for the optimizer, rather than left to it.
+        round_length: Under local steps, how many of them the ranks take apart before they meet.
+        trained_dtype: The narrowest type of a weight that is trained.
+    """
 
     device: torch.device
     precision: str
     ranks: Ranks = field(default_factory=Ranks)
     axis_sizes: dict[str, int] = field(default_factory=lambda: dict.fromkeys(AXES, 1))
+    sums_replicas: bool = True
+    round_length: int | None = None
+    trained_dtype: torch.dtype = torch.float32
+
+    @property
+    def step_ranks(self) -> Ranks:
+        """Those that take a step together. Nothing inside a step may wait for any other."""
+        return Ranks() if self.round_length else self.ranks
 
     @property
     def dtype(self) -> torch.dtype:
-        """The type of the arithmetic and of frozen weights. Trainable weights stay in fp32."""
+        """The type of the arithmetic and of frozen weights."""
         return DTYPES[self.precision]
 
     @property
@@ -89,7 +105,11 @@ def is_sharded(tensor: object) -> bool:
 
 def local_part(tensor: Any) -> torch.Tensor:
     """What this rank holds of a tensor, in the same memory."""
-    return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
+    if not is_sharded(tensor):
+        return tensor.detach()
+    local = tensor.detach().to_local()
+    # A weight that FSDP gathers in another form wraps its plain values.
+    return getattr(local, local.__tensor_flatten__()[0][0]) if hasattr(local, "fsdp_pre_all_gather") else local
 
 
 def sent_to(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -103,6 +123,19 @@ def arithmetic_dtype(tensor: torch.Tensor) -> torch.dtype:
     """The type in which a matmul of this tensor would run here."""
     kind = tensor.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
+
+
+def mesh_for(recipe: Recipe, rank_count: int = 1) -> Mesh:
+    """That of a rank of the recipe's run, before it has met the others."""
+    mesh = choose_mesh(recipe.device, recipe.precision, rank_count)
+    is_compensated = mesh.precision == "bf16" and recipe.provides(COMPENSATED)
+    return replace(
+        mesh,
+        axis_sizes=recipe.axis_sizes,
+        sums_replicas=not recipe.provides(OWN_SYNC),
+        round_length=recipe.round_length,
+        trained_dtype=mesh.dtype if is_compensated else torch.float32,
+    )
 
 
 def choose_mesh(device_name: str, precision: str, rank_count: int = 1) -> Mesh:

@@ -32,18 +32,21 @@ class Metrics:
         self.values |= values
 
     def read(self) -> dict[str, Any]:
-        """Plain numbers: a sum named `num_...` as it is, and any other as a mean over the count."""
-        divisor = max(self.count, 1)
-        means = {
-            name: _plain(amount) if name.startswith("num_") else _plain(amount) / divisor
-            for name, amount in self.sums.items()
-        }
-        return means | {"num_label_tokens": self.count} | {name: _plain(item) for name, item in self.values.items()}
+        """Plain numbers: a sum named `num_...` as it is, and any other as a mean over the count.
 
-    def as_training(self) -> dict[str, Any]:
-        values = self.read()
-        tokens = values.pop("num_tokens", self.count)
-        return values | {"num_tokens_per_step": tokens, "tps": tokens / (perf_counter() - self.started)}
+        For "group/name", that count is the sum "group/num_label_tokens", if there is one.
+        """
+        plain, figures = self.plain(), {}
+        for name, amount in plain.sums.items():
+            group, _, own_name = name.rpartition("/")
+            count = plain.sums.get(f"{group}/num_label_tokens", self.count)
+            figures[name] = amount if own_name.startswith("num_") else amount / max(count, 1)
+        return figures | {"num_label_tokens": self.count} | plain.values
+
+    def plain(self) -> Metrics:
+        """A copy with no tensor in it."""
+        sums, values = ({name: _plain(item) for name, item in own.items()} for own in (self.sums, self.values))
+        return Metrics(self.count, sums, values, self.started)
 
     def as_validation(self) -> dict[str, Any]:
         values = self.read()

@@ -34,7 +34,10 @@ class Objective(Protocol):
         """The model's keyword arguments and the target. The executor moves both to the device."""
 
     def loss(self, output: Any, target: Any) -> tuple[Tensor, dict[str, Any]]:
-        """The summed loss, and named sums to log: as totals if named `num_...`, else divided by the count."""
+        """The summed loss, and named sums to log: as totals if named `num_...`, else divided by the count.
+
+        A sum named `loss` is logged in the place of the one that is minimised.
+        """
 
 
 class Executor(Protocol):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from recipe_engine.assemble import Assembler
+from recipe_engine.backlog import Backlog
 from recipe_engine.callbacks import Callbacks
 from recipe_engine.config.spec import Recipe, split_of
 from recipe_engine.mesh import Mesh
@@ -21,6 +22,7 @@ class BaseRecipe:
     """Builds a recipe's components and trains. Callbacks get it as `run`; the `recipe` slot names a subclass.
 
     Attributes:
+        batches: This rank's micro-batches of this step.
         validation: The results of this step's validation, by split.
         summary: The contents of summary.json, to which components may add.
         started: When the building began, by `time.monotonic`.
@@ -32,6 +34,7 @@ class BaseRecipe:
     mesh: Mesh
     output_dir: Path
     tokenizer: Any
+    processor: Any
     dataloader: Loader
     validation_dataloaders: dict[str, Loader]
     step_scheduler: StepScheduler
@@ -43,6 +46,7 @@ class BaseRecipe:
     checkpointer: Checkpointer | None
     loggers: list[Logger]
     stateful: dict[str, Any]
+    batches: list[Batch]
     validation: dict[str, dict[str, Any]]
     summary: dict[str, Any]
     started: float
@@ -60,12 +64,13 @@ class BaseRecipe:
         self.started, self.summary, self.validation = monotonic(), folder.summary, {}
         self.generators = Generators(self.mesh.device)
         self.callbacks = Callbacks(self)
-        self.metrics = Metrics()
+        self.metrics, self.backlog = Metrics(), Backlog(self.mesh)
 
         # Data comes first: its errors need not wait for the model, and it gives the number of steps.
         self.generators.seed(self.recipe.seed)
         patiently = self.mesh.ranks.patiently
-        self.tokenizer = patiently(lambda: parts.build("tokenizer"))
+        self.tokenizer = patiently(parts.build_tokenizer)
+        self.processor = parts.offers["processor"]
         datasets = patiently(parts.build_datasets)
         folder.check_data(datasets)
         self.dataloader, self.validation_dataloaders = patiently(lambda: parts.build_dataloaders(datasets))
@@ -96,7 +101,9 @@ class BaseRecipe:
         with self.callbacks.running():
             self.perform(self.step_scheduler.due())
             for batches in self.step_scheduler.steps(self.dataloader):
+                self.batches = batches
                 self.train_step(batches)
+                self.backlog.add(self.step, self.step_scheduler.epoch, self.metrics)
                 self.perform(self.step_scheduler.due())
 
     def train_step(self, batches: list[Batch]) -> None:
@@ -111,20 +118,20 @@ class BaseRecipe:
 
     def perform(self, actions: Iterable[Action]) -> None:
         for action in actions:
-            {"log": self.log_step, "validate": self.validate, "save": self.save}[action]()
+            {"log": self.log_steps, "validate": self.validate, "save": self.save}[action]()
         # The next step's clock starts here, so that it includes the wait for its data.
         self.metrics, self.validation = Metrics(), {}
 
-    def log_step(self) -> None:
-        peak = max(self.mesh.ranks.gather(self.mesh.peak_memory_gib()))
-        self.log("training", self.metrics.as_training() | {"mem": peak})
+    def log_steps(self) -> None:
+        for step, values in self.backlog.settled():
+            self.log("training", step, values)
 
     def validate(self) -> None:
         with self.generators.preserved():
             for slot, dataloader in self.validation_dataloaders.items():
                 metrics = self.executor.evaluate(self.step_scheduler.validation_batches(slot, dataloader))
                 self.validation[split_of(slot)] = metrics.as_validation()
-                self.log(split_of(slot), self.validation[split_of(slot)])
+                self.log(split_of(slot), self.step, self.validation[split_of(slot)])
             self.callbacks.after_validation()
 
     def save(self) -> None:
@@ -132,6 +139,6 @@ class BaseRecipe:
             self.callbacks.before_save()
             self.checkpointer.save(self)
 
-    def log(self, split: str, values: Mapping[str, Any]) -> None:
+    def log(self, split: str, step: int, values: Mapping[str, Any]) -> None:
         for logger in self.loggers:
-            logger.log(split, self.step, {"epoch": self.step_scheduler.epoch, **values})
+            logger.log(split, step, {"epoch": self.step_scheduler.epoch, **values})

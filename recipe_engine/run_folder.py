@@ -14,6 +14,7 @@ from typing import Any
 import yaml
 
 from recipe_engine.config.changes import RATE_SLOTS, START_ANEW, Change, changes_since, refuse_other_data, refuse_unsafe
+from recipe_engine.config.secrets import without_secrets
 from recipe_engine.config.spec import Recipe
 from recipe_engine.config.writer import to_yaml
 from recipe_engine.errors import RecipeError
@@ -119,6 +120,7 @@ class RunFolder:
     def end(self, status: str, reason: str, resume_overrides: Sequence[str] = ()) -> None:
         can_resume = status != "finished" and "checkpoint" in self.recipe.specs
         command = resume_command(self.path, resume_overrides) if can_resume else None
+        reason = without_secrets(str(reason), self.recipe.secrets)
         self.summary |= {"status": status, "reason": reason, "resume_command": command}
         self._write()
 

@@ -1,4 +1,5 @@
 import functools
+import gc
 import itertools
 import os
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import recipe_engine
 from recipe_components.models import ByteTokenizer
 from recipe_engine.cli import main
+from tests import vision
 from tests.helpers import ARCHITECTURES, ODD_ARCHITECTURES, OTHER_MODELS, read_jsonl, tokenize_by_hand, write_jsonl
 from tests.parts import Recorder
 
@@ -28,6 +30,13 @@ def own_data_cache(tmp_path_factory):
     # Downloaded models stay where they are: the hub library has read its settings by now.
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """Or each collection of garbage would go through all that the earlier tests have imported and kept."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -81,6 +90,24 @@ step_scheduler: {{global_batch_size: 4, local_batch_size: 2, max_steps: 3}}
 callbacks: {{recorder: {{_target_: tests.parts.Recorder}}}}
 """)
     return folder / "tiny.yaml"
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """Overrides that turn `recipe` into a run of a tiny image-text model, on seven rows with up to three images."""
+    rows = str(vision.write_rows(tmp_path_factory.mktemp("images")))
+
+    @functools.cache
+    def overrides(architecture="idefics3"):
+        folder = vision.save_model(architecture, tmp_path_factory.mktemp(architecture))
+        return {
+            "model._target_": vision.MODEL,
+            "model.pretrained_model_name_or_path": str(folder),
+            "tokenizer": None,
+            "dataset": {"_target_": vision.DATASET, "path": rows},
+        }
+
+    return overrides
 
 
 @pytest.fixture

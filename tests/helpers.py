@@ -40,6 +40,10 @@ OTHER_MODELS = {
 }
 
 
+_DIAGNOSTICS = "activation_stats parameter_stats step_times flops energy memory_use trace nvtx save_batches"
+EVERY_DIAGNOSTIC = {name: {"steps": [2, 3]} for name in _DIAGNOSTICS.split()}
+
+
 def read_jsonl(path):
     return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
 
@@ -123,6 +127,19 @@ def flip_a_bit(path):
     data = bytearray(path.read_bytes())
     data[-5] ^= 1
     path.write_bytes(data)
+
+
+def target(name, **options):
+    """A node for an optimizer: one of ours by its name, or any by its path."""
+    return {"_target_": name if "." in name else f"recipe_components.optim.{name}", **options}
+
+
+def later(name, **options):
+    return target(name, _partial_=True, **options)
+
+
+def mixture(members, **options):
+    return {"_target_": "recipe_components.data.Mixture", "datasets": members, **options}
 
 
 def free_port():

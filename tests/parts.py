@@ -82,7 +82,7 @@ class Scripted(NextToken, Callback):
         loss, sums = super().loss(output, target)
         if self.step in self.spoilt and self.model.training:
             loss = loss * torch.nan if self.spoiler == "loss" else loss + (loss - loss.detach()).sqrt()
-        if self.most_tokens and target["num_tokens"] > self.most_tokens:
+        if self.most_tokens and sums["num_tokens"] > self.most_tokens:
             torch.empty(2**60, dtype=torch.uint8)
         return loss, sums | ({"figure": self.figures[self.step] * self.last_count} if self.figures else {})
 

@@ -7,8 +7,6 @@ from typing import Any
 from recipe_engine.errors import OptionError
 
 AXES = ("dp_replicate_size", "dp_shard_size", "tp_size", "pp_size", "cp_size", "ep_size")
-# The trait of every layout but plain replication.
-SPLIT_MODEL = "a split model"
 
 
 def axis_sizes(options: Mapping[str, Any], rank_count: int | None, may_shard: bool) -> dict[str, int]:

@@ -13,7 +13,7 @@ from recipe_engine.errors import RecipeError
 
 START_ANEW = "To start a new run, give another --output_dir."
 ORDER_SLOTS = ("seed", "dataset", "dataloader", "step_scheduler")
-WEIGHT_SLOTS = ("model", "peft", "transforms")
+WEIGHT_SLOTS = ("model", "peft", "quantization", "qat", "fp8", "transforms")
 RATE_SLOTS = ("optimizer", "param_groups", "lr_scheduler")
 _REASONS = {
     **dict.fromkeys(ORDER_SLOTS, "It decides which examples each step gets"),
@@ -68,13 +68,13 @@ def changes_since(saved_yaml: str, recipe: Recipe) -> Iterator[Change]:
             yield Change(path, before, after, is_free)
             continue
         spec = recipe.specs[path]
-        free_options = getattr(spec.target, "free_on_resume", ())
+        free = [f"{own.path}.{name}." for own in spec.family for name in getattr(own.target, "free_on_resume", ())]
         defaults = {name: list(item) if isinstance(item, tuple) else item for name, item in spec.defaults.items()}
         for name in dict.fromkeys([*before, *after]):
             was, now = before.get(name, defaults.get(name)), after.get(name, defaults.get(name))
             for key, old_value, new_value in _differences(f"{path}.{name}", was, now):
                 is_free_option = slot is not None and key.rpartition(".")[2] in slot.free_options
-                yield Change(key, old_value, new_value, is_free or is_free_option or name in free_options)
+                yield Change(key, old_value, new_value, is_free or is_free_option or f"{key}.".startswith(tuple(free)))
 
 
 def _differences(key: str, was: Any, now: Any) -> Iterator[tuple[str, Any, Any]]:

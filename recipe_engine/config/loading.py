@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from recipe_engine.bundled import find_recipe
-from recipe_engine.config.axes import SPLIT_MODEL, axis_sizes
+from recipe_engine.config.axes import axis_sizes
 from recipe_engine.config.checker import Checker
 from recipe_engine.config.interpolation import interpolate
 from recipe_engine.config.layers import Override, merge_layers
+from recipe_engine.config.nemo import is_nemo, translated
 from recipe_engine.config.secrets import find_secrets
 from recipe_engine.config.slots import GROUPS, SCALARS, SLOTS, known_slots, slot_at
 from recipe_engine.config.spec import Recipe, Spec
+from recipe_engine.config.traits import OWN_SYNC, SPLIT_MODEL
 from recipe_engine.config.tree import Findings, Node, from_python
 from recipe_engine.config.values import ValueReader
 from recipe_engine.errors import OptionError, RecipeError, suggest
@@ -53,7 +55,10 @@ def check_recipe(
         rank_count: By default, the fewest that the recipe allows.
     """
     try:
-        recipe = _check(find_recipe(path), overrides, findings, rank_count)
+        found, own = find_recipe(path), Path(f"{path}.yaml")
+        if own.is_file() and not Path(path).is_file() and not found.samefile(own):
+            findings.warnings.append(f"{path} is the bundled recipe. For your own copy, write {path}.yaml.")
+        recipe = _check(found, overrides, findings, rank_count)
     except RecipeError as error:
         raise RecipeError(*findings.errors, *error.problems) from error
     if needs_inputs is not None:
@@ -67,7 +72,7 @@ def check_recipe(
 
 def _check(path: Path, overrides: Sequence[Override], findings: Findings, rank_count: int | None) -> Recipe:
     typed, folders = merge_layers(path, overrides, findings)
-    root = interpolate(typed, findings)
+    root = translated(typed, path, findings, rank_count) if is_nemo(typed) else interpolate(typed, findings)
     scalars = _read_scalars(root, findings)
     # A run's own recipe resumes that run, wherever its folder has been moved.
     is_saved = path.name == "recipe.yaml" and path.with_name("summary.json").is_file()
@@ -81,8 +86,8 @@ def _check(path: Path, overrides: Sequence[Override], findings: Findings, rank_c
     recipe = Recipe(path, import_paths=import_paths, specs=specs, turned_off=turned_off, secrets=secrets, **scalars)
     if "distributed" in specs.keys() - faulty:
         _divide_ranks(recipe, rank_count, findings)
-    for spec in specs.values():
-        if spec.path not in faulty and hasattr(spec.target, "check_options"):
+    for spec in (member for path, slot in specs.items() if path not in faulty for member in slot.family):
+        if hasattr(spec.target, "check_options") and spec.is_complete:
             findings.errors += map(spec.place, spec.target.check_options(spec.defaults | spec.options, recipe))
     if faulty <= specs.keys():  # What a target that failed to import would provide is unknown.
         _check_combination(recipe, findings)
@@ -91,7 +96,8 @@ def _check(path: Path, overrides: Sequence[Override], findings: Findings, rank_c
 
 def _divide_ranks(recipe: Recipe, rank_count: int | None, findings: Findings) -> None:
     distributed = recipe.specs["distributed"]
-    may_shard = all(SPLIT_MODEL not in getattr(spec.target, "conflicts", ()) for spec in recipe.specs.values())
+    may_shard = all(SPLIT_MODEL not in spec.conflicts for spec in recipe.specs.values())
+    may_shard = may_shard and not recipe.provides(OWN_SYNC)
     try:
         recipe.axis_sizes = axis_sizes(distributed.options, rank_count, may_shard)
     except OptionError as error:
@@ -181,13 +187,13 @@ def _where_it_belongs(key: str, root: Node) -> str:
 
 def _check_combination(recipe: Recipe, findings: Findings) -> None:
     specs = recipe.specs
-    providers = {trait: path for path, spec in specs.items() for trait in getattr(spec.target, "provides", ())}
+    providers = {trait: path for path, spec in specs.items() for trait in spec.traits}
     if splitting := [axis for axis, size in recipe.axis_sizes.items() if size > 1 and axis != "dp_replicate_size"]:
         providers[SPLIT_MODEL] = f"distributed.{splitting[0]}"
     for path, spec in specs.items():
         for trait, reason in getattr(spec.target, "needs", {}).items():
             if trait not in providers:
                 findings.refuse(spec.node, f"{path} needs {trait}: {reason}")
-        for trait, reason in getattr(spec.target, "conflicts", {}).items():
+        for trait, reason in spec.conflicts.items():
             if providers.get(trait, path) != path:
                 findings.refuse(spec.node, f"{path} cannot be used with {providers[trait]}: {reason}")

@@ -55,13 +55,17 @@ _TRANSFORM = Slot("changes the model", None, ("weights", "tokenizer"), ("stage",
 _CALLBACK = Slot(
     "acts between steps",
     None,
-    ("model", "tokenizer", "optimizer", "total_steps"),
+    ("model", "tokenizer", "processor", "optimizer", "total_steps"),
     ("on_start", "after_step", "on_close"),
     free_on_resume=True,
 )
 _LOGGER = Slot("records metrics", None, ("total_steps",), ("log",), free_on_resume=True)
 _DATASET = Slot(
-    "the training examples", _ours("data.ChatDataset"), ("tokenizer",), ("__len__", "__getitem__"), "required"
+    "the training examples",
+    _ours("data.ChatDataset"),
+    ("tokenizer", "processor"),
+    ("__len__", "__getitem__"),
+    "required",
 )
 
 
@@ -71,9 +75,20 @@ def _callback(purpose: str, target: str, presence: Presence = "optional") -> Slo
 
 SLOTS: dict[str, Slot] = {
     "recipe": Slot("the loop", "recipe_engine.BaseRecipe", (), ("setup", "train"), "always"),
-    "model": Slot("what is trained", _ours("models.CausalLM"), ("tokenizer",), presence="required"),
-    "tokenizer": Slot("the model's own unless named", _ours("models.Tokenizer"), presence="always"),
+    "model": Slot(
+        "what is trained",
+        _ours("models.CausalLM"),
+        ("tokenizer", "processor", "training_data", "reads_weights"),
+        presence="required",
+    ),
+    "processor": Slot("prepares images, for a model that sees them", _ours("models.Processor"), presence="always"),
+    "tokenizer": Slot("the model's own unless named", _ours("models.Tokenizer"), ("processor",), presence="always"),
     "peft": replace(_TRANSFORM, purpose="trains an adapter, not the whole model", target=_ours("adapters.LoRA")),
+    "quantization": replace(
+        _TRANSFORM, purpose="holds frozen weights in 4 or 8 bits", target=_ours("quantization.BitsAndBytes")
+    ),
+    "qat": replace(_TRANSFORM, purpose="trains for quantized use", target=_ours("quantization.QAT")),
+    "fp8": replace(_TRANSFORM, purpose="multiplies in float8", target=_ours("quantization.FP8")),
     "activation_checkpointing": replace(
         _TRANSFORM,
         purpose="recomputes blocks to save memory",
@@ -106,6 +121,7 @@ SLOTS: dict[str, Slot] = {
     "validation_dataset": replace(
         _DATASET,
         purpose="held-out examples; more as validation_dataset_<name>",
+        offers=(*_DATASET.offers, "training_data"),
         presence="optional",
         free_on_resume=True,
     ),
@@ -119,7 +135,7 @@ SLOTS: dict[str, Slot] = {
     "objective": Slot(
         "what is minimised",
         _ours("objectives.NextToken"),
-        ("model", "tokenizer"),
+        ("model", "tokenizer", "processor"),
         ("count", "prepare", "loss"),
         "always",
     ),
@@ -180,11 +196,24 @@ GROUPS: dict[str, Group] = {
         {
             "export": _callback("writes model/", "checkpoint.ModelExport", "default"),
             "expert_load": _callback("logs and evens out the experts' load", "callbacks.ExpertLoad", "default"),
+            "optimizer_figures": _callback("logs the optimizer's own rate", "optim.OptimizerFigures", "default"),
+            "schedule_free": _callback("switches a schedule-free optimizer", "optim.ScheduleFree", "default"),
             "stop_file": _callback("saves and stops when STOP appears", "callbacks.StopFile", "default"),
             "save_file": _callback("saves when SAVE appears", "callbacks.SaveFile", "default"),
             "signals": _callback("saves and stops on a signal", "callbacks.StopOnSignal", "default"),
             "time_limit": _callback("saves and stops in time", "callbacks.TimeLimit"),
             "memory_limit": _callback("saves and stops when memory runs low", "callbacks.MemoryLimit"),
+            "sample_text": _callback("logs replies to fixed prompts", "generation.SampleText"),
+            "sample_images": _callback("draws with a diffusion model", "diffusion.SampleImages"),
+            "activation_stats": _callback("writes statistics of modules' outputs", "diagnostics.ActivationStats"),
+            "parameter_stats": _callback("writes statistics of each parameter", "diagnostics.ParameterStats"),
+            "step_times": _callback("writes where a step's time goes", "diagnostics.StepTimes"),
+            "flops": _callback("writes TFLOP/s and MFU", "diagnostics.Flops"),
+            "energy": _callback("writes the GPU's energy", "diagnostics.Energy"),
+            "memory_use": _callback("writes the host's and the device's memory", "diagnostics.MemoryUse"),
+            "trace": _callback("writes a trace of torch's profiler", "diagnostics.Trace"),
+            "nvtx": _callback("marks steps for NVIDIA's profilers", "diagnostics.NVTX"),
+            "save_batches": _callback("writes the batches of some steps", "diagnostics.SaveBatches"),
             "early_stopping": _callback("stops when validation stalls", "callbacks.EarlyStopping"),
         },
     ),
@@ -193,6 +222,9 @@ GROUPS: dict[str, Group] = {
         {
             "jsonl": replace(_LOGGER, purpose="writes the logs", target=_ours("loggers.JSONL"), presence="default"),
             "console": replace(_LOGGER, purpose="shows progress", target=_ours("loggers.Console"), presence="default"),
+            "mlflow": replace(_LOGGER, purpose="tracks the run in MLflow", target=_ours("loggers.MLflow")),
+            "wandb": replace(_LOGGER, purpose="tracks the run in Weights & Biases", target=_ours("loggers.WandB")),
+            "tensorboard": replace(_LOGGER, purpose="writes TensorBoard's files", target=_ours("loggers.TensorBoard")),
         },
     ),
 }

@@ -10,6 +10,7 @@ from typing import Any
 from recipe_engine.config.axes import AXES
 from recipe_engine.config.signatures import REQUIRED, Signature
 from recipe_engine.config.targets import raised_at
+from recipe_engine.config.traits import COMPENSATED, CONFLICTS_OF_LIBRARIES, LOCAL_STEPS
 from recipe_engine.config.tree import Node
 from recipe_engine.errors import OptionError, RecipeError, first_line
 
@@ -35,6 +36,32 @@ class Spec:
     @property
     def defaults(self) -> dict[str, Any]:
         return {name: item.default for name, item in self.signature.options.items() if item.default is not REQUIRED}
+
+    @property
+    def is_complete(self) -> bool:
+        """A partial may leave more than its first argument to whoever calls it."""
+        left = self.signature.options.keys() - self.defaults.keys() - self.options.keys()
+        return not self.is_partial or len(left) <= 1
+
+    @property
+    def traits(self) -> tuple[str, ...]:
+        """What the target provides, which may be a function of its options."""
+        provides = getattr(self.target, "provides", ())
+        own = provides(self.defaults | self.options) if callable(provides) else provides
+        # The name that libraries of optimizers have for it.
+        return (*own, COMPENSATED) if self.options.get("kahan_sum") else tuple(own)
+
+    @property
+    def conflicts(self) -> dict[str, str]:
+        library = str(getattr(self.target, "__module__", "")).partition(".")[0]
+        return {**CONFLICTS_OF_LIBRARIES.get(library, {}), **getattr(self.target, "conflicts", {})}
+
+    @property
+    def family(self) -> list["Spec"]:
+        """This node, and all that are nested in it."""
+        nested: list[Spec] = []
+        map_specs(self.options, nested.append)
+        return [self, *(member for spec in nested for member in spec.family)]
 
     def build(self, offers: Mapping[str, Any], built: dict[str, Any]) -> Any:
         """Call the target with its options and the offers that it names. `built` gets every part, by recipe path."""
@@ -100,6 +127,14 @@ class Recipe:
     secrets: dict[str, str]
     axis_sizes: dict[str, int] = field(default_factory=lambda: dict.fromkeys(AXES, 1))
 
+    def provides(self, trait: str) -> bool:
+        return any(trait in spec.traits for spec in self.specs.values())
+
+    @property
+    def round_length(self) -> int | None:
+        optimizer = self.specs["optimizer"]
+        return (optimizer.defaults | optimizer.options)["inner_steps"] if LOCAL_STEPS in optimizer.traits else None
+
     @property
     def validation_slots(self) -> list[str]:
         return [path for path in self.specs if path.startswith("validation_dataset")]
@@ -107,9 +142,11 @@ class Recipe:
     @property
     def validated_slots(self) -> list[str]:
         """Those, and the slot of any examples that the training set is to hold out."""
-        options = self.specs["dataset"].options if "dataset" in self.specs else {}
-        holds_out = options.get("validation_fraction") or options.get("validation_tokens")
-        return self.validation_slots + [self.held_out_slot] * bool(holds_out)
+        family = self.specs["dataset"].family if "dataset" in self.specs else []
+        holds_out = any(
+            spec.options.get(key) for spec in family for key in ("validation_fraction", "validation_tokens")
+        )
+        return self.validation_slots + [self.held_out_slot] * holds_out
 
     @property
     def held_out_slot(self) -> str:

@@ -7,18 +7,26 @@ from typing import Any
 import yaml
 
 from recipe_engine.config.interpolation import escape
-from recipe_engine.config.slots import GROUPS, slot_at
+from recipe_engine.config.slots import GROUPS, known_slots, slot_at
 from recipe_engine.config.spec import Recipe, Spec, map_specs
 from recipe_engine.config.tree import parse_plain
 
 
-def to_yaml(recipe: Recipe) -> str:
+def to_yaml(recipe: Recipe, briefly: bool = False) -> str:
+    """If `briefly`, without the slots that would be there as they are anyway."""
     document: dict[str, Any] = {"seed": recipe.seed, "device": recipe.device, "precision": recipe.precision}
     if recipe.output_dir:
         document["output_dir"] = str(recipe.output_dir)
     if recipe.import_paths:
         document["import_paths"] = [str(folder) for folder in recipe.import_paths]
     nodes = {path: _as_data(spec) for path, spec in recipe.specs.items() if path not in recipe.turned_off}
+    if briefly:
+        usual = {
+            path: {"_target_": slot.target}
+            for path, slot in known_slots().items()
+            if slot.presence in ("default", "always")
+        }
+        nodes = {path: node for path, node in nodes.items() if node != usual.get(path)}
     nulls = [path for path in sorted(recipe.turned_off) if (slot := slot_at(path)) and slot.presence == "default"]
     for path, node in (nodes | dict.fromkeys(nulls)).items():
         group, _, name = path.partition(".")

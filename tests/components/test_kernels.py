@@ -83,7 +83,7 @@ def test_threads_stay_within_a_containers_quota(tmp_path, monkeypatch, limit, th
     monkeypatch.setattr(kernels, "_CPU_QUOTA", tmp_path / "cpu.max")
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    assert kernels._threads_within_quota() == threads
+    assert kernels.threads_within_quota() == threads
 
 
 @pytest.mark.parametrize(("options", "fused"), [({}, True), ({"foreach": True}, None), ({"fused": False}, False)])
@@ -136,3 +136,20 @@ def test_compiled_blocks_work_with_lora_swap_recomputation_and_changing_lengths(
 def test_an_unknown_backend_is_refused(train):
     with pytest.raises(RecipeError, match="Did you mean inductor"):
         train(compile__backend="inductr")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "policy"),
+    [
+        ({}, "keep"),
+        ({"kernels__keep_freed_memory": False}, "return"),
+        ({"activation_checkpointing": True}, "return"),
+        ({"swap__offload_activations": True}, "return"),
+        ({"quantization": True, "peft": True}, "return"),
+        ({"activation_checkpointing": True, "kernels__keep_freed_memory": True}, "keep"),
+    ],
+)
+def test_freed_memory_is_handed_back_where_its_holes_would_undo_a_saving(train, monkeypatch, overrides, policy):
+    monkeypatch.setattr(kernels, "treat_freed_memory", (chosen := []).append)
+    train(step_scheduler__max_steps=1, **overrides)
+    assert chosen[-2:] == [policy, "usual"]

@@ -35,12 +35,14 @@ def test_swapping_and_recomputing_leave_every_gradient_and_the_adapter_unchanged
     if architecture == "mixtral":  # peft has no dropout for fused experts.
         lora |= {"peft": {"rank": 4}, "model__config__attention_dropout": 0.2}
     resident = train(architecture, **lora)
-    for recompute in (False, True):
-        for swap in (None, {"prefetch": 0}, {"prefetch": 1}, {"prefetch": 2}):
-            other = train(architecture, swap=swap, activation_checkpointing=recompute, **lora)
-            assert_identical(other.gradients, resident.gradients)
-            assert_identical(adapter(other), adapter(resident))
-            assert [line["val_loss"] for line in other.validation] == [line["val_loss"] for line in resident.validation]
+    # The depth of prefetching knows nothing of the architecture, so only one meets each depth in both ways.
+    ways = [(None, True), (0, False), (1, True), (2, False)]
+    for prefetch, recompute in ways + [(0, True), (1, False), (2, True)] * (architecture == "llama"):
+        swap = None if prefetch is None else {"prefetch": prefetch}
+        other = train(architecture, swap=swap, activation_checkpointing=recompute, **lora)
+        assert_identical(other.gradients, resident.gradients)
+        assert_identical(adapter(other), adapter(resident))
+        assert [line["val_loss"] for line in other.validation] == [line["val_loss"] for line in resident.validation]
 
 
 @pytest.mark.parametrize(

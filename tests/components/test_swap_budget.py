@@ -6,9 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 from recipe_components.swap import budget
-from recipe_components.swap.footprint import Footprint
+from recipe_components.swap.footprint import Footprint, _Tally
 from recipe_components.swap.plan import Costs, Plan, best_within, leanest
 from recipe_engine import RecipeError
 from tests.helpers import assert_identical, read_jsonl, swap_of
@@ -44,8 +45,8 @@ def test_no_plan_is_over_its_budget_or_drops_what_was_asked():
 
 @pytest.mark.parametrize("peft", [{"dropout": 0.1}, None], ids=["lora", "full"])
 def test_every_plan_gives_the_resident_result(train, recipe, monkeypatch, peft):
-    monkeypatch.setattr(budget, "_in_use", lambda device: 0)
-    monkeypatch.setattr(budget, "_RESERVE_BYTES", 0)
+    monkeypatch.setattr(budget, "bytes_in_use", lambda device: 0)
+    monkeypatch.setattr(budget, "RESERVE_BYTES", 0)
     rows = recipe.with_name("rows.jsonl")
     settings = {"peft": peft, "dataloader__shuffle": True, "validation_dataset__path": rows}
     resident, plans = train(**settings), set()
@@ -69,7 +70,7 @@ def test_a_stream_is_sized_by_its_next_micro_batch_and_keeps_its_place(cli):
 
 
 def test_going_over_the_budget_is_reported(train, monkeypatch, caplog):
-    monkeypatch.setattr(budget, "_in_use", lambda device: 0)
+    monkeypatch.setattr(budget, "bytes_in_use", lambda device: 0)
     train(swap__memory="128MiB")
     assert caplog.text.count("over swap.memory (128 MiB)") == 1
 
@@ -79,9 +80,18 @@ def test_a_real_process_stays_within_the_smallest_budget_that_a_refusal_names():
     """Its weights, gradients and moments alone take 500 MiB."""
     shape = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 8, "vocab_size": 4096}
     words = ["smoke/full", f"model.config={json.dumps(shape)}", "step_scheduler.max_steps=2", "output_dir=run"]
+    words += ["step_scheduler.global_batch_size=2", "step_scheduler.local_batch_size=1"]
     command = [Path(sys.executable).with_name("recipe-run"), *words, "device=cpu", "validation_dataset.max_rows=2"]
     refused = subprocess.run([*command, "swap.memory=100MiB"], capture_output=True, text=True)
     assert refused.returncode == 2 and "Traceback" not in refused.stderr
     smallest = float(re.search(r"the smallest that can work is ([\d.]+)GiB", refused.stderr)[1])
     subprocess.run([*command, f"swap.memory={smallest}GiB"], check=True, capture_output=True)
     assert 0.6 * smallest < read_jsonl("run/training.jsonl")[-1]["mem"] <= smallest
+
+
+def test_what_a_dropped_graph_has_saved_is_not_counted():
+    tally, states = _Tally([], []), torch.ones(100, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(tally.note, lambda nothing: nothing):
+        scale = torch.ones(1000, requires_grad=True).exp().sum().detach()
+        tally.add_up((states + scale).exp().sum())
+    assert tally.saved == [400]

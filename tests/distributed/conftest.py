@@ -58,7 +58,7 @@ def assert_same_result():
         if (folder.parent / "cases.json").exists():
             assert outcome(folder.parent, folder.name)["error"] is None
         torch.testing.assert_close(weights(folder), weights(expected), rtol=0, atol=tolerance)
-        for log in ("training.jsonl", "validation.jsonl"):
+        for log in ("training.jsonl", *(path.name for path in expected.glob("validation.jsonl"))):
             for ours, theirs in zip(read_jsonl(folder / log), read_jsonl(expected / log), strict=True):
                 keys = [key for key in theirs if not key.startswith(("timestamp", "tps", "mem", "swap/", "fp16/"))]
                 wanted = pytest.approx({key: theirs[key] for key in keys}, rel=10 * tolerance, abs=0)

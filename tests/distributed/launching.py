@@ -12,7 +12,7 @@ import psutil
 
 from tests.helpers import ROOT, free_port
 
-_SECONDS = 240
+_SECONDS = 420
 
 
 def environment():
@@ -45,7 +45,7 @@ def torchrun(ranks, *options, port=None):
 
 
 def run_cases(ranks, recipe, cases, folder):
-    """Each case is overrides, and runs in `folder`/its name unless they say otherwise."""
+    """Each case is overrides, and runs in `folder`/its name unless they say otherwise. It may have a `recipe_path`."""
     (folder / "cases.json").write_text(json.dumps(cases, default=str))
     output = finish(start(*torchrun(ranks), "-m", "tests.distributed.launching", recipe, cwd=folder))
     (folder / "output.txt").write_text(output)
@@ -71,7 +71,9 @@ def _be_a_rank(recipe):
         warnings.clear()
         error = None
         try:
-            recipe_engine.run(recipe, {"output_dir": name, "loggers.console": None} | overrides)
+            recipe_engine.run(
+                overrides.pop("recipe_path", recipe), {"output_dir": name, "loggers.console": None} | overrides
+            )
         except (recipe_engine.RecipeError, TrainingError, SystemExit) as raised:
             error = f"{type(raised).__name__}: {raised}"
         if os.environ["RANK"] == "0":

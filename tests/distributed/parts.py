@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 import torch
+from torch.distributed import distributed_c10d
 
 from recipe_components.models.tensor_files import TensorFile
 from recipe_components.objectives import NextToken
@@ -109,6 +110,22 @@ class Traffic(Callback):
         run.summary.setdefault("sums", []).append(sums)
 
 
+class Exchanges(Callback):
+    """Lists the steps in or after which any process group has been used, by gloo's own count."""
+
+    step = 0
+
+    def before_step(self, run):
+        self.on_close(run)
+        self.step = run.step
+
+    def on_close(self, run):
+        count = sum(group._get_sequence_number_for_group() for group in distributed_c10d._world.pg_map)
+        if self.step and count != self.count:
+            run.summary.setdefault("exchanges", []).append(self.step)
+        self.count = count
+
+
 class Block(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -133,3 +150,17 @@ class Planned(torch.nn.Module):
     def forward(self, input_ids):
         hidden = self.either[str(input_ids.shape[1] % 2)](self.embedding(input_ids))
         return self.head(self.blocks(hidden))
+
+
+class BreaksTrials(Transform):
+    """Outside training, a backward pass fails halfway."""
+
+    stage = Stage.PLACE
+
+    def apply(self, model):
+        def watch(block, args, output):
+            if not block.training and output.requires_grad:
+                output.register_hook(lambda gradient: 1 / 0)
+
+        model.model.layers[1].register_forward_hook(watch)
+        return model

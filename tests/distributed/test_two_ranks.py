@@ -3,12 +3,14 @@
 import json
 
 import pytest
+import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import recipe_engine
 from recipe_components.checkpoint import export_checkpoint
 from tests.distributed.launching import outcome, run_cases
-from tests.helpers import assert_identical, kept_steps, read_jsonl
+from tests.helpers import ROOT, assert_identical, kept_steps, mixture, read_jsonl, target
 
 REPLICATE, SHARD = {"dp_replicate_size": 2}, {"dp_shard_size": 2}
 TENSOR, PIPELINE, CONTEXT, EXPERT = ({axis: 2} for axis in ("tp_size", "pp_size", "cp_size", "ep_size"))
@@ -32,11 +34,38 @@ STREAM = {
 }
 GROUPS = {"param_groups": {"last": {"patterns": ["layers.3"], "lr": 0.1}, "head": {"patterns": ["lm_head"], "lr": 0.2}}}
 
+MIXED = {
+    "dataset": mixture(
+        {
+            name: {"_target_": "tests.parts.Rows", "rows": [[7, 8, *range(9, 10 + n)] for n in range(size)]}
+            for name, size in (("a", 5), ("b", 2))
+        },
+        weights={"a": 1, "b": 1},
+        loss_weights={"b": 0.3},
+    ),
+    "step_scheduler__batch_size_ramp": {"start": 1, "increment": 2, "samples": 4},
+    "objective__z_loss_coef": 0.01,
+}
+WATCHED = {
+    "callbacks": {name: {"steps": [1]} for name in ("parameter_stats", "activation_stats", "flops", "step_times")}
+}
+# With two to a step, one rank has an image and the other none, then both have, and then neither has.
+SEEING = {"step_scheduler__global_batch_size": 2, "dataloader__shuffle": False, "validation_dataset": None}
+
+# Where weights are rounded, the least difference in one step can tip a code in the next.
+ONE_STEP = {"step_scheduler__max_steps": 1, "lr_scheduler": None, "validation_dataset": None}
+
+DIFFUSION = {"swap": None, "optimizer.eps": 0.1, "step_scheduler": {"global_batch_size": 3, "max_steps": 2}}
+
 
 def orthonormal(name, **options):
     """With AdamW beside it, because Lion's sign would make much of a rounding error."""
     own = {"_target_": f"recipe_components.optim.{name}", "lr": 0.01, "scalar_optimizer": "adamw", "eps": 1e-4}
     return {"optimizer": own | options}
+
+
+def generic(**options):
+    return {"optimizer": target("GenericOptim", lr=0.1, eps=0.1, rank=3, update_proj_gap=2, **options)}
 
 
 SAME_RESULT = {
@@ -46,6 +75,12 @@ SAME_RESULT = {
     "tensor_dion": (TENSOR, orthonormal("Dion", rank_fraction=0.25)),
     "pipeline_muon": (PIPELINE, orthonormal("Muon")),
     "expert_muon": (EXPERT, orthonormal("Muon") | {"architecture": "mixtral"}),
+    "shard_automagic": (SHARD, {"optimizer": target("Automagic", lr=1e-3, lr_bump=1e-9, eps=1e-4)}),
+    "tensor_generic": (TENSOR, generic(second_moment_type="factored", momentum_type="sm", proj_type="topk")),
+    "shard_generic": (SHARD, generic(second_moment_type="sn", momentum_type="sm", proj_type="uniform")),
+    "replicate_mixed": (REPLICATE, MIXED),
+    "context_mixed": (CONTEXT, MIXED),
+    "pipeline_mixed": (PIPELINE, MIXED),
     "replicate": (REPLICATE, {}),
     "shard": (SHARD, {}),
     "tensor": (TENSOR, {}),
@@ -54,6 +89,9 @@ SAME_RESULT = {
     "expert": (EXPERT | REPLICATE, BALANCED),
     "replicate_swap": (REPLICATE, {"swap": True}),
     "replicate_swap_lora": ({}, LORA | {"swap__memory": "8GiB"}),
+    "replicate_qlora": ({}, LORA | {"quantization": True, "swap": True}),
+    "shard_qat": (SHARD, {"qat": {"group_size": 16, "export_quantized": False}} | ONE_STEP),
+    "shard_broken_trial": (SHARD, {"transforms__breaks": {"_target_": "tests.distributed.parts.BreaksTrials"}}),
     "replicate_own_model": (REPLICATE, OWN_MODEL),
     "replicate_stream": (REPLICATE, STREAM),
     "shard_options": (
@@ -101,6 +139,16 @@ REFUSED = {
 RESHARDED = {"shard": SHARD, "tensor": TENSOR, "pipeline": PIPELINE, "expert": EXPERT, "dion": SHARD}
 STOP = {"step_scheduler__max_steps_this_run": 1}
 NOISY = {"model__config__attention_dropout": 0.2, "callbacks__own": {"_target_": "tests.distributed.parts.OwnState"}}
+SAMPLED = {"replicate": REPLICATE, "shard": SHARD, "tensor": TENSOR}
+
+
+def sampling(prompt="Why?"):
+    return STOP | {"callbacks__sample_text": {"prompts": [prompt], "max_new_tokens": 4, "temperature": 0.5}}
+
+
+def sampling_an_image(seeing):
+    image = str(ROOT / "examples/shapes/train_00a.png")
+    return seeing() | SEEING | sampling({"text": "What?", "image": image})
 
 
 def on_one_rank(does):
@@ -112,7 +160,7 @@ def resharded(name):
 
 
 @pytest.fixture(scope="module")
-def launched(recipe, settings, alone, tmp_path_factory):
+def launched(recipe, settings, seeing, alone, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
     refused = {f"refused_{number}": case for number, case in enumerate(REFUSED.values())}
     cases = SAME_RESULT | NEAR_RESULT | refused
@@ -148,10 +196,21 @@ def launched(recipe, settings, alone, tmp_path_factory):
         "traffic_replicate": (REPLICATE, traffic),
         "traffic_deferred": (SHARD, traffic),
         "traffic_each": (SHARD | {"defer_gradient_sync": False}, traffic),
+        **{f"watched_{name}": (RESHARDED[name], WATCHED) for name in ("shard", "tensor", "pipeline")},
+        **{
+            f"seeing_{name}": (layout, seeing() | SEEING)
+            for name, layout in (("shard", SHARD), ("replicate", REPLICATE))
+        },
+        "seeing_lora": (SHARD, seeing() | SEEING | LORA),
+        **{f"sampled_{name}": (layout, sampling()) for name, layout in SAMPLED.items()},
+        "sampled_image": (SHARD, sampling_an_image(seeing)),
+        "fp8_gathered": (SHARD, {"fp8": True}),
+        "fp8_plain": (SHARD, {"fp8__fsdp_all_gather": False}),
         "adapter_tensor": (TENSOR, started),
         "adapter_pipeline": (PIPELINE, started),
     }
-    run_cases(2, recipe, {name: settings(distributed=case[0], **case[1]) for name, case in cases.items()}, folder)
+    overrides = {name: settings(distributed=case[0], **case[1]) for name, case in cases.items()}
+    run_cases(2, recipe, overrides | {"diffusion": {"recipe_path": "smoke/diffusion_lora", **DIFFUSION}}, folder)
     return folder
 
 
@@ -166,6 +225,27 @@ def test_a_layout_gives_the_weights_and_logs_of_one_process(launched, settings, 
     assert_same_result(launched / name, alone(settings(**options)))
     sizes = summary_of(launched, name)["distributed"]
     assert all(sizes[axis] == size for axis, size in layout.items() if axis in sizes)
+
+
+@pytest.mark.parametrize("name", [*SAMPLED, "image"])
+def test_ranks_give_the_samples_and_the_result_of_one_process(launched, settings, seeing, alone, name):
+    assert outcome(launched, f"sampled_{name}")["error"] is None
+    folders = (
+        launched / f"sampled_{name}",
+        alone(settings(**sampling_an_image(seeing) if name == "image" else sampling())),
+    )
+    ours, theirs = ([line["text"] for line in read_jsonl(folder / "samples.jsonl")] for folder in folders)
+    assert ours == theirs and all(ours)
+    torch.testing.assert_close(*(stock_weights(folder) for folder in folders), rtol=0, atol=1e-5)
+
+
+def stock_weights(folder):
+    kind = AutoModelForImageTextToText if (folder / "model/processor_config.json").exists() else AutoModelForCausalLM
+    return kind.from_pretrained(folder / "model").state_dict()
+
+
+def test_weights_gathered_in_float8_give_the_same_result(launched, assert_same_result):
+    assert_same_result(launched / "fp8_gathered", launched / "fp8_plain")
 
 
 @pytest.mark.parametrize("name", NEAR_RESULT)
@@ -200,8 +280,8 @@ def test_a_run_goes_on_from_one_rank_to_two_and_from_two_to_one(
 
 def test_a_checkpoint_of_several_ranks_exports_to_one_stock_folder(launched, settings, alone, tmp_path):
     outcome(launched, "tensor_lora")
-    for source, target in ((launched / "tensor_lora", "ours"), (alone(settings(**LORA)), "alone")):
-        export_checkpoint(source, tmp_path / target, merge=True)
+    for source, name in ((launched / "tensor_lora", "ours"), (alone(settings(**LORA)), "alone")):
+        export_checkpoint(source, tmp_path / name, merge=True)
     ours, theirs = (load_file(tmp_path / name / "model.safetensors") for name in ("ours", "alone"))
     assert ours.keys() == theirs.keys() and max((ours[key] - theirs[key]).abs().max() for key in ours) < 1e-5
 
@@ -261,3 +341,47 @@ def test_gradients_travel_once_a_step_however_many_micro_batches_it_has(launched
     for name, more in (("replicate", 0), ("deferred", 0), ("each", 2 * sharded_units)):
         first, second, _ = summary_of(launched, f"traffic_{name}")["sums"]
         assert first - more == second > 0
+
+
+@pytest.mark.parametrize("name", ["seeing_shard", "seeing_replicate"])
+def test_a_rank_may_have_no_image_while_another_has(launched, settings, seeing, alone, name):
+    assert outcome(launched, name)["error"] is None
+    folders = launched / name, alone(settings(**seeing() | SEEING))
+    ours, theirs = (AutoModelForImageTextToText.from_pretrained(folder / "model").state_dict() for folder in folders)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
+
+
+def test_it_may_also_under_an_adapter_whose_embedding_is_frozen(launched, settings, seeing, alone):
+    assert outcome(launched, "seeing_lora")["error"] is None
+    folders = launched / "seeing_lora", alone(settings(**seeing() | SEEING | LORA))
+    torch.testing.assert_close(
+        *(load_file(item / "model/adapter_model.safetensors") for item in folders), rtol=0, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("name", ["shard", "tensor", "pipeline"])
+def test_diagnostics_of_a_split_model_are_those_of_one_process(launched, settings, alone, name):
+    assert outcome(launched, f"watched_{name}")["error"] is None
+    folders = launched / f"watched_{name}/diagnostics", alone(settings(**WATCHED)) / "diagnostics"
+    ours, theirs = (read_jsonl(folder / "parameters.jsonl")[0]["parameters"] for folder in folders)
+    assert ours == {
+        key: {kind: pytest.approx(item, rel=1e-3, abs=1e-7) for kind, item in own.items()}
+        for key, own in theirs.items()
+    }
+    # How many positions there are depends on which examples share their beginnings in a micro-batch.
+    ours, theirs = (read_jsonl(folder / "activations.jsonl")[0]["modules"] for folder in folders)
+    assert {key: own["max_abs"] for key, own in ours.items()} == pytest.approx(
+        {key: own["max_abs"] for key, own in theirs.items()}, rel=1e-4
+    )
+    ours, theirs = (read_jsonl(folder / "flops.jsonl")[0]["flops"] for folder in folders)
+    assert ours == pytest.approx(theirs, rel=0.1 * (name == "shard"))
+    (times,) = read_jsonl(folders[0] / "times_rank_1.jsonl")
+    assert 0 < times["communication_s"] < times["step_s"]
+
+
+def test_a_sharded_denoiser_gives_the_adapter_of_one_process(launched):
+    assert outcome(launched, "diffusion")["error"] is None
+    folders = launched / "diffusion", recipe_engine.run("smoke/diffusion_lora", DIFFUSION).output_dir
+    ours, theirs = (load_file(folder / "model/pytorch_lora_weights.safetensors") for folder in folders)
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-7)
+    assert (folders[0] / "samples/step_000002_1.png").exists()

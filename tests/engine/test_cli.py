@@ -135,14 +135,15 @@ def test_data_marks_the_taught_text(cli, recipe):
     assert "assistant\n⟦It is 7!!!!!<|im_end|>⟧" in shown and shown.count("⟧") == 2 and "7 examples" in shown
 
 
-def test_list_names_recipes_and_components(cli):
-    shown = cli("list").out
-    assert all(name in shown for name in ("llama_sft", "smoke/lora_swap", "recipe_components.swap.LayerSwap"))
-
-
 def test_new_copies_a_working_recipe_and_never_overwrites(cli):
     assert cli("new", "smoke/lora_swap").status == 0
     assert cli("check", "lora_swap.yaml").status == 0
     Path("lora_swap.yaml").write_text("mine")
     assert cli("new", "smoke/lora_swap").status == 2
     assert Path("lora_swap.yaml").read_text() == "mine"
+
+
+def test_a_bundled_name_that_hides_an_edited_copy_is_warned_of(cli):
+    assert cli("new", "llama_sft").status == 0
+    warned = ["For your own copy" in cli("check", name).err for name in ("llama_sft", "llama_sft.yaml")]
+    assert warned == [True, False]

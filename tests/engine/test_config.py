@@ -236,6 +236,18 @@ def test_the_saved_recipe_loads_to_the_same_recipe_from_another_folder(monkeypat
     }
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "anything: {account_key: hush1, sas_token: hush2, connection_string: hush3}",
+        "text: sftp://me:hush@hush@host/a",
+        "text: https://hush567890123456@host/a",
+    ],
+)
+def test_secrets_are_found_in_their_other_forms(line):
+    assert "hush" not in to_yaml(load_recipe(typed(line)))
+
+
 def test_the_saved_recipe_holds_no_secret(monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "from-the-environment")
     lines = "text: Bearer ${oc.env:MY_TOKEN}", "api_key: typed-in-the-file", "names: ['s3://me:pw1@bucket/a']"

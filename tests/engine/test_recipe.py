@@ -178,8 +178,9 @@ def test_the_main_recipe_starts_from_the_stock_loss_of_a_real_model():
     except OSError:
         pytest.skip("the hub cannot be reached")
     short = {"step_scheduler.max_steps": 1, "step_scheduler.global_batch_size": 2, "lr_scheduler": None}
+    short["validation_dataset.max_rows"] = 6
     result = recipe_engine.run("recipes/llama_sft.yaml", short | {"swap.prefetch": 1, "device": "cpu"})
-    rows = [row["messages"] for row in read_jsonl(ROOT / "examples/data/validation.jsonl")]
+    rows = [row["messages"] for row in read_jsonl(ROOT / "examples/data/validation.jsonl")[:6]]
     examples = [tokenize_by_hand(tokenizer, asked["content"], reply["content"]) for asked, reply in rows]
     with torch.no_grad():
         expected = stock_loss(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), examples)

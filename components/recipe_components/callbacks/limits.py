@@ -16,7 +16,7 @@ _OWN_CGROUP = Path("/proc/self/cgroup")
 
 
 class TimeLimit(Callback):
-    """Save and stop when one more step, as slow as the slowest so far, would end after the limit.
+    """Save and stop when one more step or round, as slow as the slowest so far, would end after the limit.
 
     Args:
         minutes: From the start of this process's loading. Leave time after it for the last save.
@@ -30,6 +30,8 @@ class TimeLimit(Callback):
         self.last = monotonic()
 
     def after_step(self, run: BaseRecipe) -> None:
+        if run.step % (run.mesh.round_length or 1):
+            return
         now = monotonic()
         self.slowest, self.last = max(self.slowest, now - self.last), now
         if now + self.slowest > run.started + 60 * self.minutes:
@@ -51,16 +53,18 @@ class MemoryLimit(Callback):
         self.max_process = max_process
 
     def after_step(self, run: BaseRecipe) -> None:
-        if (percent := max([psutil.virtual_memory().percent, *_cgroup_percents()])) > self.max_percent:
+        if (
+            percent := max([psutil.virtual_memory().percent, *(100 * used / most for used, most in cgroup_memory())])
+        ) > self.max_percent:
             run.step_scheduler.stop(f"host memory is {percent:.0f}% full, and the limit is {self.max_percent:g}%")
         if self.max_process and (used := ByteSize(psutil.Process().memory_info().rss)) > self.max_process:
             limit = self.max_process.human_readable()
             run.step_scheduler.stop(f"the process holds {used.human_readable()} of memory, and the limit is {limit}")
 
 
-def _cgroup_percents() -> list[float]:
-    """Of each Linux control group (version 2) around this process that has a limit. Cached files do not count."""
-    percents = []
+def cgroup_memory() -> list[tuple[int, int]]:
+    """The use and the limit of each Linux control group (version 2) around this process. Cached files do not count."""
+    found = []
     with suppress(OSError):
         own = Path(_OWN_CGROUP.read_text().rpartition("::/")[2].strip())
         for group in (_CGROUPS / part for part in (own, *own.parents)):
@@ -68,5 +72,5 @@ def _cgroup_percents() -> list[float]:
                 sizes = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
                 used = int((group / "memory.current").read_text())
                 used -= sum(int(sizes.get(kind, 0)) for kind in ("active_file", "inactive_file"))
-                percents.append(100 * used / int((group / "memory.max").read_text()))
-    return percents
+                found.append((used, int((group / "memory.max").read_text())))
+    return found

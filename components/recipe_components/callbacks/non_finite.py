@@ -7,7 +7,7 @@ from pydantic import PositiveInt
 from torch import nn
 
 from recipe_components.models.rewind import Rewind
-from recipe_engine.errors import TrainingError
+from recipe_engine.errors import ABOUT_ONE_RANK, TrainingError
 from recipe_engine.protocols import Callback
 from recipe_engine.recipe import BaseRecipe
 
@@ -49,7 +49,10 @@ class SkipNonFinite(Callback):
                 f"{finding} That makes {self.in_a_row} in a row. Try a lower optimizer.lr or a wider precision, "
                 "or look for a fault in the data. Checkpoints are untouched."
             )
-        log.warning(finding)
+        if run.mesh.round_length:
+            log.warning(f"On rank {run.mesh.ranks.rank}: {finding}", extra=ABOUT_ONE_RANK)
+        else:
+            log.warning(finding)
 
     def state_dict(self) -> dict[str, int]:
         return {"skipped": self.skipped, "in_a_row": self.in_a_row}

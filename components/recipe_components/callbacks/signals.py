@@ -27,7 +27,8 @@ class StopOnSignal(Callback):
         """Only a note: a stop asked for between two hooks could come after the choice not to save."""
         if self.run.stop_signal is None:
             self.run.stop_signal = number
-            notice = f"\n{signal.Signals(number).name}: stopping after this step. Ctrl-C leaves at once, unsaved.\n"
+            unit = "round" if self.run.mesh.round_length else "step"
+            notice = f"\n{signal.Signals(number).name}: stopping after this {unit}. Ctrl-C leaves at once, unsaved.\n"
             with suppress(OSError):  # Not print, which this handler may have interrupted.
                 os.write(2, notice.encode() * self.run.mesh.ranks.is_first)
         elif number == signal.SIGINT:

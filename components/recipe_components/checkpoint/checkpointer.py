@@ -15,8 +15,10 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from recipe_components.callbacks.score import Mode, Score, check_validation, validation_hashes
 from recipe_components.checkpoint.background import Background
+from recipe_components.checkpoint.encoding import Encoded
 from recipe_components.checkpoint.manifest import read_manifest
 from recipe_components.checkpoint.mirror import Mirror
+from recipe_components.checkpoint.named_state import optimizer_state
 from recipe_components.checkpoint.remote import Remote
 from recipe_components.checkpoint.restoring import Extent, resume, start_from
 from recipe_components.checkpoint.shelf import Shelf, checkpoint_in, logs_in, name_of, none_whole, step_of
@@ -87,6 +89,7 @@ class Checkpointer(Callback):
         self.incoming = output_dir / ".incoming"
         self.fetched: Path | None = None
         self.damaged: dict[Path, str] = {}
+        self.has_stepped = False
 
     def restore(self, run: BaseRecipe) -> None:
         self._clear_incoming()
@@ -190,6 +193,9 @@ class Checkpointer(Callback):
         self._after_write(run)
 
     def after_step(self, run: BaseRecipe) -> None:
+        if not self.has_stepped:  # A state that cannot be saved is to be found now, and not hours later.
+            self.has_stepped = True
+            Encoded({"optimizer": optimizer_state(run.optimizer, run.model)})
         if self.writer.has_ended:
             self._wait_for_write(run)
         if self.mirror and self.mirror.poll():

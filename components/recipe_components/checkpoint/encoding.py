@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +28,11 @@ def read_state(stem: Path, lazily: bool = False) -> dict[str, Any]:
     return {name: _decode(value, tensors, lazily) for name, value in document.items()}
 
 
-def read_shared_state(folder: Path, name: str) -> dict[str, Any]:
-    """A state of which each rank may have written a part, with its tensors left in the files."""
+def read_shared_state(folder: Path, name: str, ranks: Sequence[int] | None = None) -> dict[str, Any]:
+    """A state of which each rank, or each of these, may have written a part, with its tensors left in the files."""
     parts = [folder / name, *(path.with_suffix("") for path in sorted(folder.glob(f"{name}_rank_*.json")))]
+    if ranks is not None:
+        parts = [folder / stem_of_part(name, rank) for rank in ranks]
     return _joined([read_state(stem, lazily=True) for stem in parts], f"{folder / name}")
 
 
@@ -77,6 +79,8 @@ class Encoded:
             return value
         if isinstance(value, bytes):
             return {"bytes": value.hex()}
+        if isinstance(value, torch.dtype):
+            return {"dtype": str(value)}
         if isinstance(value, Path):
             return {"path": str(value)}
         if isinstance(value, Mapping):
@@ -110,6 +114,7 @@ def _decode(value: Any, tensors: Mapping[str, StoredTensor], lazily: bool) -> An
         "shard": lambda parts: Patch(tensors[parts[0]], *parts[1:]),
         "array": lambda key: tensors[key].read().numpy(),
         "bytes": bytes.fromhex,
+        "dtype": lambda name: {str(item): item for item in vars(torch).values() if isinstance(item, torch.dtype)}[name],
         "path": Path,
         "dict": dict,
         "counter": lambda pairs: Counter(dict(pairs)),

@@ -46,5 +46,5 @@ class ModelExport(Callback):
                 shutil.rmtree(scratch, ignore_errors=True)
 
     def _write(self, run: BaseRecipe, model: nn.Module) -> None:
-        result = StockFolder(model, run.tokenizer, stop_tokens_of(run), self.dtype)
+        result = StockFolder(model, run.processor or run.tokenizer, stop_tokens_of(run), self.dtype)
         result.write(run.output_dir / "model", run.output_dir / "base_model")

@@ -38,15 +38,13 @@ def export_checkpoint(
         dtype: The type of the weights that are written. By default fp32, or an adapter's own.
     """
     source, target = Path(run).expanduser().resolve(), Path(to).expanduser().resolve()
-    folder = source.parent.parent if source.parent.name == "checkpoints" else source
-    if not (folder / "recipe.yaml").is_file() or not (folder / "summary.json").is_file():
-        raise RecipeError(f"{run} is not a run's folder, or a checkpoint in one. Name the run's output_dir.")
+    folder = run_folder_of(source, run)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise RecipeError(f"--to: {to} exists and is not an empty folder, so it is left alone. Name a new one.")
     if step is not None and source != folder:
         raise RecipeError(f"--step: {run} is a checkpoint already. Name the run's folder, or leave --step out.")
-    recipe = _read_recipe(folder)
-    checkpoint = _choose(source, None if step is None else str(step), recipe)
+    recipe = read_recipe(folder)
+    checkpoint = choose_checkpoint(source, None if step is None else str(step), recipe)
     model, tokenizer = rebuild(recipe, checkpoint, folder)
     if merge and not has_adapter(model):
         raise RecipeError("--merge: this run has no adapter, so its export is the whole model anyway. Leave it out.")
@@ -57,13 +55,21 @@ def export_checkpoint(
     return checkpoint
 
 
-def _read_recipe(folder: Path) -> Recipe:
+def run_folder_of(source: Path, typed: object) -> Path:
+    folder = source.parent.parent if source.parent.name == "checkpoints" else source
+    if not (folder / "recipe.yaml").is_file() or not (folder / "summary.json").is_file():
+        raise RecipeError(f"{typed} is not a run's folder, or a checkpoint in one. Name the run's output_dir.")
+    return folder
+
+
+def read_recipe(folder: Path) -> Recipe:
     """Without the parts that may ask for secrets or for libraries that only training needs."""
-    overrides = dict.fromkeys(("loggers", "callbacks", "distributed", "checkpoint.remote_options"))
+    overrides = dict.fromkeys(("loggers", "callbacks", "distributed"))
+    overrides |= {f"checkpoint.{name}": None for name in ("remote", "remote_options", "restore_from", "restore")}
     return check_recipe(folder / "recipe.yaml", python_overrides(overrides), Findings(), needs_inputs=None)
 
 
-def _choose(source: Path, step: str | None, recipe: Recipe) -> Path:
+def choose_checkpoint(source: Path, step: str | None, recipe: Recipe) -> Path:
     shelf = Shelf(source)
     if step == "best":
         options = recipe.specs["checkpoint"].options if "checkpoint" in recipe.specs else {}

@@ -25,7 +25,9 @@ def changing_tensors(model: nn.Module) -> dict[str, Tensor | StoredTensor]:
 
 def own_part(model: nn.Module, mesh: Mesh) -> dict[str, Tensor | StoredTensor]:
     """Those of `changing_tensors` that it falls to this rank to save."""
-    copies = {name for name, parameter in model.named_parameters() if is_copy(parameter)}
+    # Of replicas that are left to the optimizer, the first stands for all.
+    is_spare = not mesh.sums_replicas and mesh.index("dp_replicate") > 0
+    copies = {name for name, parameter in model.named_parameters() if is_spare or is_copy(parameter)}
     copies |= {name for name, _ in model.named_buffers() if mesh.index(*DATA, "cp", "tp")}
     return {name: tensor for name, tensor in changing_tensors(model).items() if name not in copies}
 
@@ -97,6 +99,9 @@ def load_optimizer(optimizer: Any, model: nn.Module, saved: dict[str, Any], kept
             if name in own or not isinstance(name, str) or name not in before
         }
     saved = tree_map_only(StoredTensor, StoredTensor.read, saved) | placed
+    # torch moves only the parameters' state, and D-Adaptation keeps a running sum in the group.
+    for group, live in zip(saved.get("param_groups", ()), optimizer.param_groups, strict=False):
+        group |= {key: item.to(live["params"][0].device) for key, item in group.items() if getattr(item, "ndim", 0)}
     optimizer.load_state_dict(_rekeyed(saved, {name: index for index, name in enumerate(_names(optimizer, model))}))
 
 

@@ -1,12 +1,15 @@
 """Puts a checkpoint into a run: its own to resume, or another run's to start from."""
 
 import logging
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import torch
+import xxhash
 import yaml
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
@@ -15,6 +18,7 @@ from recipe_components.callbacks.score import validation_hashes
 from recipe_components.checkpoint.encoding import read_shared_state, read_state
 from recipe_components.checkpoint.manifest import read_manifest
 from recipe_components.checkpoint.named_state import load_model, load_optimizer
+from recipe_components.checkpoint.replicas import read_optimizer_state
 from recipe_engine.config.changes import (
     ORDER_SLOTS,
     RATE_SLOTS,
@@ -34,7 +38,7 @@ Extent = Literal["all", "weights_and_optimizer", "weights"]
 _OPTIMIZER_SLOTS = ("optimizer", "param_groups")
 _LENGTH_KEYS = ("step_scheduler.max_steps", "step_scheduler.max_tokens", "step_scheduler.num_epochs")
 # torch's schedulers keep the last three in the optimizer's groups.
-_RATES = ("lr", "initial_lr", "max_lr", "min_lr")
+_RATES = ("lr", "weight_decay", "initial_lr", "max_lr", "min_lr")
 
 
 def resume(run: BaseRecipe, path: Path, place: object) -> list[Change]:
@@ -55,7 +59,8 @@ def start_from(run: BaseRecipe, path: Path, place: object, extent: Extent) -> No
             raise RecipeError(*reordering, f"Its position in the data would then mean nothing. {remedy}")
         hashes = read_manifest(path).get("data_hash"), run.summary["data_hashes"].get("dataset")
         refuse_other_data(*hashes, place, remedy)
-    if extent != "weights" and (other := next((item for item in changes if item.key == "optimizer"), None)):
+    others = (item for item in changes if re.fullmatch(r"optimizer(\..*_target_)?", item.key))
+    if extent != "weights" and (other := next(others, None)):
         raise RecipeError(f"{place}: {other}, which cannot use its state. Set checkpoint.restore to weights.")
     load_model(run.model, read_shared_state(path, "model"), place, run.mesh.ranks)
     if extent == "all":
@@ -119,13 +124,18 @@ def _adopt_layout(run: BaseRecipe, path: Path, saved_sizes: Mapping[str, int]) -
 
 def _comparable(state: Mapping[str, Any]) -> dict[str, str]:
     """Without the parts that are known to differ, and to need no more than the first rank's."""
-    plain = tree_map_only((Tensor, np.ndarray), lambda item: item.tolist(), dict(state))
-    return {name: repr(item) for name, item in plain.items() if name not in ("rng", "dataloader", "lr_scheduler")}
+    plain = tree_map_only((Tensor, np.ndarray), _digest, dict(state))
+    known = ("rng", "dataloader", "lr_scheduler")
+    return {name: repr(item) for name, item in plain.items() if name not in known and not name.startswith("loggers.")}
+
+
+def _digest(values: Tensor | np.ndarray) -> str:
+    return xxhash.xxh3_128_hexdigest(torch.as_tensor(values).flatten().view(torch.uint8).numpy().data)
 
 
 def _load_optimizer(run: BaseRecipe, path: Path, changes: Sequence[Change], keep_rates: bool) -> None:
     changed = [item.key.rpartition(".")[2] for item in changes if item.slot in _OPTIMIZER_SLOTS]
     if any(item.slot == "param_groups" and not item.safe for item in changes):
         changed += [key for group in run.optimizer.param_groups for key in group]
-    saved = read_shared_state(path, "optimizer")
+    saved = read_optimizer_state(path, run.mesh)
     run.mesh.ranks.each(lambda: load_optimizer(run.optimizer, run.model, saved, [*changed, *_RATES * keep_rates]))

@@ -30,7 +30,7 @@ class Snapshot:
     def __init__(self, run: BaseRecipe, facts: Mapping[str, Any], only_weights: bool = False) -> None:
         rank, weights = run.mesh.ranks.rank, Encoded(own_part(run.model, run.mesh))
         self.states = {stem_of_part("model", rank): weights} if weights.tensors or not rank else {}
-        if self.states and not only_weights:
+        if (self.states or not run.mesh.sums_replicas) and not only_weights:
             self.states[stem_of_part("optimizer", rank)] = Encoded(own_optimizer_state(run.optimizer, run.model))
         if not only_weights:
             others = {name: part for name, part in run.stateful.items() if name not in ("model", "optimizer")}
@@ -46,6 +46,7 @@ class Snapshot:
             "precision": run.mesh.precision,
             "stop_tokens": stop_tokens_of(run),
             "distributed": run.mesh.axis_sizes,
+            "optimizer_per_replica": not run.mesh.sums_replicas,
             **facts,
         }
 

@@ -1,4 +1,4 @@
-"""A model as a folder that stock transformers or peft loads."""
+"""A model as a folder that stock transformers, peft or diffusers loads."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from recipe_components.adapters.files import has_adapter, save_adapter
-from recipe_components.adapters.merging import merged_weights
+from recipe_components.adapters.merging import dequantized_weights, merged_weights
 from recipe_components.models.names import stock_name
 from recipe_components.models.placement import home_of, is_offloaded
 from recipe_components.models.safetensors_files import write_safetensors
@@ -36,6 +36,7 @@ class StockFolder:
     """Writes a piece at a time, so that a swapped model is never whole in memory.
 
     Attributes:
+        tokenizer: Or the processor that has it. That of a diffusion model writes diffusers' own files.
         stop_tokens: Those that the taught replies end with.
     """
 
@@ -49,7 +50,10 @@ class StockFolder:
         dtype = self.dtype or torch.float32
         try:
             with published_folder(path) as folder:
-                if has_adapter(self.model) and not merge:
+                if has_adapter(self.model) and not merge and self._is_diffusers:
+                    self._saved_base(base_path)
+                    self.tokenizer.write_adapter(self.model, folder, self.dtype)
+                elif has_adapter(self.model) and not merge:
                     save_adapter(self.model, folder, self._saved_base(base_path), self.dtype)
                 elif self._suits_stock_saving(dtype):
                     self.model.save_pretrained(folder)
@@ -57,13 +61,23 @@ class StockFolder:
                     self._stream(folder, dtype, merged_weights(self.model) if merge else {})
                 self._save_tokenizer(folder)
                 self._save_generation_config(folder)
+                for step in getattr(self.model, "export_steps", ()):  # A model or a transform may have more to do.
+                    step(folder)
         except (OSError, SafetensorError) as error:
             raise TrainingError(f"{path} could not be saved: {error}. Rerun to retry.") from error
+
+    @property
+    def _is_diffusers(self) -> bool:
+        return hasattr(self.tokenizer, "write_adapter")
+
+    @property
+    def _is_transformers(self) -> bool:
+        return hasattr(self.model, "save_pretrained") and not self._is_diffusers
 
     def _suits_stock_saving(self, dtype: torch.dtype) -> bool:
         """It restores the layout of the model's original files, but needs every weight in memory as it is."""
         is_as_wanted = all(item.dtype is dtype and not is_offloaded(item) for item in self.model.parameters())
-        return is_as_wanted and hasattr(self.model, "save_pretrained") and not has_adapter(self.model)
+        return is_as_wanted and self._is_transformers and not has_adapter(self.model)
 
     def _saved_base(self, path: Path) -> Path | None:
         if getattr(self.model, "name_or_path", None):
@@ -75,13 +89,15 @@ class StockFolder:
         return path
 
     def _stream(self, folder: Path, dtype: torch.dtype, replacements: Values) -> None:
-        model, is_stock = self.model, hasattr(self.model, "save_pretrained")
+        model, is_stock = self.model, self._is_transformers
         named = model.state_dict(keep_vars=True).items()
         originals = {
             stock_name(name): item for name, item in named if not re.search(r"\.(lora_|modules_to_save\.)", name)
         }
         is_untied = any(sum(item is originals[name] for item in originals.values()) > 1 for name in replacements)
-        values = {name: home_of(item) for name, item in originals.items()} | dict(replacements)
+        values = (
+            {name: home_of(item) for name, item in originals.items()} | dequantized_weights(model) | dict(replacements)
+        )
         if not is_untied:
             first_names = {id(item): name for name, item in reversed(originals.items())}
             values = {name: item for name, item in values.items() if name in first_names.values()}
@@ -92,7 +108,10 @@ class StockFolder:
             for name, item in values.items()
             if item.dtype.is_floating_point and isinstance(originals[name], torch.nn.Parameter)
         }
-        _write_shards(values, casts, folder, _SHARD_BYTES if is_stock else None)
+        stem = "diffusion_pytorch_model" if self._is_diffusers else "model"
+        _write_shards(values, casts, folder / stem, _SHARD_BYTES if is_stock or self._is_diffusers else None)
+        if self._is_diffusers:
+            self.tokenizer.write_config(folder)
         if is_stock:
             config = deepcopy(model.config)
             config.architectures, config.dtype = [type(model).__name__], dtype
@@ -116,7 +135,7 @@ class StockFolder:
         config.to_json_file(folder / "generation_config.json")
 
 
-def _write_shards(values: Values, casts: Mapping[str, torch.dtype], folder: Path, most_bytes: int | None) -> None:
+def _write_shards(values: Values, casts: Mapping[str, torch.dtype], stem: Path, most_bytes: int | None) -> None:
     shards: list[dict[str, Tensor | StoredTensor]] = [{}]
     size = total = 0
     for name, value in values.items():
@@ -128,9 +147,9 @@ def _write_shards(values: Values, casts: Mapping[str, torch.dtype], folder: Path
         size, total = size + nbytes, total + nbytes
     files: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
-        filename = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
-        write_safetensors(shard, folder / filename, casts)
+        filename = stem.name + f"-{number:05d}-of-{len(shards):05d}" * (len(shards) > 1) + ".safetensors"
+        write_safetensors(shard, stem.with_name(filename), casts)
         files |= dict.fromkeys(shard, filename)
     if len(shards) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": files}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
+        stem.with_suffix(".safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")

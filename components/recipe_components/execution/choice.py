@@ -20,7 +20,11 @@ def executor_for_layout(
     around_microbatch: Callable[[bool], AbstractContextManager[Any]],
     split_on_out_of_memory: bool = True,
 ) -> Executor:
-    """A pipeline's schedule under `distributed.pp_size`, and otherwise a `SequentialExecutor`, whose options it has."""
+    """A pipeline's schedule under `distributed.pp_size`, and otherwise a `SequentialExecutor`.
+
+    Args:
+        split_on_out_of_memory: That of `SequentialExecutor`. A pipeline does not split its micro-batches.
+    """
     if stages := stages_of(model):
         from recipe_components.execution.pipeline import PipelineExecutor
 

@@ -17,6 +17,7 @@ from recipe_engine.errors import RecipeError
 from recipe_engine.mesh import Mesh, sent_to
 from recipe_engine.metrics import Metrics
 from recipe_engine.protocols import Batch, Filler, Objective
+from recipe_engine.ranks import Ranks
 from recipe_engine.rng import Generators
 
 
@@ -59,7 +60,10 @@ class SequentialExecutor:
         self.splitter = Splitter(objective if split_on_out_of_memory and not mesh.splits_model else None)
 
     def forward_backward(self, batches: list[Batch]) -> Metrics:
-        if not (count := self._of_all_ranks(Metrics(self._count(batches))).count):
+        ranks = self.mesh.step_ranks
+        if not (count := self._of_all(ranks, Metrics(self._count(batches))).count):
+            if ranks.count < self.mesh.ranks.count:  # An epoch's short last step may leave this rank out.
+                return Metrics(sums={"loss": 0.0})
             raise RecipeError("dataset: a whole step has nothing to learn from. Leave out examples with no label.")
         generators = Generators(self.mesh.device)
         before = generators.state_dict()
@@ -68,7 +72,7 @@ class SequentialExecutor:
         while True:
             factor = (self.loss_scale.value if self.loss_scale else 1.0) / count
             own, batches = self.splitter.attempt(partial(self._accumulate, factor), batches)
-            if own and self._is_in_range(metrics := replace(self._of_all_ranks(own), count=count)):
+            if own and self._is_in_range(metrics := replace(self._of_all(ranks, own), count=count)):
                 return metrics
             self.rewind.to_mark()
             generators.load_state_dict(before)
@@ -77,7 +81,7 @@ class SequentialExecutor:
         if self.loss_scale is None:
             return True
         metrics.record({"fp16/loss_scale": self.loss_scale.value})
-        return self.loss_scale.unscale(self.model.parameters(), metrics.sums["loss"], self.mesh.ranks)
+        return self.loss_scale.unscale(self.model.parameters(), metrics.sums["loss"], self.mesh.step_ranks)
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> Metrics:
@@ -88,7 +92,7 @@ class SequentialExecutor:
             metrics.add(own)
         for module, mode in modes.items():
             module.training = mode
-        if not (metrics := self._of_all_ranks(metrics)).count:
+        if not (metrics := self._of_all(self.mesh.ranks, metrics)).count:
             raise RecipeError("A validation set has nothing to score: every one of its labels is masked.")
         if hasattr(self.objective, "from_means"):
             metrics.record(self.objective.from_means(metrics.read()))
@@ -128,14 +132,14 @@ class SequentialExecutor:
     def _count(self, batches: list[Batch]) -> int:
         return sum(self.objective.count(batch) for batch in batches if not isinstance(batch, Filler))
 
-    def _of_all_ranks(self, own: Metrics) -> Metrics:
+    def _of_all(self, ranks: Ranks, own: Metrics) -> Metrics:
         """Ranks with the same examples have the same count, and a part each of the sums unless tensor-parallel."""
         mesh = self.mesh
-        if mesh.ranks.count == 1:
+        if ranks.count == 1:
             return own
         sums = {} if mesh.index("tp") else tree_map_only(Tensor, Tensor.cpu, own.sums)
         total = Metrics()
-        for part in mesh.ranks.gather(Metrics(0 if mesh.index("pp", "cp", "tp") else own.count, sums)):
+        for part in ranks.gather(Metrics(0 if mesh.index("pp", "cp", "tp") else own.count, sums)):
             total.add(part)
         return total
 

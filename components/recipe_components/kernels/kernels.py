@@ -29,7 +29,8 @@ class Kernels(Transform, Callback):
 
     Args:
         lean_layers: Run LoRA layers and RMS norms as single operations. The mathematics is the same.
-        keep_freed_memory: On Linux, reuse freed memory rather than handing it back. It raises the peak a little.
+        keep_freed_memory: On Linux and a CPU, reuse freed memory rather than handing it back, which is faster and
+            raises the peak. By default it is kept, unless blocks are recomputed, sharded or quantized.
         num_threads: For CPU arithmetic. By default torch's choice, but no more than a container's quota allows.
         tf32: Let CUDA round the inputs of fp32 matmuls to 10 bits, which is several times faster.
         deterministic: Use only kernels that give the same bits every time. Those on a CPU do already.
@@ -42,18 +43,14 @@ class Kernels(Transform, Callback):
         mesh: Mesh,
         recipe: Recipe,
         lean_layers: bool = True,
-        keep_freed_memory: bool = True,
+        keep_freed_memory: bool | None = None,
         num_threads: PositiveInt | None = None,
         tf32: bool = False,
         deterministic: bool = False,
     ) -> None:
         # The compiler fuses these layers itself, and would compile anew for each one that has its own forward.
         self.lean_layers = lean_layers and "compile" not in recipe.specs
-        self.heap_policy: Literal["keep", "return"] | None = None
-        if mesh.device.type == "cpu" and mesh.size("dp_shard") > 1:
-            self.heap_policy = "return"  # The holes that gathered blocks leave would take more than sharding saves.
-        elif mesh.device.type == "cpu" and keep_freed_memory:
-            self.heap_policy = "keep"
+        self.heap_policy = heap_policy(recipe, mesh, keep_freed_memory)
         self.num_threads = num_threads
         self.tf32 = tf32
         self.deterministic = deterministic
@@ -75,7 +72,7 @@ class Kernels(Transform, Callback):
         if self.heap_policy:
             treat_freed_memory(self.heap_policy)
             self.undo.callback(treat_freed_memory, "usual")
-        if (threads := self.num_threads or _threads_within_quota()) != torch.get_num_threads():
+        if (threads := self.num_threads or threads_within_quota()) != torch.get_num_threads():
             self.undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
         if self.tf32:
@@ -90,7 +87,18 @@ class Kernels(Transform, Callback):
         self.undo.close()
 
 
-def _threads_within_quota() -> int:
+def heap_policy(recipe: Recipe, mesh: Mesh, keeps: bool | None) -> Literal["keep", "return"] | None:
+    """Each block that is recomputed, gathered or unpacked leaves holes in the heap as large as what that saves."""
+    if mesh.device.type != "cpu":
+        return None
+    swap = recipe.specs["swap"].options if "swap" in recipe.specs else {}
+    recomputes = "activation_checkpointing" in recipe.specs or swap.get("offload_activations")
+    if keeps is None:
+        keeps = not (recomputes or mesh.size("dp_shard") > 1 or "quantization" in recipe.specs)
+    return "keep" if keeps and swap.get("memory") is None else "return"
+
+
+def threads_within_quota() -> int:
     """torch counts the host's cores. Threads beyond a container's quota spend it on waiting for each other."""
     usual = torch.get_num_threads()
     try:

@@ -13,7 +13,7 @@ from recipe_components.models.blocks import has_hooks
 
 def lean_norm(module: nn.Module) -> Callable[..., Tensor] | None:
     """A forward function for the module, if it gives the same as an RMS norm on a trial input."""
-    epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    epsilon = vars(module).get("variance_epsilon", vars(module).get("eps"))
     shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
     if "RMSNorm" not in type(module).__name__ or type(epsilon) is not float or has_hooks(module):
         return None

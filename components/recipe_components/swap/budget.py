@@ -3,7 +3,7 @@
 import logging
 import math
 import resource
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 import psutil
 import torch
@@ -15,7 +15,7 @@ from recipe_components.swap.footprint import measure
 from recipe_components.swap.plan import Costs, Plan, best_within, leanest
 from recipe_components.swap.stand_ins import Source
 from recipe_components.swap.store import size_text
-from recipe_components.swap.updates import StoredUpdates, state_per_weight
+from recipe_components.swap.updates import state_per_weight, update_bytes
 from recipe_components.swap.window import Window
 from recipe_engine.errors import ABOUT_ONE_RANK, OptionError
 from recipe_engine.recipe import BaseRecipe
@@ -23,7 +23,7 @@ from recipe_engine.recipe import BaseRecipe
 log = logging.getLogger(__name__)
 
 # For code that the backward pass and saving are yet to load, and for the buffers of matmul libraries.
-_RESERVE_BYTES = 32 * 2**20
+RESERVE_BYTES = 32 * 2**20
 # A GPU's allocator holds freed memory in sizes that do not always fit the next tensor.
 _GPU_SHARE = 0.9
 # The process's own size varies a little, and the budget that a refusal names must work the next time.
@@ -34,28 +34,28 @@ class Budget:
     def __init__(self, nbytes: int, run: BaseRecipe) -> None:
         self.nbytes = nbytes
         self.run = run
-        self.share = 1.0 if run.mesh.device.type == "cpu" else _GPU_SHARE
+        self.share = usable_share(run.mesh.device)
         self.is_overrun_reported = False
 
-    def find_costs(
-        self, blocks: Sequence[nn.Module], window: Window, tables: Sequence[Source], updates: StoredUpdates | None
-    ) -> Costs:
+    def find_costs(self, blocks: Sequence[nn.Module], window: Window, tables: Sequence[Source]) -> Costs:
         run = self.run
         footprint = measure(run, blocks, [slot.buffer for slot in window.slots])
+        if not footprint.tokens:
+            log.warning(
+                "swap: the examples' lengths are not known, so the plan is sized by the next micro-batch alone."
+            )
         trained = [parameter for parameter in run.model.parameters() if parameter.requires_grad]
         staying = [parameter for parameter in trained if not is_offloaded(parameter)]
         restored = [item for parameter in staying for item in run.optimizer.state.get(parameter, {}).values()]
         to_come = sum(parameter.nbytes for parameter in staying) * (1 + state_per_weight(run.optimizer))
         to_come -= sum(item.nbytes for item in restored if isinstance(item, Tensor))
-        in_blocks = [weight.parameter for block in window.blocks for weight in block.weights]
-        # A head's gradient waits through the backward pass for that of the embedding that it is tied to.
-        in_tables = 2 * max((item.nbytes for item in set(trained) - set(in_blocks)), default=0)
+        in_blocks = {weight.parameter for block in window.blocks for weight in block.weights}
         return Costs(
-            fixed=round(_in_use(run.mesh.device) - window.nbytes + to_come + _RESERVE_BYTES),
+            fixed=round(bytes_in_use(run.mesh.device) - window.nbytes + to_come + RESERVE_BYTES),
             blocks=[block.nbytes for block in window.blocks],
             embeddings=sum(table.stored.nbytes for table in tables),
-            gradients=in_tables + 2 * max((item.nbytes for item in in_blocks if item.requires_grad), default=0),
-            update=updates.working_bytes() if updates else 0,
+            gradients=passing_gradients(set(trained), in_blocks),
+            update=update_bytes(run.optimizer, set(trained) - set(staying)),
             footprint=footprint,
         )
 
@@ -63,12 +63,13 @@ class Budget:
         lean, tokens = leanest(asked, costs), costs.footprint.tokens
         batch = f"a micro-batch of {tokens:,} tokens" if tokens else "the next micro-batch"
         if costs.peak(lean) > self.nbytes * self.share:
-            smallest = math.ceil((costs.peak(lean) / self.share + _VARIATION_BYTES) / 2**30 * 100) / 100
+            smallest = smallest_gib(costs.peak(lean), self.share)
             raise OptionError(
                 "memory",
                 f"is {size_text(self.nbytes)}, and the smallest that can work is {smallest:.2f}GiB "
-                f"({_listed(costs, lean)}, for {batch}). Raise it, or lower step_scheduler.local_batch_size, "
-                "dataset.max_length, peft.rank or the number of resident blocks.",
+                f"({_listed(costs, lean)}, for {batch}). Raise it, or lower peft.rank, the number of resident blocks "
+                "or the micro-batch's size. For text, that is step_scheduler.local_batch_size and dataset.max_length. "
+                "For diffusion, it is the dataloader's batch sizes, dataset.resolutions and dataset.frame_counts.",
             )
         plan = best_within(round(self.nbytes * self.share), asked, costs)
         expected = f"{size_text(costs.peak(plan))} of {size_text(self.nbytes)}"
@@ -87,11 +88,25 @@ class Budget:
             )
 
 
+def usable_share(device: torch.device) -> float:
+    return 1.0 if device.type == "cpu" else _GPU_SHARE
+
+
+def smallest_gib(peak: int, share: float) -> float:
+    """The budget that a plan with this peak needs."""
+    return math.ceil((peak / share + _VARIATION_BYTES) / 2**30 * 100) / 100
+
+
+def passing_gradients(trained: Set[Tensor], in_blocks: Set[Tensor]) -> int:
+    """A head's gradient waits through the backward pass for that of the embedding that it is tied to."""
+    return sum(2 * max((item.nbytes for item in own), default=0) for own in (trained - in_blocks, trained & in_blocks))
+
+
 def _listed(costs: Costs, plan: Plan) -> str:
     return ", ".join(f"{size_text(nbytes)} for {name}" for name, nbytes in costs.parts(plan).items())
 
 
-def _in_use(device: torch.device) -> int:
+def bytes_in_use(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.memory_allocated(device)
     if device.type == "mps":

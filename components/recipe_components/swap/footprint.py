@@ -1,12 +1,11 @@
 """Measures what a micro-batch needs of memory, by one forward pass over the run's longest example."""
 
-import logging
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any
-from weakref import WeakSet
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +14,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from recipe_components.models.recompute import recomputation_paused
 from recipe_engine.protocols import Batch, Span
 from recipe_engine.recipe import BaseRecipe
-
-log = logging.getLogger(__name__)
 
 # A backward pass holds the gradient that arrives and up to two that it makes, each the size of a saved tensor.
 _GRADIENTS_AT_ONCE = 3
@@ -46,49 +43,77 @@ class Footprint:
     in_validation: int
 
 
-def measure(run: BaseRecipe, blocks: Sequence[nn.Module], weight_buffers: Iterable[Tensor]) -> Footprint:
+class _Extremes(NamedTuple):
+    """The longest example or pack and the largest micro-batch, each with its size. Those are 0 if not known."""
+
+    longest: Span
+    length: int
+    largest: Span
+    size: int
+
+
+def measure(
+    run: BaseRecipe,
+    blocks: Sequence[nn.Module],
+    weight_buffers: Iterable[Tensor],
+    spans: Sequence[Span] | None = None,
+    in_full: bool = False,
+) -> Footprint:
+    """Among `spans`, or else all the micro-batches to come.
+
+    Args:
+        in_full: Pass the whole micro-batch, as training would. Its longest example needs less memory, but scaling
+            that up counts the tokens that examples share more than once.
+    """
     scheduler: Any = run.step_scheduler
-    spans = getattr(scheduler, "spans_ahead", lambda: [Span(1, 0, 1)])
+    ahead = (lambda: spans) if spans else getattr(scheduler, "spans_ahead", lambda: [Span(1, 0, 1)])
     is_padded = getattr(run.dataloader, "may_pad", True) or not getattr(run.objective, "attention_per_example", False)
-    span, length, tokens = _extremes(run.dataloader, spans(), is_padded)
-    if not tokens:
-        log.warning("swap: the examples' lengths are not known, so the plan is sized by the next micro-batch alone.")
+    known = [*weight_buffers, *run.model.parameters(), *run.model.buffers()]
+
+    def tallied(found: _Extremes) -> tuple["_Tally", Batch]:
+        tally, batch = _Tally(blocks, known), _peek(run.dataloader, found.largest if in_full else found.longest)
+        with nullcontext() if in_full else recomputation_paused():
+            _run_forward(run, batch, tally)
+        tally.scale(1 if in_full or not found.length else found.size / found.length)
+        return tally, batch
+
+    extremes = _extremes(run.dataloader, ahead(), is_padded)
+    (tally, batch), tokens = tallied(extremes), extremes.size
+    # The longest example may have no image, and so say nothing of a vision tower.
+    if hasattr(getattr(run.dataloader, "dataset", None), "image_counts"):
+        tally.raise_to(tallied(_extremes(run.dataloader, ahead(), False, "image_counts"))[0])
     validation = [
-        _extremes(loader, scheduler.validation_spans(slot, loader), is_padded)[2]
+        _extremes(loader, scheduler.validation_spans(slot, loader), is_padded).size
         for slot, loader in run.validation_dataloaders.items()
         if hasattr(scheduler, "validation_spans")
     ]
-    tally = _Tally(blocks, [*weight_buffers, *run.model.parameters(), *run.model.buffers()])
-    _run_forward(run, _peek(run.dataloader, span), tally)
-
-    def scaled(nbytes: int, count: int = tokens) -> int:
-        return round(nbytes * count / length) if tokens else nbytes
-
     for_loss = getattr(run.objective, "working_bytes", lambda count: 0)
     most_validated = max(validation, default=0)
+    validated = most_validated / tokens if tokens else 1
+    taught = run.objective.count(batch) if in_full else tokens or None
     return Footprint(
         tokens=tokens or None,
-        saved=[scaled(nbytes) for nbytes in tally.saved[:-1]],
-        inputs=[scaled(nbytes) for nbytes in tally.inputs],
-        outside=scaled(tally.saved[-1]),
-        in_block=scaled(_GRADIENTS_AT_ONCE * max(*tally.largest[:-1], _USUAL_WIDENING * max(tally.inputs))),
-        in_loss=scaled(_GRADIENTS_AT_ONCE * tally.largest[-1]) + for_loss(tokens or None),
-        in_validation=max(scaled(max(tally.saved) + tally.largest[-1], most_validated), for_loss(most_validated)),
+        saved=tally.saved[:-1],
+        inputs=tally.inputs,
+        outside=tally.saved[-1],
+        in_block=_GRADIENTS_AT_ONCE * max(*tally.largest[:-1], _USUAL_WIDENING * max(tally.inputs)),
+        in_loss=_GRADIENTS_AT_ONCE * tally.largest[-1] + for_loss(taught),
+        in_validation=max(round(validated * (max(tally.saved) + tally.largest[-1])), for_loss(most_validated)),
     )
 
 
-def _extremes(loader: Any, spans: Iterable[Span], is_padded: bool) -> tuple[Span, int, int]:
-    """The longest example or pack, its tokens, and the most in a micro-batch. With no lengths, the first span."""
-    longest, most_in_one, most = Span(1, 0, 1), 0, 0
+def _extremes(loader: Any, spans: Iterable[Span], is_padded: bool, *measure: str) -> _Extremes:
+    found = _Extremes(Span(1, 0, 1), 0, Span(1, 0, 1), 0)
     for span in spans:
-        lengths = loader.lengths_in(span) if hasattr(loader, "lengths_in") else None
+        lengths = loader.lengths_in(span, *measure) if hasattr(loader, "lengths_in") else None
         if lengths is None:
-            return span, 0, 0
-        most = max(most, max(lengths) * len(lengths) if is_padded else sum(lengths))
-        if max(lengths) > most_in_one:
-            most_in_one, start = max(lengths), span.start + lengths.index(max(lengths))
-            longest = Span(span.epoch, start, start + 1)
-    return longest, most_in_one, most
+            return _Extremes(span, 0, span, 0)
+        if (size := max(lengths) * len(lengths) if is_padded else sum(lengths)) > found.size:
+            found = found._replace(largest=span, size=size)
+        if max(lengths) > found.length:
+            start = span.start + lengths.index(max(lengths))
+            found = found._replace(longest=Span(span.epoch, start, start + 1), length=max(lengths))
+    return found
 
 
 def _peek(loader: Any, span: Span) -> Batch:
@@ -103,17 +128,24 @@ def _run_forward(run: BaseRecipe, batch: Batch, tally: "_Tally") -> None:
     """It leaves no trace, and keeps nothing for a backward pass."""
     buffers = {buffer: buffer.clone() for buffer in run.model.buffers()}
     with ExitStack() as stack:
-        for context in (run.generators.preserved(), recomputation_paused(), run.mesh.autocast()):
+        for context in (run.generators.preserved(), run.mesh.autocast()):
             stack.enter_context(context)
-        for block in tally.indices:
-            stack.enter_context(block.register_forward_pre_hook(tally.enter))
-            stack.enter_context(block.register_forward_hook(tally.leave))
-        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(tally.count, lambda nothing: nothing))
+        # Before the hooks, because it may try the model, with a backward pass.
         inputs, target = tree_map_only(Tensor, lambda part: part.to(run.mesh.device), run.objective.prepare(batch))
-        run.objective.loss(run.model(**inputs), target)
+        for block in tally.indices:
+            stack.enter_context(block.register_forward_pre_hook(tally.enter, with_kwargs=True))
+            stack.enter_context(block.register_forward_hook(tally.leave))
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(tally.note, lambda nothing: nothing))
+        tally.add_up(run.objective.loss(run.model(**inputs), target))
     with torch.no_grad():
         for buffer, value in buffers.items():
             buffer.copy_(value)
+
+
+@dataclass(eq=False)
+class _Saved:
+    block: int
+    nbytes: int
 
 
 class _Tally:
@@ -125,20 +157,41 @@ class _Tally:
         self.inputs = [0] * len(blocks)
         self.saved = [0] * (len(blocks) + 1)
         self.largest = [0] * (len(blocks) + 1)
-        self.seen = WeakSet(tensor.untyped_storage() for tensor in known if _is_plain(tensor))
+        self.seen: WeakKeyDictionary[Any, _Saved | None] = WeakKeyDictionary()
+        self.seen.update((tensor.untyped_storage(), None) for tensor in known if _is_plain(tensor))
+        # Autograd holds these in the tensors' place, so those of a graph that is dropped, as DoRA's norm's is, go too.
+        self.held: WeakSet[_Saved] = WeakSet()
 
-    def enter(self, block: nn.Module, args: Any) -> None:
+    def scale(self, factor: float) -> None:
+        for sizes in (self.inputs, self.saved, self.largest):
+            sizes[:] = (round(nbytes * factor) for nbytes in sizes)
+
+    def raise_to(self, other: "_Tally") -> None:
+        for name in ("inputs", "saved", "largest"):
+            setattr(self, name, list(map(max, getattr(self, name), getattr(other, name))))
+
+    def enter(self, block: nn.Module, args: Any, kwargs: Any) -> None:
         self.current = self.indices[block]
-        self.inputs[self.current] += sum(leaf.nbytes for leaf in tree_leaves(args) if isinstance(leaf, Tensor))
+        # Of keyword arguments only the states, since all blocks share their masks and positions.
+        own = args, [item for name, item in kwargs.items() if name.endswith("hidden_states")]
+        self.inputs[self.current] += sum(leaf.nbytes for leaf in tree_leaves(own) if isinstance(leaf, Tensor))
 
     def leave(self, block: nn.Module, args: Any, output: Any) -> None:
         self.current = -1
 
-    def count(self, tensor: Tensor) -> None:
-        if _is_plain(tensor) and (storage := tensor.untyped_storage()) not in self.seen:
-            self.seen.add(storage)
-            self.saved[self.current] += storage.nbytes()
+    def note(self, tensor: Tensor) -> _Saved | None:
+        if not _is_plain(tensor):
+            return None
+        if (storage := tensor.untyped_storage()) not in self.seen:
+            self.seen[storage] = saved = _Saved(self.current, storage.nbytes())
+            self.held.add(saved)
             self.largest[self.current] = max(self.largest[self.current], storage.nbytes())
+        return self.seen[storage]
+
+    def add_up(self, loss: object) -> None:
+        """While the loss is there, and its graph with it."""
+        for saved in self.held:
+            self.saved[saved.block] += saved.nbytes
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """The transform that puts the parts of layer swap together."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -26,8 +26,8 @@ from recipe_components.swap.store import Store, size_text
 from recipe_components.swap.trimmer import HeapTrimmer
 from recipe_components.swap.updates import StoredUpdates, state_per_weight, updates_each_alone
 from recipe_components.swap.window import Usage, Window
-from recipe_engine.config.axes import SPLIT_MODEL
 from recipe_engine.config.spec import Recipe
+from recipe_engine.config.traits import SPLIT_MODEL
 from recipe_engine.errors import OptionError
 from recipe_engine.mesh import DTYPES, Mesh
 from recipe_engine.protocols import Callback, Stage, Transform
@@ -98,9 +98,9 @@ class LayerSwap(Transform, Callback):
         self.backend = backend_for(mesh.device, nvtx)
         lossy = _STORAGE_DTYPES[storage_dtype] if storage_dtype else None
         # The compiler cannot see through a weight that is cast at each use.
-        self.offloader = Offloader(weights, self.store, self.backend, mesh.device, lossy, "compile" not in recipe.specs)
+        may_widen = "compile" not in recipe.specs
+        self.offloader = Offloader(weights, self.store, self.backend, mesh.device, mesh.trained_dtype, lossy, may_widen)
         self.trimmer = HeapTrimmer() if memory is None and mesh.device.type == "cpu" else None
-        self.updates: StoredUpdates | None = None
         self.budget: Budget | None = None
         if storage_dtype:
             log.warning(f"swap.storage_dtype is lossy: frozen weights are rounded to {storage_dtype} for this run.")
@@ -111,14 +111,12 @@ class LayerSwap(Transform, Callback):
         blocks = find_blocks(model, self.patterns)
         by_block, tables = choose_weights(model, blocks)
         self.blocks = list(blocks.values())
-        self.resident = _resident_blocks(len(blocks), self.asked.resident, *self.resident_ends)
+        self.resident = self.resident_among(len(blocks))
         chosen = {name: item for own in (*by_block, tables) for name, item in own.items()}
         self.trained = [parameter for parameter in chosen.values() if parameter.requires_grad]
         if self.trained and not updates_each_alone(self.recipe.specs["optimizer"].target):
             raise OptionError("", _NOT_ALONE)
-        whole = sum(item.numel() * (16 if item.requires_grad else item.itemsize) for item in chosen.values())
-        if self.device.type == "cuda" and not self.is_store_chosen and whole < 0.7 * psutil.virtual_memory().available:
-            self.store.kind = "host"
+        self.choose_store(chosen.values())
         self.store.require_room(self.offloader.bytes_to_store(chosen), "the weights and their gradients")
         self.tables = [(item, self.offloader.table(name, item)) for name, item in tables.items()]
         self.window = Window([self.offloader.block(own) for own in by_block], self.backend, self.device)
@@ -126,6 +124,18 @@ class LayerSwap(Transform, Callback):
         self.offloader.scratch.reserve(max(cast, default=0), self.device)
         announce_blocks(self.blocks, self._enter)
         return model
+
+    def choose_store(self, swapped: Iterable[nn.Parameter]) -> None:
+        whole = sum(item.numel() * (16 if item.requires_grad else item.itemsize) for item in swapped)
+        if self.device.type == "cuda" and not self.is_store_chosen and whole < 0.7 * psutil.virtual_memory().available:
+            self.store.kind = "host"
+
+    def resident_among(self, count: int) -> frozenset[int]:
+        listed, (first, last) = self.asked.resident, self.resident_ends
+        wanted = {"resident_first": first, "resident_last": last, "resident": max(listed, default=0) + 1}
+        for option in (option for option, least in wanted.items() if least > count):
+            raise OptionError(option, f"goes beyond the model's {count} blocks, which are numbered from 0.")
+        return listed | {*range(first), *range(count - last, count)}
 
     def _enter(self, index: int, direction: int) -> None:
         if self.trimmer:
@@ -144,7 +154,7 @@ class LayerSwap(Transform, Callback):
             if self.memory is not None:
                 treat_freed_memory("return")
                 self.budget = Budget(self.memory, run)
-                costs = self.budget.find_costs(self.blocks, self.window, frozen, self.updates)
+                costs = self.budget.find_costs(self.blocks, self.window, frozen)
                 plan = self.budget.plan(plan, costs)
         self.plan = plan
         self.window.arrange(plan.prefetch, plan.resident)
@@ -160,7 +170,7 @@ class LayerSwap(Transform, Callback):
     def _start_updates(self, run: BaseRecipe) -> None:
         nbytes, states = sum(parameter.nbytes for parameter in self.trained), state_per_weight(run.optimizer)
         self.store.require_room(round(nbytes * (1 + states)), "the gradients and the optimizer's state")
-        self.updates = updates = StoredUpdates(self.trained, run.optimizer, self.store, self.offloader.scratch)
+        updates = StoredUpdates(self.trained, run.optimizer, self.store, self.offloader.scratch)
         blocks = enumerate(self.window.blocks)
         changing = {index for index, block in blocks if any(item.parameter.requires_grad for item in block.weights)}
 
@@ -211,7 +221,7 @@ class LayerSwap(Transform, Callback):
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
         if options["storage_dtype"] == "fp8" and "compile" in recipe.specs:
             yield OptionError("storage_dtype", "cannot be fp8 for compiled blocks. Use bf16, or --compile null.")
-        has_frozen = any("frozen weights" in getattr(spec.target, "provides", ()) for spec in recipe.specs.values())
+        has_frozen = recipe.provides("frozen weights")
         optimizer = recipe.specs.get("optimizer")
         if not has_frozen and optimizer and not updates_each_alone(optimizer.target):
             yield OptionError("", _NOT_ALONE)
@@ -221,14 +231,3 @@ class LayerSwap(Transform, Callback):
 
 def _is_recomputed(block: nn.Module) -> bool:
     return isinstance(block.forward, Recomputed)
-
-
-def _resident_blocks(count: int, listed: frozenset[int], first: int, last: int) -> frozenset[int]:
-    for option, wanted in (
-        ("resident_first", first),
-        ("resident_last", last),
-        ("resident", max(listed, default=0) + 1),
-    ):
-        if wanted > count:
-            raise OptionError(option, f"goes beyond the model's {count} blocks, which are numbered from 0.")
-    return listed | {*range(first), *range(count - last, count)}

@@ -12,7 +12,7 @@ from recipe_components.models.blocks import plain_head
 from recipe_components.models.names import stock_name
 from recipe_components.models.placement import offload
 from recipe_components.models.tensor_files import HostMemory, StoredTensor, pieces_of
-from recipe_components.models.weights import Weights
+from recipe_components.models.weights import Weights, stored_value_of
 from recipe_components.swap.backends import Backend
 from recipe_components.swap.stand_ins import Scratch, Source, Streamed, Widened
 from recipe_components.swap.store import Store
@@ -38,7 +38,16 @@ def choose_weights(model: nn.Module, blocks: Mapping[str, nn.Module]) -> tuple[l
 def _can_go(name: str, parameter: nn.Parameter) -> bool:
     """Adapters and trained vectors are small, and not worth a trip to the store at every update."""
     is_adapter = ".lora_" in name or ".modules_to_save." in name
-    return parameter.is_floating_point() and not is_adapter and (parameter.ndim > 1 or not parameter.requires_grad)
+    return (
+        (parameter.is_floating_point() or parameter.dtype is torch.uint8)
+        and not is_adapter
+        and (parameter.ndim > 1 or not parameter.requires_grad)
+    )
+
+
+def _is_matrix(name: str, parameter: nn.Parameter) -> bool:
+    """A denoiser's table of scales and shifts is a few vectors, each of which acts on all that its block computes."""
+    return parameter.ndim > 1 and not name.endswith("scale_shift_table")
 
 
 @dataclass
@@ -54,6 +63,7 @@ class Offloader:
     store: Store
     backend: Backend
     device: torch.device
+    trained_dtype: torch.dtype
     storage_dtype: torch.dtype | None
     may_narrow: bool
     scratch: Scratch = field(default_factory=Scratch)
@@ -62,9 +72,9 @@ class Offloader:
         """At most, and with the gradients of those that are trained."""
         total = 0
         for name, parameter in parameters.items():
-            found = self.weights.locate(stock_name(name)) if self.weights and parameter.is_meta else None
+            found = stored_value_of(name, parameter, self.weights) if self.weights and parameter.is_meta else None
             if parameter.requires_grad:
-                total += 2 * parameter.numel() * _dtype_in_use(parameter).itemsize
+                total += 2 * parameter.numel() * self._dtype_in_use(parameter).itemsize
             elif self.storage_dtype or self.store.kind == "host" or not found:
                 total += parameter.numel() * (self.storage_dtype or (found or parameter).dtype).itemsize
         return total
@@ -72,8 +82,8 @@ class Offloader:
     def block(self, parameters: Named) -> Block:
         values = [self._value(name, parameter) for name, parameter in parameters.items()]
         members = list(parameters.values())
-        kept = [self._dtype_to_keep(parameter, value) for parameter, value in zip(members, values, strict=True)]
-        held = [self._dtype_to_hold(parameter, dtype) for parameter, dtype in zip(members, kept, strict=True)]
+        kinds = [self.dtypes_of(*named, value.dtype) for named, value in zip(parameters.items(), values, strict=True)]
+        kept, held = [keep for keep, _ in kinds], [hold for _, hold in kinds]
         offsets, nbytes = lay_out([item.numel() * dtype.itemsize for item, dtype in zip(members, held, strict=True)])
         # In host memory a block lies just as in its slot, so that one copy moves it.
         image = self.backend.staging_buffer(nbytes) if self.store.kind == "host" else None
@@ -87,7 +97,7 @@ class Offloader:
                 stored.write(value if keep is hold or keep is value.dtype else _read(value).to(keep))
             # Any use of a weight whose block is out gives NaN, which stops the run, rather than another's numbers.
             placeholder = torch.full((), torch.nan, device=self.device).to(hold).expand(parameter.shape)
-            wanted = _dtype_in_use(parameter)
+            wanted = self._dtype_in_use(parameter)
             offload(
                 parameter, placeholder if hold is wanted else Widened(placeholder, wanted, scale, self.scratch), stored
             )
@@ -95,7 +105,7 @@ class Offloader:
         return Block(weights, nbytes, image)
 
     def table(self, name: str, parameter: nn.Parameter) -> Source:
-        value, wanted = self._value(name, parameter), _dtype_in_use(parameter)
+        value, wanted = self._value(name, parameter), self._dtype_in_use(parameter)
         dtype = wanted if parameter.requires_grad else _narrower(value.dtype, wanted)
         source = Source(self._home(parameter, value, dtype), self.device, self.scratch)
         offload(parameter, Streamed(source, wanted), source.stored)
@@ -105,18 +115,18 @@ class Offloader:
         if not parameter.is_meta:
             return parameter.detach()
         assert self.weights is not None
-        return self.weights.locate(stock_name(name)) or self.weights.read(stock_name(name))
+        return stored_value_of(name, parameter, self.weights) or self.weights.read(stock_name(name))
 
-    def _dtype_to_keep(self, parameter: nn.Parameter, value: Value) -> torch.dtype:
+    def _dtype_in_use(self, parameter: nn.Parameter) -> torch.dtype:
+        return torch.promote_types(parameter.dtype, self.trained_dtype) if parameter.requires_grad else parameter.dtype
+
+    def dtypes_of(self, name: str, parameter: nn.Parameter, found: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
+        """For a block's weight whose file has the type `found`: that in the store, and that in a slot."""
+        wanted = self._dtype_in_use(parameter)
         if parameter.requires_grad:
-            return _dtype_in_use(parameter)
-        return (
-            self.storage_dtype if self.storage_dtype and parameter.ndim > 1 else _narrower(value.dtype, parameter.dtype)
-        )
-
-    def _dtype_to_hold(self, parameter: nn.Parameter, kept: torch.dtype) -> torch.dtype:
-        wanted = _dtype_in_use(parameter)
-        return _narrower(kept, wanted) if self.may_narrow and parameter.ndim > 1 else wanted
+            return wanted, wanted
+        kept = self.storage_dtype if self.storage_dtype and _is_matrix(name, parameter) else _narrower(found, wanted)
+        return kept, _narrower(kept, wanted) if self.may_narrow and parameter.ndim > 1 else wanted
 
     def _home(
         self, parameter: nn.Parameter, value: Value, dtype: torch.dtype, scale: float | None = None
@@ -131,10 +141,6 @@ class Offloader:
         stored = self.store.allocate(dtype, tuple(parameter.shape), scale)
         stored.write(value)
         return stored
-
-
-def _dtype_in_use(parameter: nn.Parameter) -> torch.dtype:
-    return torch.promote_types(parameter.dtype, torch.float32) if parameter.requires_grad else parameter.dtype
 
 
 def _narrower(first: torch.dtype, otherwise: torch.dtype) -> torch.dtype:

@@ -1,7 +1,7 @@
 """Trains swapped weights: their gradients and optimizer state stay in the store, and each is updated on its own."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -75,15 +75,16 @@ class StoredUpdates:
             home.write(weight)
         self.optimizer.state[parameter] = after
 
-    def working_bytes(self) -> int:
-        """For an update: the weight, its gradient, its state, and two temporary copies."""
-        sizes = [
-            min(parameter.nbytes, 4 * PIECE_ELEMENTS) if _works_in_pieces(self.optimizer, group) else parameter.nbytes
-            for group in self.optimizer.param_groups
-            for parameter in group["params"]
-            if parameter in self.homes
-        ]
-        return round(max(sizes, default=0) * (4 + state_per_weight(self.optimizer)))
+
+def update_bytes(optimizer: Any, swapped: Container[Tensor]) -> int:
+    """For the update of one of these: the weight, its gradient, its state, and two temporary copies."""
+    sizes = [
+        min(parameter.nbytes, 4 * PIECE_ELEMENTS) if _works_in_pieces(optimizer, group) else parameter.nbytes
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+        if parameter in swapped
+    ]
+    return round(max(sizes, default=0) * (4 + state_per_weight(optimizer)))
 
 
 def _works_in_pieces(optimizer: Any, group: dict[str, Any]) -> bool:
