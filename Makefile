@@ -1,24 +1,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install run test lint
+.PHONY: install run test lint reference
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable ".[benchmark,hub,parquet,s3,test]"
+	$(BIN)/pip install --constraint constraints.txt --editable ".[benchmark,diffusion,energy,hub,mlflow,optimizers,parquet,quantization,report,s3,tensorboard,test,vision,wandb]"
 	touch $@
 
 run: install
 	$(BIN)/recipe-run recipes/llama_sft.yaml --swap.prefetch 1
 
 # Tiny models gain nothing from threads. The tests of a file stay together, because they share launches.
+# Files run in the order of their paths, which starts the slowest, tests/distributed, early.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Through a draft, so that a failure leaves the pages as they were.
+reference: install
+	$(BIN)/recipe-run list --markdown > .venv/draft && mv .venv/draft docs/reference.md
+	$(BIN)/recipe-run list --schema > .venv/draft && mv .venv/draft docs/recipe.schema.json
