@@ -63,12 +63,6 @@ def suggest(word: str, choices: Iterable[str], otherwise: str = "") -> str:
     return f" Did you mean {by_lowercase[nearest[0]]}?" if nearest else f" {otherwise}".rstrip()
 
 
-def missing_extra(module: object, extra: str) -> str:
-    """The rest of a sentence that starts with whatever needs the module."""
-    remedy = f"Install the extra: run `pip install '.[{extra}]'` in the project's folder."
-    return f"needs {module}, which is not installed. {remedy}"
-
-
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
 

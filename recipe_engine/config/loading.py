@@ -20,6 +20,7 @@ from recipe_engine.config.traits import OWN_SYNC, SPLIT_MODEL
 from recipe_engine.config.tree import Findings, Node, from_python
 from recipe_engine.config.values import ValueReader
 from recipe_engine.errors import OptionError, RecipeError, suggest
+from recipe_engine.extras import first_missing, missing_extra
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +64,8 @@ def check_recipe(
         raise RecipeError(*findings.errors, *error.problems) from error
     if needs_inputs is not None:
         (findings.errors if needs_inputs else findings.warnings).extend(findings.missing_inputs)
+    if needs_inputs is False:  # The other commands are refused by the component, and only if they build it.
+        findings.warnings.extend(_missing_extras(recipe))
     for warning in findings.warnings:
         log.warning(warning)
     if findings.errors:
@@ -92,6 +95,13 @@ def _check(path: Path, overrides: Sequence[Override], findings: Findings, rank_c
     if faulty <= specs.keys():  # What a target that failed to import would provide is unknown.
         _check_combination(recipe, findings)
     return recipe
+
+
+def _missing_extras(recipe: Recipe) -> Iterator[str]:
+    for spec in (member for slot in recipe.specs.values() for member in slot.family):
+        extras = getattr(spec.target, "extra_by_module", {})
+        if missing := first_missing(extras):
+            yield spec.place(OptionError("", missing_extra(missing, extras[missing])))
 
 
 def _divide_ranks(recipe: Recipe, rank_count: int | None, findings: Findings) -> None:

@@ -125,6 +125,27 @@ def test_check_only_warns_of_a_missing_data_file(cli):
     assert result.status == 0 and "warning: dataset.path: dataset.path: absent.jsonl does not exist" in result.err
 
 
+@pytest.mark.parametrize(
+    ("name", "slot", "module", "extra"),
+    [
+        ("smoke/qlora", "quantization", "bitsandbytes", "quantization"),
+        ("smoke/qat", "qat", "torchao", "quantization"),
+        ("smoke/fp8", "fp8", "torchao", "quantization"),
+        ("smoke/diffusion_lora", "model", "diffusers", "diffusion"),
+        ("smoke/vision", "dataset", "PIL", "vision"),
+        ("hub.yaml", "dataset", "datasets", "hub"),
+    ],
+)
+def test_check_warns_of_a_missing_extra(cli, monkeypatch, name, slot, module, extra):
+    dataset = {"_target_": "recipe_components.data.HubDataset", "name": "some/rows"}
+    model = {"pretrained_model_name_or_path": "some/model"}
+    Path("hub.yaml").write_text(yaml.safe_dump({"model": model, "optimizer": {}, "dataset": dataset}))
+    assert cli("check", name).err == ""
+    monkeypatch.setitem(sys.modules, module, None)
+    result = cli("check", name)
+    assert result.status == 0 and f": {slot} needs {module}, which" in result.err and f"'.[{extra}]'" in result.err
+
+
 def test_data_prints_each_example_as_json_and_nothing_else(cli, recipe, examples):
     lines = [json.loads(line) for line in cli("data", recipe, "--json").out.splitlines()]
     assert lines == [{"input_ids": ids[0].tolist(), "labels": labels[0].tolist()} for ids, labels in examples]

@@ -1,16 +1,6 @@
-"""What Parquet files and hub data sets have in common: an optional library, and rows padded with nulls."""
+"""What Parquet files and hub data sets have in common: rows padded with nulls."""
 
-from importlib import import_module
 from typing import Any
-
-from recipe_engine.errors import OptionError, missing_extra
-
-
-def import_extra(module: str, extra: str) -> Any:
-    try:
-        return import_module(module)
-    except ModuleNotFoundError as error:
-        raise OptionError("", missing_extra(error.name, extra)) from error
 
 
 def without_nulls(row: dict[str, Any]) -> dict[str, Any]:

@@ -9,12 +9,13 @@ from typing import Any
 
 import xxhash
 
-from recipe_components.data.arrow import import_extra, without_nulls
+from recipe_components.data.arrow import without_nulls
 from recipe_components.data.csv_files import csv_rows
 from recipe_components.data.examples import Row
 from recipe_components.data.json_files import json_rows
 from recipe_components.data.text_files import read_lines, text_rows
 from recipe_engine.errors import OptionError, RecipeError, first_line, some
+from recipe_engine.extras import import_extra
 
 _KINDS = {
     ".jsonl": "json",

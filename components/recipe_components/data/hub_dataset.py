@@ -6,9 +6,9 @@ import json
 import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from recipe_components.data.arrow import import_extra, without_nulls
+from recipe_components.data.arrow import without_nulls
 from recipe_components.data.cache import refuse_bad_rows
 from recipe_components.data.examples import Example, Row
 from recipe_components.data.file_rows import hash_file
@@ -18,6 +18,7 @@ from recipe_components.data.tokenized_dataset import TokenizedDataset
 from recipe_engine.config.spec import Recipe
 from recipe_engine.config.values import NameOrPath
 from recipe_engine.errors import OptionError, RecipeError, first_line
+from recipe_engine.extras import import_extra
 from recipe_engine.protocols import ENDLESS
 from recipe_engine.rng import permutation
 
@@ -39,6 +40,8 @@ class HubDataset(TokenizedDataset):
             With `max_rows`, just those rows are fetched, into the cache.
         options: Those of `TokenizedDataset`.
     """
+
+    extra_by_module: ClassVar = {"datasets": "hub"}
 
     def __init__(
         self,

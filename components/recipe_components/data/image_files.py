@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from recipe_components.data.arrow import import_extra
 from recipe_components.data.examples import BadRow
 from recipe_engine.errors import first_line
+from recipe_engine.extras import import_extra
 
 # Not all that Pillow knows: it reads some, such as EPS, by running another program on them.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")

@@ -40,6 +40,7 @@ class ImageTextDataset(ChatDataset):
     """
 
     has_images = True
+    extra_by_module: ClassVar = {"PIL": "vision"}
     free_on_resume: ClassVar = (*ChatDataset.free_on_resume, "image_dir", "allow_urls", "max_image_pixels")
 
     def __init__(

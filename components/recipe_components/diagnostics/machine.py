@@ -7,9 +7,9 @@ from typing import Any
 import psutil
 import torch
 
-from recipe_components.data.arrow import import_extra
 from recipe_components.diagnostics.base import Diagnostic
 from recipe_engine.errors import first_line
+from recipe_engine.extras import import_extra
 from recipe_engine.recipe import BaseRecipe
 
 log = logging.getLogger(__name__)

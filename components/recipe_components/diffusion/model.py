@@ -46,6 +46,7 @@ class DiffusionModel:
 
     provides = (DENOISER,)
     needs: ClassVar = {DENOISING: "set objective._target_ to recipe_components.diffusion.Denoising."}
+    extra_by_module: ClassVar = {"diffusers": "diffusion"}
     free_on_resume = ("cache_dir",)
 
     def __init__(

@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from recipe_components.data.arrow import import_extra
 from recipe_components.models.hub import fetch, hub_errors, weight_files
 from recipe_engine.errors import OptionError, suggest
+from recipe_engine.extras import import_extra
 
 NAME = "pretrained_model_name_or_path"
 _WEIGHT_FILES = ("diffusion_pytorch_model.safetensors", "model.safetensors")

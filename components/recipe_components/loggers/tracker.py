@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -22,7 +21,8 @@ from recipe_components.tracking.client import Handle, Row, Start, Status
 from recipe_engine.config.secrets import without_secrets
 from recipe_engine.config.spec import Recipe
 from recipe_engine.config.writer import to_yaml
-from recipe_engine.errors import OptionError, RecipeError, first_line, missing_extra
+from recipe_engine.errors import OptionError, RecipeError, first_line
+from recipe_engine.extras import first_missing, missing_extra
 from recipe_engine.files import write_atomically
 from recipe_engine.protocols import Callback
 from recipe_engine.recipe import BaseRecipe
@@ -158,9 +158,8 @@ class Tracker(Callback):
 
     @classmethod
     def check_options(cls, options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
-        # A folder such as wandb/ in the working directory is found too, but it has no origin.
-        if missing := [name for name in cls.modules if not getattr(find_spec(name), "origin", None)]:
-            yield OptionError("", missing_extra(missing[0], cls.extra))
+        if missing := first_missing(cls.modules):
+            yield OptionError("", missing_extra(missing, cls.extra))
 
 
 def default_name(output_dir: Path) -> str:

@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from recipe_components.data.arrow import import_extra
 from recipe_components.models.blocks import replaced_forward
 from recipe_components.models.parts import parts_of
 from recipe_components.quantization.layers import QUANTIZED, conflicts_of, layers_by_block
 from recipe_engine.assemble import keep_trainable_in_fp32
 from recipe_engine.config.spec import Recipe
 from recipe_engine.errors import OptionError, some
+from recipe_engine.extras import import_extra
 from recipe_engine.mesh import Mesh
 from recipe_engine.protocols import Callback, Stage, Transform
 from recipe_engine.recipe import BaseRecipe
@@ -43,6 +43,7 @@ class FP8(Transform, Callback):
     stage = Stage.QUANTIZE
     provides = (QUANTIZED["FP8"],)
     conflicts: ClassVar = conflicts_of("FP8")
+    extra_by_module: ClassVar = {"torchao": "quantization"}
     free_on_resume = ("emulate", "fsdp_all_gather")
 
     def __init__(

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from recipe_components.data.arrow import import_extra
+from recipe_engine.extras import import_extra
 
 _BLOCK, _SCALES_IN_A_BLOCK = 64, 256
 

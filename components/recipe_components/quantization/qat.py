@@ -12,10 +12,10 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import nn
 
-from recipe_components.data.arrow import import_extra
 from recipe_components.quantization.layers import QUANTIZED, conflicts_of, layers_by_block
 from recipe_engine.config.spec import Recipe
 from recipe_engine.errors import OptionError, RecipeError, some
+from recipe_engine.extras import import_extra
 from recipe_engine.protocols import Callback, Stage, Transform
 from recipe_engine.recipe import BaseRecipe
 
@@ -39,6 +39,7 @@ class QAT(Transform, Callback):
     stage = Stage.QUANTIZE
     provides = (QUANTIZED["QAT"],)
     conflicts: ClassVar = conflicts_of("QAT")
+    extra_by_module: ClassVar = {"torchao": "quantization"}
     free_on_resume = ("export_quantized",)
 
     def __init__(

@@ -13,7 +13,6 @@ import torch.nn.functional as F
 import xxhash
 from torch import Tensor, nn
 
-from recipe_components.data.arrow import import_extra
 from recipe_components.models.heap import trim_heap
 from recipe_components.models.names import matches
 from recipe_components.models.placement import value_of
@@ -25,6 +24,7 @@ from recipe_components.quantization.packing import Packing
 from recipe_engine.config.spec import Recipe
 from recipe_engine.config.traits import SPLIT_MODEL
 from recipe_engine.errors import OptionError, RecipeError
+from recipe_engine.extras import import_extra
 from recipe_engine.files import sync
 from recipe_engine.mesh import Mesh, arithmetic_dtype
 from recipe_engine.protocols import Stage, Transform
@@ -45,6 +45,7 @@ class BitsAndBytes(Transform):
     stage = Stage.QUANTIZE
     provides = (QUANTIZED["QLoRA"],)
     conflicts: ClassVar = conflicts_of("QLoRA") | {SPLIT_MODEL: "a packed weight cannot be cut. Use dp_replicate_size."}
+    extra_by_module: ClassVar = {"bitsandbytes": "quantization"}
     free_on_resume = ("cache_dir",)
 
     def __init__(

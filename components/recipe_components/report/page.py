@@ -13,7 +13,8 @@ import numpy as np
 from recipe_components.report.charts import COLORS, figures
 from recipe_components.report.reading import Run, Series, read_runs
 from recipe_components.report.samples import MOST_STEPS, samples_by_prompt
-from recipe_engine.errors import RecipeError, missing_extra
+from recipe_engine.errors import RecipeError
+from recipe_engine.extras import missing_extra
 from recipe_engine.files import write_atomically
 
 
