@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import gc
 import itertools
@@ -16,6 +17,10 @@ from tests.helpers import ARCHITECTURES, ODD_ARCHITECTURES, OTHER_MODELS, read_j
 from tests.parts import Recorder
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+if hasattr(os, "SCHED_BATCH"):
+    # Ranks inherit this. Where they outnumber the cores, gloo's threads would wake, push their peers aside and spin.
+    with contextlib.suppress(OSError):  # Some sandboxes forbid it.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 PAIRS = [(f"What is {n} times {n * 7}?", f"It is {n * n * 7}" + "!" * (n * 5 % 13)) for n in range(1, 8)]
 
