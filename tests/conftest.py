@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import yaml
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import recipe_engine
@@ -23,6 +24,10 @@ if hasattr(os, "SCHED_BATCH"):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 PAIRS = [(f"What is {n} times {n * 7}?", f"It is {n * n * 7}" + "!" * (n * 5 % 13)) for n in range(1, 8)]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the shared recipes train, such as cuda")
 
 
 def pytest_runtest_setup(item):
@@ -47,6 +52,13 @@ def quick_collections():
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def on_device(pytestconfig):
+    """Settings under which a run on `--device` is as precise and as repeatable as one on a CPU."""
+    device = pytestconfig.getoption("device")
+    return {"device": device} | ({} if device == "cpu" else {"precision": "fp32", "kernels": {"deterministic": True}})
 
 
 @pytest.fixture(scope="session")
@@ -80,12 +92,12 @@ def saved_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def recipe(tmp_path_factory, saved_model):
+def recipe(tmp_path_factory, saved_model, on_device):
     """Full fine-tuning of the tiny Llama on seven examples in file order: steps of 4, 3 and 4."""
     folder = tmp_path_factory.mktemp("recipe")
     write_jsonl(folder / "rows.jsonl", [{"question": question, "answer": answer} for question, answer in PAIRS])
     (folder / "tiny.yaml").write_text(f"""
-device: cpu
+{yaml.safe_dump(on_device).strip()}
 model: {{pretrained_model_name_or_path: {saved_model()}}}
 tokenizer: {{_target_: recipe_components.models.ByteTokenizer}}
 dataset: {{path: rows.jsonl}}

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).parent.parent
+RELEASE = ROOT / "tests/fixtures/release_0_1_0"
 
 _SMALL = {"vocab_size": 259, "hidden_size": 32, "num_hidden_layers": 4, "bos_token_id": 1, "eos_token_id": 2}
 _LLAMA_LIKE = _SMALL | {"intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}

@@ -32,7 +32,7 @@ class Recorder(Callback):
 
     def _copy(self, part):
         return {
-            name: part(parameter).detach().clone()
+            name: part(parameter).detach().clone().cpu()
             for name, parameter in self.run.model.named_parameters()
             if parameter.requires_grad and part(parameter) is not None
         }

@@ -47,7 +47,7 @@ def saved_pipeline(tmp_path_factory):
 
 
 @pytest.fixture
-def diffuse(saved_pipeline, media, tmp_path):
+def diffuse(saved_pipeline, media, tmp_path, on_device):
     """Runs two steps on `media`, with a family's tiny pipeline or else with Pixels. `__` stands for a dot."""
     numbers = itertools.count()
 
@@ -55,7 +55,7 @@ def diffuse(saved_pipeline, media, tmp_path):
         data = {"path": media / ("videos" if make in VIDEOS else "images"), "resolutions": 45, "caption_dropout": 0}
         settings = {
             "output_dir": tmp_path / f"run{next(numbers)}",
-            "device": "cpu",
+            **on_device,
             "dataset": data | {"frame_counts": 5, "frame_rate": 16},
             "validation_dataset": None,
             "dataloader.image_batch_size": 2,

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.helpers import ROOT, read_jsonl
+from tests.helpers import RELEASE, ROOT, read_jsonl
+from tests.releases.surface import logged_keys, losses_from
 
 COMMAND = Path(sys.executable).with_name("recipe-run")
 SMOKE = sorted((ROOT / "recipes/smoke").glob("*.yaml"))
@@ -17,12 +18,14 @@ OTHERS = sorted(set((ROOT / "recipes").rglob("*.yaml")) - set(SMOKE))
 
 
 @pytest.mark.parametrize("path", SMOKE, ids=lambda path: path.stem)
-def test_every_smoke_recipe_runs_and_learns(cli, path):
-    assert cli(path).status == 0
+def test_every_smoke_recipe_runs_learns_and_logs_what_it_did_in_the_release(cli, path, pytestconfig):
+    assert cli(path, "--device", pytestconfig.getoption("device")).status == 0
     (folder,) = Path("outputs", path.stem).iterdir()
     first, *_, last = read_jsonl(folder / "validation.jsonl")
     assert last["val_loss"] < first["val_loss"]
     assert any((folder / "model").glob("*.safetensors"))
+    released = json.loads((RELEASE / "logged_keys.json").read_bytes()).get(path.stem, {})
+    assert list(losses_from(released, logged_keys(folder))) == []
 
 
 @pytest.mark.parametrize("path", OTHERS, ids=lambda path: path.stem)

@@ -1,0 +1,48 @@
+"""Runs that a release stopped halfway. They stand for the runs that users have, so they are never written again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import recipe_engine
+from recipe_components.checkpoint import export_checkpoint
+from tests.helpers import RELEASE, assert_identical, read_jsonl
+
+KINDS = ["swapped_lora", "muon", "diffusion"]
+
+
+@pytest.fixture(autouse=True)
+def copied_runs(in_empty_folder):
+    shutil.copytree(RELEASE / "runs", "runs")
+
+
+def weights_in(folder):
+    (path,) = Path(folder).rglob("*.safetensors")
+    return load_file(path)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_stored_run_resumes_to_the_weights_of_the_releases_unbroken_run(kind):
+    result = recipe_engine.run(f"runs/{kind}/recipe.yaml", {"step_scheduler.max_steps_this_run": None})
+    assert result.summary["status"] == "finished"
+    losses = [line["loss"] for line in read_jsonl(f"runs/{kind}/training.jsonl")]
+    assert losses == pytest.approx(json.loads(Path(f"runs/{kind}_unbroken.json").read_bytes()), rel=1e-5)
+    expected = load_file(f"runs/{kind}_unbroken.safetensors")
+    torch.testing.assert_close(weights_in(f"runs/{kind}/model"), expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_stored_checkpoint_exports_to_the_files_that_the_release_wrote(kind):
+    export_checkpoint(f"runs/{kind}", "exported")
+    assert_identical(weights_in("exported"), weights_in(f"runs/{kind}/model"))
+
+
+@pytest.mark.parametrize("kind", ["swapped_lora", "muon"])
+@pytest.mark.parametrize("source", [[], ["--step", "2"]], ids=["result", "checkpoint"])
+def test_a_stored_run_replies_as_it_did_in_the_release(cli, kind, source):
+    reply = cli("generate", f"runs/{kind}", "--prompt", "lights off", "--max-new-tokens", 6, *source)
+    assert reply.out == json.loads(Path("runs/replies.json").read_bytes())[kind]
