@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install run test lint reference
+.PHONY: install run test quick lint reference
 
 install: .venv/installed
 
@@ -14,9 +14,16 @@ run: install
 	$(BIN)/recipe-run recipes/llama_sft.yaml --swap.prefetch 1
 
 # Tiny models gain nothing from threads. The tests of a file stay together, because they share launches.
-# Files run in the order of their paths, which starts the slowest, tests/distributed, early.
+# Files run in the order of their paths, which starts the slowest, tests/components/parallel, before the many short ones.
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+
+# The release's surface and stored runs, the engine, and the seams that most changes touch. It starts no rank and no server.
+QUICK := tests/releases tests/examples tests/engine/test_callbacks.py tests/engine/test_config.py tests/engine/test_reference.py \
+	$(addprefix tests/components/,adapters building execution export lm objectives schedule swap/test_swap.py)
+
+quick: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(QUICK)
 
 lint: install
 	$(BIN)/ruff check .

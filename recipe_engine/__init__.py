@@ -3,30 +3,64 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from recipe_engine.errors import OptionError, RecipeError
-from recipe_engine.protocols import Callback, Executor, Logger, Objective, Stage, Transform
+from recipe_engine.abilities import Sample
+from recipe_engine.errors import OptionError, RecipeError, TrainingError
+from recipe_engine.metrics import Metrics
+from recipe_engine.protocols import (
+    ENDLESS,
+    Batch,
+    Callback,
+    Executor,
+    Filler,
+    Loader,
+    Logger,
+    Objective,
+    Purpose,
+    Span,
+    Stage,
+    Transform,
+)
 
 if TYPE_CHECKING:
     from recipe_engine.config.loading import load_recipe
+    from recipe_engine.config.spec import Recipe
     from recipe_engine.launch import run
+    from recipe_engine.mesh import Mesh
     from recipe_engine.recipe import BaseRecipe
 
 __all__ = [
+    "ENDLESS",
     "BaseRecipe",
+    "Batch",
     "Callback",
     "Executor",
+    "Filler",
+    "Loader",
     "Logger",
+    "Mesh",
+    "Metrics",
     "Objective",
     "OptionError",
+    "Purpose",
+    "Recipe",
     "RecipeError",
+    "Sample",
+    "Span",
     "Stage",
+    "TrainingError",
     "Transform",
     "load_recipe",
     "run",
 ]
 
 # Imported on first use, so that `recipe-run --help` does not wait for torch.
-_HOMES = {"BaseRecipe": "recipe", "load_recipe": "config.loading", "run": "launch"}
+_HOMES = {
+    "BaseRecipe": "recipe",
+    "Mesh": "mesh",
+    "Recipe": "config.spec",
+    "load_recipe": "config.loading",
+    "run": "launch",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,51 +1,64 @@
-"""Builds a recipe's components, giving each the runtime values that its slot offers."""
+"""Builds a recipe's components, giving each the injected arguments of its slot."""
 
 import inspect
 import logging
-from functools import partial
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from recipe_engine.bindings import from_components
 from recipe_engine.config.checker import lacking_methods
-from recipe_engine.config.slots import COMMON_OFFERS, slot_at
+from recipe_engine.config.signatures import REQUIRED
+from recipe_engine.config.slots import ALWAYS_INJECTED, slot_at
 from recipe_engine.config.spec import Recipe
-from recipe_engine.errors import OptionError, RecipeError, some
-from recipe_engine.mesh import Mesh, is_sharded, local_part
-from recipe_engine.protocols import ENDLESS, STORED_VALUE, Callback, DeferredModel, Loader, Stateful
+from recipe_engine.declarations import DatasetInfo
+from recipe_engine.errors import OptionError, RecipeError
+from recipe_engine.mesh import Mesh
+from recipe_engine.protocols import ENDLESS, Callback, Loader, Purpose, Stateful
 
 log = logging.getLogger(__name__)
 
 
 class Assembler:
-    """Builds slots in the order that `BaseRecipe.setup` asks for them.
+    """Builds slots in the order in which it is asked for them.
 
     Attributes:
-        offers: The runtime values so far. Each built slot joins them under its own name.
+        injected: The runtime values so far. Each built slot joins them under its own name.
         built: Every part, nested ones too, by recipe path.
+        transform_paths: The transforms that were applied to the model, in their order.
+        in_use: Holds the built models until it is closed.
     """
 
-    def __init__(self, recipe: Recipe, mesh: Mesh, output_dir: Path) -> None:
+    def __init__(self, recipe: Recipe, mesh: Mesh, output_dir: Path | None = None) -> None:
         self.recipe = recipe
         self.mesh = mesh
-        self.offers: dict[str, Any] = {"recipe": recipe, "seed": recipe.seed, "mesh": mesh, "output_dir": output_dir}
-        self.offers["training_data"] = None  # An export builds the model without it.
-        self.offers["reads_weights"] = True  # A plan needs only the model's shape.
+        self.output_dir = output_dir or recipe.output_dir or Path("outputs")
+        self.injected: dict[str, Any] = {"recipe": recipe, "seed": recipe.seed, "mesh": mesh}
+        self.injected |= {"output_dir": self.output_dir, "training_data": None}  # An export has no data.
         self.built: dict[str, Any] = {}
         self.transform_paths: list[str] = []
+        self.in_use = ExitStack()
 
-    def build(self, path: str, **extra_offers: Any) -> Any:
-        """The slot's component, or None if the slot is off."""
+    def build(self, path: str, **further: Any) -> Any:
+        """Return the slot's component, or None if the slot is off."""
         spec, slot = self.recipe.specs.get(path), slot_at(path)
         if spec is None or slot is None:
             return None
-        available = self.offers | extra_offers
-        component = spec.build({name: available[name] for name in (*COMMON_OFFERS, *slot.offers)}, self.built)
+        names, available = (*ALWAYS_INJECTED, *slot.injected), self.injected | further
+        for name in spec.signature.options.keys() & set(names) - available.keys() - spec.options.keys():
+            if spec.signature.options[name].default is REQUIRED:
+                raise self.refusal(path, f"needs `{name}`, and the recipe has none. Add them under that key.")
+        was_known = spec.kind is not None
+        component = spec.build({name: available[name] for name in names if name in available}, self.built)
         if lacking := lacking_methods(component, slot):
-            raise self._refusal(path, lacking)
-        self.offers.setdefault(path, component)
+            raise self.refusal(path, lacking)
+        # Only now is it known what a factory with no annotation has made.
+        for other, complaint in () if was_known else self.recipe.mismatches():
+            raise RecipeError(other.place(OptionError("", complaint)))
+        self.injected.setdefault(path, component)
         return component
 
     def build_group(self, group: str) -> list[Any]:
@@ -55,31 +68,31 @@ class Assembler:
         return self.build_group("loggers") if self.mesh.ranks.is_first else []
 
     def build_tokenizer(self) -> Any:
-        """After the processor, which may have it."""
+        """Build the processor, and then the tokenizer, which may be the processor's."""
         self.build("processor")
         return self.build("tokenizer")
 
     def build_datasets(self) -> dict[str, Any]:
-        """By slot, the training set first."""
-        self.offers["training_data"] = self.build("dataset")
-        datasets = {"dataset": self.offers["training_data"]} | {
+        """Return the data sets by slot, the training set first."""
+        self.injected["training_data"] = self.build("dataset")
+        datasets = {"dataset": self.injected["training_data"]} | {
             slot: self.build(slot) for slot in self.recipe.validation_slots
         }
         for slot, dataset in datasets.items():
             if len(dataset) == 0:
-                raise self._refusal(slot, "has no examples.")
+                raise self.refusal(slot, "has no examples.")
             if slot != "dataset" and len(dataset) == ENDLESS:
-                raise self._refusal(slot, "is a stream with no end. Limit it with max_rows.")
-            if slot != "dataset" and getattr(dataset, "held_out", None):
-                raise self._refusal(slot, "holds examples out, which only `dataset` may.")
-        if held_out := getattr(datasets["dataset"], "held_out", None):
+                raise self.refusal(slot, "is a stream with no end. Limit it with max_rows.")
+            if slot != "dataset" and DatasetInfo(dataset).held_out:
+                raise self.refusal(slot, "holds examples out, which only `dataset` may.")
+        if held_out := DatasetInfo(datasets["dataset"]).held_out:
             if self.recipe.held_out_slot in datasets:
-                raise self._refusal(self.recipe.held_out_slot, "is the name of the examples held out. Choose another.")
+                raise self.refusal(self.recipe.held_out_slot, "is the name of the examples held out. Choose another.")
             datasets[self.recipe.held_out_slot] = held_out
         return datasets
 
     def build_dataloaders(self, datasets: dict[str, Any]) -> tuple[Loader, dict[str, Loader]]:
-        """The training loader, and the validation loaders by slot."""
+        """Return the training loader, and the validation loaders by slot."""
         for slot, dataset in datasets.items():
             for level, line in report_of(dataset):
                 log.log(level, f"{slot}: {line}")
@@ -89,31 +102,19 @@ class Assembler:
         return self.build("dataloader", dataset=datasets["dataset"], training=True), validation
 
     def build_model(self) -> nn.Module:
-        source = self.mesh.ranks.patiently(partial(self.build, "model"))
-        is_deferred = not isinstance(source, nn.Module)
-        if is_deferred and not isinstance(source, DeferredModel):
-            raise self._refusal("model", f"must be a torch.nn.Module, but its target gave a {type(source).__name__}.")
-        model = source.module if is_deferred else source
-        specs = self.recipe.specs
-        paths = [path for path in specs if (slot := slot_at(path)) and "apply" in slot.methods]
-        transforms = {path: self.build(path, weights=source.weights if is_deferred else None) for path in paths}
-        self.transform_paths = sorted(paths, key=lambda path: transforms[path].stage)
-        for path in self.transform_paths:
-            with specs[path].blamed():
-                model = transforms[path].apply(model)
-        if self.mesh.trained_dtype is torch.float32:
-            keep_trainable_in_fp32(model)
-        if is_deferred:
-            with specs["model"].blamed():
-                self.mesh.ranks.patiently(partial(source.load, model))
-        # A shard is where its transform has put it, which may be the host.
-        model._apply(lambda tensor: tensor if is_sharded(tensor) else tensor.to(self.mesh.device))
-        for path in self.transform_paths:
-            with specs[path].blamed():
-                transforms[path].after_load(model)
-        self._check_trainable(model)
-        self.built["model"] = self.offers["model"] = model.train()
-        return model
+        """Build the model that is trained."""
+        built = from_components("building:build_model")(self.recipe, Purpose.TRAIN, self)
+        return self.in_use.enter_context(built).module
+
+    def build_models(self, purpose: Purpose = Purpose.INFER) -> dict[str, nn.Module]:
+        """Build the further models. Each rank has all of each, and none of their parts is a callback or is saved."""
+        for name, recipe in self.recipe.models.items():
+            own = Assembler(recipe, Mesh(self.mesh.device, self.mesh.precision), self.output_dir)
+            own.injected |= {key: self.injected[key] for key in ("tokenizer", "processor", "training_data")}
+            built = from_components("building:build_model")(recipe, purpose, own)
+            frozen = self.in_use.enter_context(built).module.requires_grad_(False).eval()
+            self.injected.setdefault("models", {})[name] = frozen
+        return self.injected.get("models", {})
 
     def build_optimizer(self) -> torch.optim.Optimizer:
         return self.build("optimizer", params=list(self.build("param_groups")))
@@ -123,43 +124,28 @@ class Assembler:
         try:
             inspect.signature(scheduler.step).bind()
         except TypeError as error:
-            raise self._refusal("lr_scheduler", f"must step with no argument, but it is {error}.") from error
+            raise self.refusal("lr_scheduler", f"must step with no argument, but it is {error}.") from error
         return scheduler
 
-    def callbacks(self) -> list[Callback]:
-        """Every part that is a callback, whichever slot it fills."""
+    def callbacks(self) -> dict[str, Callback]:
+        """Return every part that is a callback, whichever slot it fills, by recipe path."""
         paths = dict.fromkeys([*self.transform_paths, *self.built])
-        return [self.built[path] for path in paths if isinstance(self.built[path], Callback)]
+        return {path: self.built[path] for path in paths if isinstance(self.built[path], Callback)}
 
     def stateful(self) -> dict[str, Stateful]:
-        """What a checkpoint holds. The model answers for its own parts, and validation data has no position."""
+        """Return what a checkpoint holds. The model answers for its own parts, and validation data has no position."""
         return {
             path: part
             for path, part in self.built.items()
             if isinstance(part, Stateful) and not path.startswith(("model.", "validation_dataset"))
         }
 
-    def _check_trainable(self, model: nn.Module) -> None:
-        trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        if not trainable:
-            raise self._refusal("model", "has no trainable parameter. Freeze less, or add an adapter with `peft`.")
-        present = {name: parameter for name, parameter in trainable.items() if not hasattr(parameter, STORED_VALUE)}
-        if unset := [name for name, parameter in present.items() if local_part(parameter).isnan().any()]:
-            raise self._refusal("model", f"has weights that are NaN or were never set: {some(unset)}.")
-
-    def _refusal(self, path: str, complaint: str) -> RecipeError:
+    def refusal(self, path: str, complaint: str) -> RecipeError:
         return RecipeError(self.recipe.specs[path].place(OptionError("", complaint)))
 
 
 def report_of(dataset: Any) -> list[tuple[int, str]]:
-    """What a data set has to say of itself, with each line's logging level."""
-    summary = getattr(dataset, "summary", None)
-    lines = [(logging.INFO, summary)] if isinstance(summary, str) else []
-    return lines + [(logging.WARNING, warning) for warning in getattr(dataset, "warnings", ())]
-
-
-def keep_trainable_in_fp32(model: nn.Module) -> None:
-    """In 16 bits, most updates are smaller than the gap between neighbouring values and are rounded away."""
-    for parameter in model.parameters():
-        if parameter.requires_grad and parameter.dtype in (torch.bfloat16, torch.float16):
-            parameter.data = parameter.data.float()
+    """Return what a data set has to say of itself, with each line's logging level."""
+    info = DatasetInfo(dataset)
+    lines = [(logging.INFO, info.summary)] if isinstance(info.summary, str) else []
+    return lines + [(logging.WARNING, warning) for warning in info.warnings]

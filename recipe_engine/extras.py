@@ -22,6 +22,6 @@ def import_extra(module: str, extra: str) -> Any:
 
 
 def first_missing(modules: Iterable[str]) -> str | None:
-    """Without importing any, which takes seconds."""
+    """Find the first module that is not installed, without importing any, which takes seconds."""
     # A folder such as wandb/ or datasets/ in the working directory is found too, but it has no origin.
     return next((name for name in modules if not getattr(find_spec(name), "origin", None)), None)

@@ -49,7 +49,7 @@ class Job:
         return own
 
     def earlier_folder(self) -> Path | None:
-        """That of this run before torchrun restarted it. Any node may be the one that remembers."""
+        """Return this run's folder from before torchrun restarted it. Any node may be the one that remembers."""
         note = self.note
         found = self.ranks.gather(note.read_text(encoding="utf-8") if note and note.exists() else None)
         return next((Path(text) for text in found if text), None)
@@ -65,7 +65,7 @@ def is_contact_lost(error: BaseException) -> bool:
 
 
 def _note_for_restarts(run_number: int) -> Path | None:
-    """In the folder that torchrun's agent keeps for all its attempts: <folder>/attempt_0/<rank>/error.json."""
+    """Return a file in the folder that torchrun keeps for all attempts: <folder>/attempt_0/<rank>/error.json."""
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
     return Path(error_file).parents[2] / f"output_dir_{run_number}.txt" if error_file else None
 

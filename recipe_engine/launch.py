@@ -67,7 +67,8 @@ def _launch_in(job: Job, recipe: Recipe, mesh: Mesh) -> Result:
             summary = folder.previous
         else:
             folder.check_can_continue()
-            _train(parts, folder, job)
+            with parts.in_use:
+                _train(parts, folder, job)
             summary = folder.summary
     return Result(folder.path, summary)
 

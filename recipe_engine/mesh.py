@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
+from recipe_engine.bindings import from_components
 from recipe_engine.config.axes import AXES
 from recipe_engine.config.spec import Recipe
 from recipe_engine.config.traits import COMPENSATED, OWN_SYNC
@@ -45,7 +47,7 @@ class Mesh:
 
     @property
     def step_ranks(self) -> Ranks:
-        """Those that take a step together. Nothing inside a step may wait for any other."""
+        """The ranks that take a step together. Nothing inside a step may wait for any other."""
         return Ranks() if self.round_length else self.ranks
 
     @property
@@ -87,7 +89,7 @@ class Mesh:
         return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
 
     def peak_memory_gib(self) -> float:
-        """Of the device on a GPU, else of the process."""
+        """Return the peak memory of the device on a GPU, and else of the process."""
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self.device) / 2**30
         if self.device.type == "mps":
@@ -113,10 +115,15 @@ def local_part(tensor: Any) -> torch.Tensor:
 
 
 def sent_to(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """From memory that is not pinned, a copy to a GPU would wait for all the work queued there."""
+    """Copy a tensor to a device, through pinned memory for a GPU, or it would wait for the work queued there."""
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def moved_to(values: Any, device: torch.device) -> Any:
+    """Send every tensor in nested tuples, lists and dicts to the device."""
+    return tree_map_only(torch.Tensor, lambda tensor: sent_to(tensor, device), values)
 
 
 def arithmetic_dtype(tensor: torch.Tensor) -> torch.dtype:
@@ -126,20 +133,20 @@ def arithmetic_dtype(tensor: torch.Tensor) -> torch.dtype:
 
 
 def mesh_for(recipe: Recipe, rank_count: int = 1) -> Mesh:
-    """That of a rank of the recipe's run, before it has met the others."""
+    """Return the mesh of a rank of the recipe's run, before it has met the others."""
     mesh = choose_mesh(recipe.device, recipe.precision, rank_count)
     is_compensated = mesh.precision == "bf16" and recipe.provides(COMPENSATED)
     return replace(
         mesh,
         axis_sizes=recipe.axis_sizes,
         sums_replicas=not recipe.provides(OWN_SYNC),
-        round_length=recipe.round_length,
+        round_length=from_components("conventions:round_length")(recipe),
         trained_dtype=mesh.dtype if is_compensated else torch.float32,
     )
 
 
 def choose_mesh(device_name: str, precision: str, rank_count: int = 1) -> Mesh:
-    """Of this process alone, with the device that it has as one of `rank_count`."""
+    """Return a mesh of this process alone, with the device that it has as one of `rank_count`."""
     device = _choose_device(device_name, rank_count)
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -36,12 +36,12 @@ class Metrics:
 
         For "group/name", that count is the sum "group/num_label_tokens", if there is one.
         """
-        plain, figures = self.plain(), {}
+        plain, metrics = self.plain(), {}
         for name, amount in plain.sums.items():
             group, _, own_name = name.rpartition("/")
             count = plain.sums.get(f"{group}/num_label_tokens", self.count)
-            figures[name] = amount if own_name.startswith("num_") else amount / max(count, 1)
-        return figures | {"num_label_tokens": self.count} | plain.values
+            metrics[name] = amount if own_name.startswith("num_") else amount / max(count, 1)
+        return metrics | {"num_label_tokens": self.count} | plain.values
 
     def plain(self) -> Metrics:
         """A copy with no tensor in it."""

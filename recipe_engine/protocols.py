@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from enum import IntEnum
+from enum import Enum, IntEnum
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
@@ -17,9 +17,6 @@ if TYPE_CHECKING:
 # The length of a stream, and of its loader.
 ENDLESS = sys.maxsize
 
-# A parameter with this attribute only stands in for a value that is kept elsewhere.
-STORED_VALUE = "stored_value"
-
 Batch = Any
 Action = Literal["log", "validate", "save"]
 
@@ -28,20 +25,20 @@ class Objective(Protocol):
     """What is minimised."""
 
     def count(self, batch: Batch) -> int:
-        """The tokens or samples that the loss sums over, known before the forward pass."""
+        """Count the tokens or samples that the loss sums over, before the forward pass."""
 
     def prepare(self, batch: Batch) -> tuple[dict[str, Any], Any]:
-        """The model's keyword arguments and the target. The executor moves both to the device."""
+        """Return the model's keyword arguments and the target. The executor moves both to the device."""
 
     def loss(self, output: Any, target: Any) -> tuple[Tensor, dict[str, Any]]:
-        """The summed loss, and named sums to log: as totals if named `num_...`, else divided by the count.
+        """Return the summed loss, and named sums to log: as totals if named `num_...`, else divided by the count.
 
         A sum named `loss` is logged in the place of the one that is minimised.
         """
 
 
 class Executor(Protocol):
-    """How micro-batches pass through the model."""
+    """Passes micro-batches through the model, with gradient accumulation."""
 
     def forward_backward(self, batches: list[Batch]) -> Metrics:
         """Leave this rank's part of the gradient of the step's mean loss. The metrics are those of all ranks."""
@@ -61,8 +58,17 @@ class Stage(IntEnum):
     PLACE = 7
 
 
+class Purpose(Enum):
+    """What a model is built for. A transform's `purposes` say for which of these it is applied."""
+
+    TRAIN = "train"
+    INFER = "infer"
+    EXPORT = "export"
+    MEASURE = "measure"
+
+
 class Transform(Protocol):
-    """A change to the model. It may be a `Callback` too."""
+    """A change to the model. It may be a `Callback` too. `TransformInfo` lists what else it can declare."""
 
     stage: Stage
 
@@ -75,7 +81,10 @@ class Transform(Protocol):
 
 
 class Callback:
-    """Hooks into the loop. Transforms are called by stage, then clipping, then the rest in the recipe's order."""
+    """Hooks into the loop. Transforms are called by stage, and the rest in the order in which they are built.
+
+    `callbacks.GRADIENT_ORDER` gives the order of `after_backward`.
+    """
 
     def on_start(self, run: BaseRecipe) -> None:
         """Everything is built, and restored if the run resumes."""
@@ -84,7 +93,7 @@ class Callback:
         """`run.step` already names the step that is about to be taken."""
 
     def around_microbatch(self, run: BaseRecipe, is_last: bool) -> AbstractContextManager[Any]:
-        """A context around one training micro-batch's forward and backward pass."""
+        """Return a context around one training micro-batch's forward and backward pass."""
         return nullcontext()
 
     def after_backward(self, run: BaseRecipe) -> None:
@@ -92,6 +101,10 @@ class Callback:
 
     def after_step(self, run: BaseRecipe) -> None:
         """The weights are updated, and the step is not logged yet."""
+
+    def measure_validation(self, run: BaseRecipe, split: str) -> Mapping[str, Any]:
+        """Return further metrics for a validation set. They are logged, and can pick the best step or stop a run."""
+        return {}
 
     def after_validation(self, run: BaseRecipe) -> None:
         """`run.validation` has this step's results, and the step is not saved yet."""
@@ -144,10 +157,10 @@ class Filler(NamedTuple):
 
 class Loader(Protocol):
     def __len__(self) -> int:
-        """The examples, or packs of them, in one epoch."""
+        """Return the number of examples, or of packs, in one epoch."""
 
     def read(self, spans: Iterable[Span]) -> Iterator[Batch]:
-        """One micro-batch for each span, whose examples depend on the seed and the span alone."""
+        """Yield one micro-batch for each span, whose examples depend on the seed and the span alone."""
 
 
 class StepScheduler(Protocol):
@@ -161,7 +174,7 @@ class StepScheduler(Protocol):
     def validation_batches(self, slot: str, dataloader: Loader) -> Iterator[Batch]: ...
 
     def due(self) -> Iterator[Action]:
-        """The same on every rank."""
+        """Yield what is to be done after the current step, which is the same on every rank."""
 
     def request(self, action: Action) -> None: ...
 

@@ -79,8 +79,8 @@ class Ranks:
             raise outcome[1] or failures[0]
         return [result for result, _ in outcomes]
 
-    def patiently(self, work: Callable[[], T]) -> T:
-        """As `each`, for a result that stays on its rank."""
+    def without_timeout(self, work: Callable[[], T]) -> T:
+        """Do work of any length on every rank, kept from the collective timeout as in `each`. The result stays here."""
         own: list[T] = []
         self.each(lambda: own.append(work()))
         return own[0]

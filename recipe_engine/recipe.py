@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from recipe_engine.assemble import Assembler
-from recipe_engine.backlog import Backlog
 from recipe_engine.callbacks import Callbacks
 from recipe_engine.config.spec import Recipe, split_of
 from recipe_engine.mesh import Mesh
 from recipe_engine.metrics import Metrics
+from recipe_engine.pending_metrics import PendingMetrics
 from recipe_engine.protocols import Action, Batch, Checkpointer, Executor, Loader, Logger, Objective, StepScheduler
 from recipe_engine.rng import Generators
 from recipe_engine.run_folder import RunFolder
@@ -22,6 +22,7 @@ class BaseRecipe:
     """Builds a recipe's components and trains. Callbacks get it as `run`; the `recipe` slot names a subclass.
 
     Attributes:
+        models: The further, frozen models, by name.
         batches: This rank's micro-batches of this step.
         validation: The results of this step's validation, by split.
         summary: The contents of summary.json, to which components may add.
@@ -39,6 +40,7 @@ class BaseRecipe:
     validation_dataloaders: dict[str, Loader]
     step_scheduler: StepScheduler
     model: torch.nn.Module
+    models: dict[str, torch.nn.Module]
     objective: Objective
     optimizer: torch.optim.Optimizer
     lr_scheduler: torch.optim.lr_scheduler.LRScheduler
@@ -64,21 +66,20 @@ class BaseRecipe:
         self.started, self.summary, self.validation = monotonic(), folder.summary, {}
         self.generators = Generators(self.mesh.device)
         self.callbacks = Callbacks(self)
-        self.metrics, self.backlog = Metrics(), Backlog(self.mesh)
+        self.metrics, self.backlog = Metrics(), PendingMetrics(self.mesh)
 
         # Data comes first: its errors need not wait for the model, and it gives the number of steps.
         self.generators.seed(self.recipe.seed)
-        patiently = self.mesh.ranks.patiently
-        self.tokenizer = patiently(parts.build_tokenizer)
-        self.processor = parts.offers["processor"]
-        datasets = patiently(parts.build_datasets)
+        without_timeout = self.mesh.ranks.without_timeout
+        self.tokenizer = without_timeout(parts.build_tokenizer)
+        self.processor = parts.injected["processor"]
+        datasets = without_timeout(parts.build_datasets)
         folder.check_data(datasets)
-        self.dataloader, self.validation_dataloaders = patiently(lambda: parts.build_dataloaders(datasets))
+        self.dataloader, self.validation_dataloaders = without_timeout(lambda: parts.build_dataloaders(datasets))
         self.step_scheduler = parts.build("step_scheduler", dataloader=self.dataloader)
-        parts.offers["total_steps"] = self.step_scheduler.total_steps
+        parts.injected["total_steps"] = self.step_scheduler.total_steps
 
-        # Seeded again, so that an export can draw the same frozen weights without the data.
-        self.generators.seed(self.recipe.seed)
+        self.models = without_timeout(parts.build_models)
         self.model = parts.build_model()
         self.objective = parts.build("objective")
         self.optimizer = parts.build_optimizer()
@@ -89,10 +90,10 @@ class BaseRecipe:
         parts.build_group("callbacks")
         parts.build("non_finite")
         self.loggers = [folder, *parts.build_loggers()]
-        self.callbacks.members = parts.callbacks()
+        self.callbacks.add(parts.callbacks())
         self.stateful = parts.stateful() | {"rng": self.generators, "summary": folder}
 
-        # And again, so that training's draws do not depend on what the building drew.
+        # Seeded again, so that training's draws do not depend on what the building drew.
         self.generators.seed(self.mesh.own_seed(self.recipe.seed))
         if self.checkpointer:
             self.checkpointer.restore(self)
@@ -130,8 +131,9 @@ class BaseRecipe:
         with self.generators.preserved():
             for slot, dataloader in self.validation_dataloaders.items():
                 metrics = self.executor.evaluate(self.step_scheduler.validation_batches(slot, dataloader))
-                self.validation[split_of(slot)] = metrics.as_validation()
-                self.log(split_of(slot), self.step, self.validation[split_of(slot)])
+                metrics.record(self.callbacks.measure_validation(split := split_of(slot)))
+                self.validation[split] = metrics.as_validation()
+                self.log(split, self.step, self.validation[split])
             self.callbacks.after_validation()
 
     def save(self) -> None:

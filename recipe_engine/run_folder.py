@@ -17,6 +17,7 @@ from recipe_engine.config.changes import RATE_SLOTS, START_ANEW, Change, changes
 from recipe_engine.config.secrets import without_secrets
 from recipe_engine.config.spec import Recipe
 from recipe_engine.config.writer import to_yaml
+from recipe_engine.declarations import DatasetInfo
 from recipe_engine.errors import RecipeError
 from recipe_engine.files import write_atomically
 from recipe_engine.folder_lock import locked_folder, require_shared
@@ -35,7 +36,7 @@ def claim_folder(recipe: Recipe, ranks: Ranks) -> Iterator["RunFolder"]:
     with ExitStack() as stack:
         recipe.output_dir = path = ranks.from_first(lambda: stack.enter_context(locked_folder(recipe)))
         require_shared(path, ranks)
-        yield ranks.patiently(lambda: RunFolder(path, recipe, ranks.is_first))
+        yield ranks.without_timeout(lambda: RunFolder(path, recipe, ranks.is_first))
 
 
 class RunFolder:
@@ -79,7 +80,8 @@ class RunFolder:
         return changes
 
     def check_data(self, datasets: Mapping[str, Any]) -> None:
-        hashes = {slot: str(data.fingerprint) for slot, data in datasets.items() if hasattr(data, "fingerprint")}
+        found = {slot: DatasetInfo(data).fingerprint for slot, data in datasets.items()}
+        hashes = {slot: str(fingerprint) for slot, fingerprint in found.items() if fingerprint is not None}
         self.summary["data_hashes"] = hashes
         if self.has_results:
             refuse_other_data(self.previous.get("data_hashes", {}).get("dataset"), hashes.get("dataset"), self.path)
@@ -89,7 +91,7 @@ class RunFolder:
             self._refuse_to_start_over("checkpoint is null" if self.has_checkpoints else "it has no checkpoint")
 
     def check_goes_on(self, step: int, total_steps: int) -> None:
-        """Once the checkpointer has looked, since it may keep checkpoints elsewhere too."""
+        """Refuse a run that cannot go on. Call it after the checkpointer has looked, since it may have a copy."""
         if self.has_results and not self.has_checkpoints and step < self.previous.get("step", 1):
             self._refuse_to_start_over("it has no checkpoint")
         rates = [change for change in self.changes if change.slot in RATE_SLOTS]
@@ -147,7 +149,7 @@ class RunFolder:
 
 
 def resume_command(folder: Path, overrides: Sequence[str] = ()) -> str:
-    """On several nodes, it is what torchrun is to start with `--no-python`."""
+    """Return the command that resumes a run. On several nodes, torchrun is to start it with `--no-python`."""
     ranks = ["--nproc-per-node", str(rank_count())] * (1 < rank_count() == local_rank_count())
     return shlex.join(["recipe-run", str(folder / "recipe.yaml"), *ranks, *overrides])
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from recipe_components.models.placement import value_of
 from recipe_components.objectives import NextToken
@@ -214,3 +215,33 @@ class TwoTowers(torch.nn.Module):
         for block in (*self.early, self.stray, *self.late):
             hidden = hidden + block(hidden)
         return self.head(hidden)
+
+
+class TakesLogits:
+    """An objective that hands the model a packed row as it is, in one of several ways."""
+
+    def __init__(self, way: str = "whole"):
+        self.way = way
+
+    def count(self, batch):
+        return int((batch["labels"][:, 1:] != -100).sum())
+
+    def prepare(self, batch):
+        tokens, labels = batch["input_ids"], batch["labels"]
+        positions = torch.cat([torch.arange(length) for length in batch["example_lengths"]])[None]
+        further = {
+            "whole": {},
+            "without the last token": {"input_ids": tokens[:, :-1]},
+            "with a mask of ones": {"attention_mask": torch.ones_like(tokens)},
+            "with positions and a cache": {"position_ids": positions},
+            "with positions and no cache": {"position_ids": positions, "use_cache": False},
+            "with logits to keep": {"logits_to_keep": torch.arange(tokens.shape[1] - 1)},
+            "with the model's own loss": {"labels": labels},
+        }
+        return {"input_ids": tokens} | further[self.way], labels[0, 1:]
+
+    def loss(self, output, target):
+        if output.loss is not None:
+            return output.loss * (target != -100).sum(), {}
+        (logits,) = output.logits
+        return F.cross_entropy(logits[: len(target)], target, reduction="sum"), {}

@@ -16,8 +16,8 @@ import torch
 from PIL import Image
 
 from recipe_components.diffusion.media import write_media
-from recipe_components.loggers.samples import Sample, publish
-from recipe_engine import Callback
+from recipe_components.loggers.samples import publish
+from recipe_engine import Callback, Sample
 from tests.helpers import free_port
 
 NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}

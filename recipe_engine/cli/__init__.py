@@ -5,7 +5,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from recipe_engine.cli import check, data, export, generate, listing, new, plan, report, train
+from recipe_engine.bindings import from_components
+from recipe_engine.cli import check, listing, new, train
 from recipe_engine.cli.arguments import Parser, split_overrides
 from recipe_engine.cli.local_ranks import RanksEnded
 from recipe_engine.cli.messages import leave_failed_job, messages_on_stderr
@@ -13,11 +14,7 @@ from recipe_engine.errors import RecipeError, Signalled, TrainingError, suggest
 
 COMMANDS = {
     "check": check,
-    "plan": plan,
-    "data": data,
-    "generate": generate,
-    "report": report,
-    "export": export,
+    **{name: from_components(f"commands.{name}") for name in ("plan", "data", "generate", "report", "export")},
     "list": listing,
     "new": new,
 }

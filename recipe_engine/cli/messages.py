@@ -77,7 +77,7 @@ def leave_failed_job(error: Exception, failure: Failure) -> NoReturn:
 
 
 def adopt_library_loggers() -> None:
-    """These print by themselves once imported; send them through our handler instead."""
+    """Send these libraries' messages through our handler, since they print by themselves once imported."""
     for name in ("transformers", "huggingface_hub"):
         logger = logging.getLogger(name)
         logger.handlers.clear()

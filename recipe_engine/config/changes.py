@@ -6,14 +6,15 @@ from typing import Any
 
 import yaml
 
-from recipe_engine.config.slots import GROUPS, known_slots, slot_at
+from recipe_engine.config.slots import GROUPS, SLOTS, known_slots, slot_at
 from recipe_engine.config.spec import Recipe
 from recipe_engine.config.writer import to_yaml
 from recipe_engine.errors import RecipeError
 
 START_ANEW = "To start a new run, give another --output_dir."
 ORDER_SLOTS = ("seed", "dataset", "dataloader", "step_scheduler")
-WEIGHT_SLOTS = ("model", "peft", "quantization", "qat", "fp8", "transforms")
+_FIXED_TRANSFORMS = [name for name, slot in SLOTS.items() if slot.is_transform and not slot.free_on_resume]
+WEIGHT_SLOTS = ("model", "transforms", *_FIXED_TRANSFORMS)
 RATE_SLOTS = ("optimizer", "param_groups", "lr_scheduler")
 _REASONS = {
     **dict.fromkeys(ORDER_SLOTS, "It decides which examples each step gets"),
@@ -67,8 +68,8 @@ def changes_since(saved_yaml: str, recipe: Recipe) -> Iterator[Change]:
         if not (isinstance(before, dict) and isinstance(after, dict) and before["_target_"] == after["_target_"]):
             yield Change(path, before, after, is_free)
             continue
-        spec = recipe.specs[path]
-        free = [f"{own.path}.{name}." for own in spec.family for name in getattr(own.target, "free_on_resume", ())]
+        spec = recipe.all_specs[path]
+        free = [f"{own.path}.{name}." for own in spec.family for name in own.info.free_on_resume]
         defaults = {name: list(item) if isinstance(item, tuple) else item for name, item in spec.defaults.items()}
         for name in dict.fromkeys([*before, *after]):
             was, now = before.get(name, defaults.get(name)), after.get(name, defaults.get(name))
@@ -88,7 +89,9 @@ def _differences(key: str, was: Any, now: Any) -> Iterator[tuple[str, Any, Any]]
 def _by_slot(text: str) -> dict[str, Any]:
     document = yaml.safe_load(text)
     for group in GROUPS:
-        document |= {f"{group}.{name}": node for name, node in document.pop(group, {}).items()}
+        for name, node in document.pop(group, {}).items():
+            inner = [slot for slot in GROUPS[group].inner_slots if slot in node]
+            document |= {f"{group}.{name}": node} | {f"{group}.{name}.{slot}": node.pop(slot) for slot in inner}
     # A run from before a slot existed has it as it is by default.
     on_by_default = {path: slot for path, slot in known_slots().items() if slot.presence in ("default", "always")}
     return {path: {"_target_": slot.target} for path, slot in on_by_default.items()} | document

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from recipe_engine.config.reader import name_slip
 from recipe_engine.config.signatures import REQUIRED, signature_of
-from recipe_engine.config.slots import COMMON_OFFERS, Slot
+from recipe_engine.config.slots import ALWAYS_INJECTED, Slot
 from recipe_engine.config.spec import Spec
 from recipe_engine.config.targets import Importer
 from recipe_engine.config.tree import Findings, Node
@@ -30,7 +30,7 @@ class Checker:
             cause = f": {slip}" if slip else f". Put `key: value` lines under it, or set one with --{path}.KEY VALUE."
             self.findings.refuse(node, f"{path} must be a mapping of options{cause}")
             return None
-        spec = self.check_node(node, path, (*COMMON_OFFERS, *slot.offers), slot.target)
+        spec = self.check_node(node, path, (*ALWAYS_INJECTED, *slot.injected), slot.target)
         if spec and spec.is_partial:
             self.findings.refuse(node.value["_partial_"], f"{path} is built by the engine. Remove its _partial_.")
         if spec and inspect.isclass(spec.target) and (lacking := lacking_methods(spec.target, slot)):
@@ -41,15 +41,15 @@ class Checker:
                 ValueReader([], self.findings).read(node.value[name], annotation, f"{path}.{name}")
         return spec
 
-    def check_node(self, node: Node, path: str, offers: Sequence[str], default: str | None = None) -> Spec | None:
+    def check_node(self, node: Node, path: str, injected: Sequence[str], default: str | None = None) -> Spec | None:
         spec = self._import(node, path, default)
         if spec is None:
             return None
-        values = ValueReader(self.folders, self.findings, lambda child, at: self.check_node(child, at, offers))
+        values = ValueReader(self.folders, self.findings, lambda child, at: self.check_node(child, at, injected))
         if "_partial_" in node.children:
             spec.is_partial = values.read(node.children["_partial_"], bool, f"{path}._partial_")[1] is True
         given = self._without_leftovers(spec)
-        choices = [name for name in spec.signature.options if name not in offers]
+        choices = [name for name in spec.signature.options if name not in injected]
         hints = ""
         for name, child in given.items():
             option = spec.signature.options.get(name)

@@ -4,15 +4,16 @@ import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from recipe_engine.bindings import from_components
 from recipe_engine.bundled import find_recipe
 from recipe_engine.config.axes import axis_sizes
 from recipe_engine.config.checker import Checker
 from recipe_engine.config.interpolation import interpolate
 from recipe_engine.config.layers import Override, merge_layers
-from recipe_engine.config.nemo import is_nemo, translated
 from recipe_engine.config.secrets import find_secrets
 from recipe_engine.config.slots import GROUPS, SCALARS, SLOTS, known_slots, slot_at
 from recipe_engine.config.spec import Recipe, Spec
@@ -49,7 +50,7 @@ def check_recipe(
     needs_inputs: bool | None,
     rank_count: int | None = None,
 ) -> Recipe:
-    """As `load_recipe`.
+    """Read and check a recipe as `load_recipe` does, with overrides that know where they were typed.
 
     Args:
         needs_inputs: A missing data file is an error if True, a warning if False, and nothing if None.
@@ -75,7 +76,8 @@ def check_recipe(
 
 def _check(path: Path, overrides: Sequence[Override], findings: Findings, rank_count: int | None) -> Recipe:
     typed, folders = merge_layers(path, overrides, findings)
-    root = translated(typed, path, findings, rank_count) if is_nemo(typed) else interpolate(typed, findings)
+    nemo = from_components("nemo")
+    root = nemo.translated(typed, path, findings, rank_count) if nemo.is_nemo(typed) else interpolate(typed, findings)
     scalars = _read_scalars(root, findings)
     # A run's own recipe resumes that run, wherever its folder has been moved.
     is_saved = path.name == "recipe.yaml" and path.with_name("summary.json").is_file()
@@ -89,19 +91,30 @@ def _check(path: Path, overrides: Sequence[Override], findings: Findings, rank_c
     recipe = Recipe(path, import_paths=import_paths, specs=specs, turned_off=turned_off, secrets=secrets, **scalars)
     if "distributed" in specs.keys() - faulty:
         _divide_ranks(recipe, rank_count, findings)
-    for spec in (member for path, slot in specs.items() if path not in faulty for member in slot.family):
-        if hasattr(spec.target, "check_options") and spec.is_complete:
-            findings.errors += map(spec.place, spec.target.check_options(spec.defaults | spec.options, recipe))
-    if faulty <= specs.keys():  # What a target that failed to import would provide is unknown.
-        _check_combination(recipe, findings)
+    are_all_known = faulty <= specs.keys()  # What a target that failed to import would provide is unknown.
+    _separate_models(recipe)
+    for own in (recipe, *recipe.models.values()):
+        for spec in (member for slot in own.specs.values() if slot.path not in faulty for member in slot.family):
+            if spec.info.check_options and spec.is_complete:
+                findings.errors += map(spec.place, spec.info.check_options(spec.settings, own))
+        for spec, complaint in own.mismatches() if are_all_known else ():
+            findings.refuse(spec.node, f"{spec.path} {complaint}")
     return recipe
 
 
+def _separate_models(recipe: Recipe) -> None:
+    """Give each further model a recipe of its own, so that its transforms and the trained model's never meet."""
+    for path in [path for path in recipe.specs if path.startswith("models.")]:
+        name, _, slot = path.removeprefix("models.").partition(".")
+        if name not in recipe.models:
+            recipe.models[name] = replace(recipe, specs={}, axis_sizes=dict.fromkeys(recipe.axis_sizes, 1), models={})
+        recipe.models[name].specs[slot or "model"] = recipe.specs.pop(path)
+
+
 def _missing_extras(recipe: Recipe) -> Iterator[str]:
-    for spec in (member for slot in recipe.specs.values() for member in slot.family):
-        extras = getattr(spec.target, "extra_by_module", {})
-        if missing := first_missing(extras):
-            yield spec.place(OptionError("", missing_extra(missing, extras[missing])))
+    for spec in (member for slot in recipe.all_specs.values() for member in slot.family):
+        if missing := first_missing(spec.info.extra_by_module):
+            yield spec.place(OptionError("", missing_extra(missing, spec.info.extra_by_module[missing])))
 
 
 def _divide_ranks(recipe: Recipe, rank_count: int | None, findings: Findings) -> None:
@@ -130,7 +143,7 @@ def _read_scalars(root: Node, findings: Findings) -> dict[str, Any]:
 
 
 def _check_slots(root: Node, checker: Checker, findings: Findings) -> tuple[dict[str, Spec], set[str], set[str]]:
-    """The specs, the slots that are off, and the slots with errors."""
+    """Return the specs, the slots that are off, and the slots with errors."""
     named = dict(_named_slots(root, findings))
     specs, turned_off, faulty = {}, set(), set()
     for path in dict.fromkeys([*SLOTS, *named, *known_slots()]):
@@ -177,10 +190,22 @@ def _group_entries(key: str, group: Node, findings: Findings) -> Iterator[tuple[
         findings.refuse(group, f"{key} must be a mapping of names of your choice, each with its own _target_.")
     else:
         for name, node in group.value.items():
-            if name in known or "_target_" in node.children or node.is_null or node.plain is False:
+            if GROUPS[key].inner_slots:
+                yield from _with_inner_slots(key, name, node, findings)
+            elif name in known or "_target_" in node.children or node.is_null or node.plain is False:
                 yield f"{key}.{name}", node
             elif not node.broken:
                 findings.refuse(node, f"{key}.{name} needs a _target_.{suggest(name, known)}")
+
+
+def _with_inner_slots(key: str, name: str, node: Node, findings: Findings) -> Iterator[tuple[str, Node]]:
+    if not re.fullmatch(r"[\w-]+", name):
+        findings.refuse(node, f"{key}.{name} is a name, so it may have only letters, digits, _ and -.")
+        return
+    inner = {slot: child for slot, child in node.children.items() if slot in GROUPS[key].inner_slots}
+    options = {option: child for option, child in node.children.items() if option not in inner}
+    yield f"{key}.{name}", node.with_value(options) if inner else node
+    yield from ((f"{key}.{name}.{slot}", child) for slot, child in inner.items())
 
 
 def _where_it_belongs(key: str, root: Node) -> str:
@@ -193,17 +218,3 @@ def _where_it_belongs(key: str, root: Node) -> str:
         if key in node.children:
             return f" Did you mean {name}.{key}?"
     return suggest(key, [*SLOTS, *GROUPS, *SCALARS, "_base_"], "`recipe-run list` shows the keys.")
-
-
-def _check_combination(recipe: Recipe, findings: Findings) -> None:
-    specs = recipe.specs
-    providers = {trait: path for path, spec in specs.items() for trait in spec.traits}
-    if splitting := [axis for axis, size in recipe.axis_sizes.items() if size > 1 and axis != "dp_replicate_size"]:
-        providers[SPLIT_MODEL] = f"distributed.{splitting[0]}"
-    for path, spec in specs.items():
-        for trait, reason in getattr(spec.target, "needs", {}).items():
-            if trait not in providers:
-                findings.refuse(spec.node, f"{path} needs {trait}: {reason}")
-        for trait, reason in spec.conflicts.items():
-            if providers.get(trait, path) != path:
-                findings.refuse(spec.node, f"{path} cannot be used with {providers[trait]}: {reason}")

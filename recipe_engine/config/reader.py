@@ -1,6 +1,6 @@
 """YAML text to a tree, with the real cause named for the slips that YAML misreads or reports obscurely."""
 
-import codecs
+import json
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -30,7 +30,7 @@ def name_slip(line: str) -> str | None:
 def read_file(path: Path, findings: Findings) -> Node:
     try:
         data = path.read_bytes()
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise RecipeError(f"{path}: cannot be read: {error.strerror}.") from error
     except UnicodeDecodeError as error:

@@ -35,7 +35,7 @@ def find_secrets(typed: Node, resolved: Node) -> dict[str, str]:
 
 
 def without_secrets(text: str, secrets: Iterable[str]) -> str:
-    """For text that leaves the machine. The environment's secrets are hidden too, and the password of any URL."""
+    """Hide secrets in text that leaves the machine: the recipe's, the environment's, and the password of any URL."""
     ambient = (value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name) and len(value) >= 8)
     for secret in sorted({*secrets, *ambient}, key=len, reverse=True):
         pattern = re.escape(secret)

@@ -22,6 +22,10 @@ class Signature:
     options: dict[str, Option] = field(default_factory=dict)
     others: Any = None
 
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return {name: option.default for name, option in self.options.items() if option.default is not REQUIRED}
+
 
 def signature_of(target: Callable[..., Any]) -> Signature:
     signature = Signature()
@@ -44,6 +48,16 @@ def signature_of(target: Callable[..., Any]) -> Signature:
     return signature
 
 
+def class_made_by(target: Callable[..., Any]) -> type | None:
+    """Return the target if it is a class, or the class that a factory function is annotated to return."""
+    if inspect.isclass(target):
+        return target
+    if not inspect.isfunction(target):
+        return None
+    returned = _evaluated(inspect.signature(target).return_annotation, target)
+    return returned if inspect.isclass(returned) and returned not in (Any, REQUIRED) else None
+
+
 def _constructors(target: Callable[..., Any]) -> list[Callable[..., Any]]:
     """A class's `__init__`, then its parents', to which it is taken to hand its `**kwargs`."""
     if not inspect.isclass(target) or inspect.isfunction(target.__new__) or issubclass(target, dict):
@@ -55,15 +69,19 @@ def _constructors(target: Callable[..., Any]) -> list[Callable[..., Any]]:
     return found or [target]
 
 
+def _evaluated(annotation: Any, function: Callable[..., Any]) -> Any:
+    """Annotations are evaluated one at a time, so that a name imported only for type checkers spoils only its own."""
+    if not isinstance(annotation, str):
+        return annotation
+    module = inspect.getmodule(inspect.unwrap(function))
+    try:
+        return eval(annotation, vars(module) if module else {})
+    except Exception:
+        return REQUIRED
+
+
 def _annotation(parameter: inspect.Parameter, function: Callable[..., Any]) -> Any:
-    annotation = parameter.annotation
-    if isinstance(annotation, str):
-        # One at a time, because a name imported only for type checkers must not cost the other options their types.
-        module = inspect.getmodule(inspect.unwrap(function))
-        try:
-            annotation = eval(annotation, vars(module) if module else {})
-        except Exception:
-            annotation = parameter.empty
+    annotation = _evaluated(parameter.annotation, function)
     if annotation is not parameter.empty:
         return annotation
     # With no annotation, the default tells the kind; it cannot tell whether a whole number may have a fraction.

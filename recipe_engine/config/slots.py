@@ -1,4 +1,4 @@
-"""The top-level keys of a recipe: what each is for, its default target, and the values offered to that target."""
+"""The top-level keys of a recipe: what each is for, its default target, and that target's injected arguments."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -7,7 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat
 
-COMMON_OFFERS = ("recipe", "seed", "mesh", "output_dir")
+from recipe_engine.bindings import COMPONENTS
+
+ALWAYS_INJECTED = ("recipe", "seed", "mesh", "output_dir")
 
 Presence = Literal["required", "optional", "default", "always"]
 
@@ -17,7 +19,7 @@ class Slot:
     """A place for one component.
 
     Attributes:
-        offers: Runtime values that the target gets if its signature names them, besides `COMMON_OFFERS`.
+        injected: Runtime values that the target gets if its signature names them, besides `ALWAYS_INJECTED`.
         methods: What the component must have.
         presence: "optional" is off unless named, "default" is on unless null, and "always" cannot be turned off.
         when_off: The node that stands in while the slot is off, so that the loop need not ask.
@@ -25,11 +27,12 @@ class Slot:
         free_on_resume: A run may go on after it has changed.
         fixed_on_resume: The options that are exceptions to that.
         free_options: The options, at any depth, that may change on resume though the slot as a whole may not.
+        only_in_training: It is not even read when a stored run is opened, since it may need secrets or libraries.
     """
 
     purpose: str
     target: str | None
-    offers: tuple[str, ...] = ()
+    injected: tuple[str, ...] = ()
     methods: tuple[str, ...] = ()
     presence: Presence = "optional"
     when_off: Mapping[str, Any] | None = None
@@ -37,29 +40,40 @@ class Slot:
     free_on_resume: bool = False
     fixed_on_resume: tuple[str, ...] = ()
     free_options: tuple[str, ...] = ()
+    only_in_training: bool = False
+
+    @property
+    def is_transform(self) -> bool:
+        return "apply" in self.methods
 
 
 @dataclass(frozen=True)
 class Group:
-    """A mapping of named components of one kind. Known names have a default target."""
+    """A mapping of named components of one kind. Known names have a default target.
+
+    Attributes:
+        inner_slots: The slots that each member may have for itself, beside its options.
+    """
 
     other: Slot
     known: Mapping[str, Slot] = field(default_factory=dict)
+    inner_slots: tuple[str, ...] = ()
 
 
 def _ours(name: str) -> str:
-    return f"recipe_components.{name}"
+    return f"{COMPONENTS}.{name}"
 
 
 _TRANSFORM = Slot("changes the model", None, ("weights", "tokenizer"), ("stage", "apply", "after_load"))
 _CALLBACK = Slot(
     "acts between steps",
     None,
-    ("model", "tokenizer", "processor", "optimizer", "total_steps"),
+    ("model", "models", "tokenizer", "processor", "optimizer", "total_steps"),
     ("on_start", "after_step", "on_close"),
     free_on_resume=True,
+    only_in_training=True,
 )
-_LOGGER = Slot("records metrics", None, ("total_steps",), ("log",), free_on_resume=True)
+_LOGGER = Slot("records metrics", None, ("total_steps",), ("log",), free_on_resume=True, only_in_training=True)
 _DATASET = Slot(
     "the training examples",
     _ours("data.ChatDataset"),
@@ -116,12 +130,13 @@ SLOTS: dict[str, Slot] = {
         target=_ours("parallel.Distributed"),
         presence="always",
         free_on_resume=True,
+        only_in_training=True,
     ),
     "dataset": _DATASET,
     "validation_dataset": replace(
         _DATASET,
         purpose="held-out examples; more as validation_dataset_<name>",
-        offers=(*_DATASET.offers, "training_data"),
+        injected=(*_DATASET.injected, "training_data"),
         presence="optional",
         free_on_resume=True,
     ),
@@ -135,7 +150,7 @@ SLOTS: dict[str, Slot] = {
     "objective": Slot(
         "what is minimised",
         _ours("objectives.NextToken"),
-        ("model", "tokenizer", "processor"),
+        ("model", "models", "tokenizer", "processor"),
         ("count", "prepare", "loss"),
         "always",
     ),
@@ -188,6 +203,10 @@ SLOTS: dict[str, Slot] = {
 }
 
 GROUPS: dict[str, Group] = {
+    "models": Group(
+        replace(SLOTS["model"], purpose="is a further, frozen model", presence="optional", only_in_training=True),
+        inner_slots=("peft", "quantization", "swap"),
+    ),
     "transforms": Group(
         _TRANSFORM, {"freeze": replace(_TRANSFORM, purpose="freezes by pattern", target=_ours("models.Freeze"))}
     ),
@@ -196,7 +215,7 @@ GROUPS: dict[str, Group] = {
         {
             "export": _callback("writes model/", "checkpoint.ModelExport", "default"),
             "expert_load": _callback("logs and evens out the experts' load", "callbacks.ExpertLoad", "default"),
-            "optimizer_figures": _callback("logs the optimizer's own rate", "optim.OptimizerFigures", "default"),
+            "optimizer_figures": _callback("logs the optimizer's own metrics", "optim.OptimizerFigures", "default"),
             "schedule_free": _callback("switches a schedule-free optimizer", "optim.ScheduleFree", "default"),
             "stop_file": _callback("saves and stops when STOP appears", "callbacks.StopFile", "default"),
             "save_file": _callback("saves when SAVE appears", "callbacks.SaveFile", "default"),
@@ -247,5 +266,7 @@ def known_slots() -> dict[str, Slot]:
 def slot_at(path: str) -> Slot | None:
     group, _, name = path.partition(".")
     if group in GROUPS and name:
+        if (inner := name.partition(".")[2]) in GROUPS[group].inner_slots:
+            return SLOTS[inner]
         return GROUPS[group].known.get(name, GROUPS[group].other)
     return SLOTS.get("validation_dataset" if path.startswith("validation_dataset_") else path)

@@ -7,11 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from recipe_engine.bindings import from_components
 from recipe_engine.config.axes import AXES
-from recipe_engine.config.signatures import REQUIRED, Signature
+from recipe_engine.config.signatures import Signature, class_made_by, signature_of
 from recipe_engine.config.targets import raised_at
-from recipe_engine.config.traits import COMPENSATED, CONFLICTS_OF_LIBRARIES, LOCAL_STEPS
+from recipe_engine.config.traits import HOLDS_OUT, SPLIT_MODEL
 from recipe_engine.config.tree import Node
+from recipe_engine.declarations import TargetInfo
 from recipe_engine.errors import OptionError, RecipeError, first_line
 
 
@@ -22,6 +24,7 @@ class Spec:
     Attributes:
         options: The options that the recipe sets, converted to the signature's types.
         written: The same, as plain data.
+        kind: The class that the target makes. That of a factory with no annotation is known once it has been built.
     """
 
     path: str
@@ -33,9 +36,18 @@ class Spec:
     options: dict[str, Any] = field(default_factory=dict)
     written: dict[str, Any] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.kind = class_made_by(self.target)
+        self.info = TargetInfo(self.target)
+
     @property
     def defaults(self) -> dict[str, Any]:
-        return {name: item.default for name, item in self.signature.options.items() if item.default is not REQUIRED}
+        return self.signature.defaults
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Every option's value: as the recipe sets it, or else its default."""
+        return self.defaults | self.options
 
     @property
     def is_complete(self) -> bool:
@@ -45,16 +57,22 @@ class Spec:
 
     @property
     def traits(self) -> tuple[str, ...]:
-        """What the target provides, which may be a function of its options."""
-        provides = getattr(self.target, "provides", ())
-        own = provides(self.defaults | self.options) if callable(provides) else provides
-        # The name that libraries of optimizers have for it.
-        return (*own, COMPENSATED) if self.options.get("kahan_sum") else tuple(own)
+        """What the target provides. A factory also provides what the class that it makes does."""
+        found = list(from_components("conventions:traits_of")(self))
+        for owner in (self.target, self.kind):
+            if callable(provides := TargetInfo(owner).provides):
+                provides = provides(signature_of(owner).defaults | self.settings)  # type: ignore[arg-type]
+            found += provides
+        return tuple(dict.fromkeys(found))
+
+    @property
+    def needs(self) -> dict[str, str]:
+        return {**TargetInfo(self.kind).needs, **self.info.needs}
 
     @property
     def conflicts(self) -> dict[str, str]:
-        library = str(getattr(self.target, "__module__", "")).partition(".")[0]
-        return {**CONFLICTS_OF_LIBRARIES.get(library, {}), **getattr(self.target, "conflicts", {})}
+        usual = from_components("conventions:conflicts_of")(self)
+        return {**usual, **TargetInfo(self.kind).conflicts, **self.info.conflicts}
 
     @property
     def family(self) -> list["Spec"]:
@@ -63,16 +81,17 @@ class Spec:
         map_specs(self.options, nested.append)
         return [self, *(member for spec in nested for member in spec.family)]
 
-    def build(self, offers: Mapping[str, Any], built: dict[str, Any]) -> Any:
-        """Call the target with its options and the offers that it names. `built` gets every part, by recipe path."""
+    def build(self, injected: Mapping[str, Any], built: dict[str, Any]) -> Any:
+        """Call the target with its options and the injected arguments that it names. `built` gets every part."""
         # A partial's first argument is left for whoever calls it.
         wanted = list(self.signature.options)[self.is_partial :]
-        arguments = {name: offers[name] for name in wanted if name in offers}
-        arguments |= map_specs(self.options, lambda spec: spec.build(offers, built))
+        arguments = {name: injected[name] for name in wanted if name in injected}
+        arguments |= map_specs(self.options, lambda spec: spec.build(injected, built))
         if self.is_partial:
             return partial(self.target, **arguments) if arguments else self.target
         with self.blamed():
             built[self.path] = self.target(**arguments)
+        self.kind = self.kind or type(built[self.path])
         return built[self.path]
 
     @contextmanager
@@ -101,7 +120,7 @@ def map_specs(value: Any, convert: Callable[[Spec], Any]) -> Any:
 
 
 def split_of(slot: str) -> str:
-    """The name under which a validation slot's results are logged."""
+    """Return the name under which a validation slot's results are logged."""
     return slot.replace("_dataset", "", 1)
 
 
@@ -111,9 +130,10 @@ class Recipe:
 
     Attributes:
         specs: The components that are on, by recipe path: "model", "callbacks.export".
-        turned_off: The paths of slots that are off, whether or not a stand-in fills them.
+        turned_off: The paths of slots that are off, whether or not a `when_off` node fills them.
         secrets: Values that are never saved, each with the environment variable that stands for it.
         axis_sizes: Those of `distributed`, with the left-over ranks given out.
+        models: For each further model, a recipe that has just that model and its own transforms.
     """
 
     path: Path
@@ -126,14 +146,40 @@ class Recipe:
     turned_off: set[str]
     secrets: dict[str, str]
     axis_sizes: dict[str, int] = field(default_factory=lambda: dict.fromkeys(AXES, 1))
-
-    def provides(self, trait: str) -> bool:
-        return any(trait in spec.traits for spec in self.specs.values())
+    models: dict[str, "Recipe"] = field(default_factory=dict)
 
     @property
-    def round_length(self) -> int | None:
-        optimizer = self.specs["optimizer"]
-        return (optimizer.defaults | optimizer.options)["inner_steps"] if LOCAL_STEPS in optimizer.traits else None
+    def all_specs(self) -> dict[str, Spec]:
+        """The specs of this recipe and of its further models, by recipe path."""
+        return self.specs | {spec.path: spec for recipe in self.models.values() for spec in recipe.specs.values()}
+
+    def provider(self, trait: str) -> Spec | None:
+        return next((spec for spec in self.specs.values() if trait in spec.traits), None)
+
+    def provides(self, trait: str) -> bool:
+        return self.provider(trait) is not None
+
+    def options_of(self, trait: str) -> dict[str, Any]:
+        """Return the settings of the component that provides a trait, whichever slot holds it. Empty if none does."""
+        return spec.settings if (spec := self.provider(trait)) else {}
+
+    @property
+    def splitting_axis(self) -> str | None:
+        """The first kind of parallelism in use under which a rank does not work on a whole model alone."""
+        return next((axis for axis, size in self.axis_sizes.items() if size > 1 and axis != "dp_replicate_size"), None)
+
+    def mismatches(self) -> Iterator[tuple[Spec, str]]:
+        """Yield each component that lacks a trait which it needs, or meets one that it conflicts with, and why."""
+        providers = {trait: spec.path for spec in self.specs.values() for trait in spec.traits}
+        if self.splitting_axis:
+            providers[SPLIT_MODEL] = f"distributed.{self.splitting_axis}"
+        for spec in self.specs.values():
+            for trait, reason in spec.needs.items():
+                if trait not in providers:
+                    yield spec, f"needs {trait}: {reason}"
+            for trait, reason in spec.conflicts.items():
+                if providers.get(trait, spec.path) != spec.path:
+                    yield spec, f"cannot be used with {providers[trait]}: {reason}"
 
     @property
     def validation_slots(self) -> list[str]:
@@ -141,12 +187,10 @@ class Recipe:
 
     @property
     def validated_slots(self) -> list[str]:
-        """Those, and the slot of any examples that the training set is to hold out."""
+        """The validation slots, and the slot of any examples that the training set is to hold out."""
         family = self.specs["dataset"].family if "dataset" in self.specs else []
-        holds_out = any(
-            spec.options.get(key) for spec in family for key in ("validation_fraction", "validation_tokens")
-        )
-        return self.validation_slots + [self.held_out_slot] * holds_out
+        holds_out = any(HOLDS_OUT in spec.traits for spec in family)
+        return self.validation_slots + ([self.held_out_slot] if holds_out else [])
 
     @property
     def held_out_slot(self) -> str:

@@ -13,13 +13,13 @@ from recipe_engine.config.tree import parse_plain
 
 
 def to_yaml(recipe: Recipe, briefly: bool = False) -> str:
-    """If `briefly`, without the slots that would be there as they are anyway."""
+    """Write the recipe out. If `briefly`, leave out the slots that would be there as they are anyway."""
     document: dict[str, Any] = {"seed": recipe.seed, "device": recipe.device, "precision": recipe.precision}
     if recipe.output_dir:
         document["output_dir"] = str(recipe.output_dir)
     if recipe.import_paths:
         document["import_paths"] = [str(folder) for folder in recipe.import_paths]
-    nodes = {path: _as_data(spec) for path, spec in recipe.specs.items() if path not in recipe.turned_off}
+    nodes = {path: _as_data(spec) for path, spec in recipe.all_specs.items() if path not in recipe.turned_off}
     if briefly:
         usual = {
             path: {"_target_": slot.target}
@@ -30,7 +30,10 @@ def to_yaml(recipe: Recipe, briefly: bool = False) -> str:
     nulls = [path for path in sorted(recipe.turned_off) if (slot := slot_at(path)) and slot.presence == "default"]
     for path, node in (nodes | dict.fromkeys(nulls)).items():
         group, _, name = path.partition(".")
-        if group in GROUPS:
+        if group in GROUPS and GROUPS[group].inner_slots and "." in name:
+            member, inner = name.split(".")
+            document[group][member][inner] = node
+        elif group in GROUPS:
             document.setdefault(group, {})[name] = node
         else:
             document[path] = node

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from recipe_engine.bindings import COMPONENTS
 from recipe_engine.config.signatures import signature_of
-from recipe_engine.config.slots import COMMON_OFFERS, GROUPS, SCALARS, SLOTS, known_slots, slot_at
+from recipe_engine.config.slots import ALWAYS_INJECTED, GROUPS, SCALARS, SLOTS, known_slots, slot_at
 from recipe_engine.config.targets import Importer
 from recipe_engine.errors import RecipeError, suggest
 from recipe_engine.reference.docstrings import descriptions_of, paragraphs_of
 
-# Named as text, as the slots' default targets are, because the engine imports no component.
-_COMPONENTS = "recipe_components"
 ANY_NAME = "<name>"
 
 _SETTINGS = {
@@ -48,7 +47,7 @@ class Component:
 
     @property
     def is_ours(self) -> bool:
-        return self.target_name.startswith((f"{_COMPONENTS}.", "recipe_engine."))
+        return self.target_name.startswith((f"{COMPONENTS}.", "recipe_engine."))
 
     @property
     def is_default(self) -> bool:
@@ -60,15 +59,15 @@ class Component:
 
     @property
     def options(self) -> list[Described]:
-        """Without the values that the engine offers it. `ANY_NAME` stands for those of a `**kwargs`."""
-        key = "validation_dataset" if self.key == "dataset" else self.key  # It is offered more, and takes the same.
+        """Its options, without the injected arguments. `ANY_NAME` stands for those of a `**kwargs`."""
+        key = "validation_dataset" if self.key == "dataset" else self.key  # It is injected with more.
         slots = [slot_at(key)] if key else known_slots().values()
-        offers = {*COMMON_OFFERS, *(offer for slot in slots if slot for offer in slot.offers)}
+        injected = {*ALWAYS_INJECTED, *(name for slot in slots if slot for name in slot.injected)}
         signature, texts = signature_of(self.target), descriptions_of(self.target)
         options = [
             Described(name, option.annotation, option.default, texts.get(name, ""))
             for name, option in signature.options.items()
-            if name not in offers
+            if name not in injected
         ]
         if signature.others is not None:
             options.append(Described(ANY_NAME, signature.others, None, texts.get(_name_of_others(self.target), "")))
@@ -92,7 +91,7 @@ def components() -> list[Component]:
 
 
 def find_component(name: str) -> Component:
-    """By its slot's key, by its own name, or as a `_target_` would name it."""
+    """Find a component by its slot's key, by its own name, or as a `_target_` would name it."""
     known = components()
     by_key = {own.key: own for own in known if own.key and own.is_default}
     names = {key.rpartition(".")[2]: own for key, own in by_key.items()} | by_key
@@ -111,8 +110,8 @@ def find_component(name: str) -> Component:
 
 
 def _exports() -> Iterator[tuple[str, Any]]:
-    for package in sorted(info.name for info in pkgutil.iter_modules(importlib.import_module(_COMPONENTS).__path__)):
-        module = importlib.import_module(f"{_COMPONENTS}.{package}")
+    for package in sorted(info.name for info in pkgutil.iter_modules(importlib.import_module(COMPONENTS).__path__)):
+        module = importlib.import_module(f"{COMPONENTS}.{package}")
         for name in sorted(getattr(module, "__all__", ())):
             yield f"{module.__name__}.{name}", getattr(module, name)
 

@@ -14,13 +14,13 @@ _ENTRY = re.compile(r"^( +)\*{0,2}(\w+)(?: \(.*?\))?:(.*(?:\n\1 +.*)*)", re.M)
 
 
 def paragraphs_of(target: Callable[..., Any]) -> list[str]:
-    """Those before the first section, each in one line. A directive of Sphinx, such as a formula, ends them too."""
+    """Return the paragraphs before a docstring's first section or Sphinx directive, each in one line."""
     opening = _HEADING.split(inspect.cleandoc(target.__doc__ or ""))[0].partition("\n.. ")[0]
     return [" ".join(paragraph.split()) for paragraph in opening.split("\n\n") if paragraph.strip()]
 
 
 def descriptions_of(target: Callable[..., Any]) -> dict[str, str]:
-    """By option. A class also has those of its parents, to which it may hand options on."""
+    """Return each option's description. A class also has those of its parents, to which it may hand options on."""
     owners = [own for kind in getattr(target, "__mro__", ()) for own in (kind, vars(kind).get("__init__"))] or [target]
     found: dict[str, str] = {}
     for owner in filter(None, owners):

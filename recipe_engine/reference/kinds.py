@@ -93,7 +93,7 @@ def _one_in_words(kind: Schema) -> str:
 
 
 def plain_default(default: Any) -> Any:
-    """As a recipe would write it."""
+    """Return a default as a recipe would write it."""
     if isinstance(default, list | tuple):
         return [plain_default(item) for item in default]
     if isinstance(default, abc.Mapping):

@@ -69,6 +69,9 @@ def details(name: str) -> Iterator[str]:
     if name in SCALARS:
         yield from _options_as_text([setting for setting in settings() if setting.name == name])
         return
+    if name in GROUPS and GROUPS[name].inner_slots:
+        yield _wrapped(f"{name}.<name> {_inner_group(name)}".replace("`", ""), "")
+        return
     if name in GROUPS:
         yield from _rows([own for own in components() if str(own.key).startswith(f"{name}.")])
         return
@@ -115,6 +118,8 @@ def markdown() -> Iterator[str]:
         fitting = "those of `dataset`" if key == "validation_dataset" else fitting
         slot = known_slots().get(key)
         yield _row(f"`{key}`", slot.purpose if slot else "", _PRESENCE[slot.presence if slot else "optional"], fitting)
+    for key in (key for key, group in GROUPS.items() if group.inner_slots):
+        yield _row(f"`{key}.<name>`", _inner_group(key), _PRESENCE["optional"], "those of `model`")
     yield "\n## Components"
     for own in (own for own in known if own.is_ours and own.key != "validation_dataset"):  # As those of `dataset`.
         yield f"\n### {own.name}\n\n`{own.target_name}`. {_place(own)}"
@@ -122,6 +127,11 @@ def markdown() -> Iterator[str]:
         if own.options:
             yield ""
             yield from _table(own.options)
+
+
+def _inner_group(key: str) -> str:
+    slots = ", ".join(f"`{slot}`" for slot in GROUPS[key].inner_slots)
+    return f"{GROUPS[key].other.purpose}, with the options of `model` and with its own {slots}"
 
 
 def _table(options: Sequence[Described]) -> Iterator[str]:

@@ -83,11 +83,17 @@ def _slot(key: str, known: Sequence[Component]) -> Schema:
 
 
 def _group(key: str, slots: dict[str, Schema], known: Sequence[Component]) -> Schema:
+    member = _slot(f"{key}.{ANY_NAME}", known)
+    if inner_slots := GROUPS[key].inner_slots:  # A further model has the options of `model`, and these beside them.
+        usual = _component(default := _fitting("model", known)[0])
+        usual["properties"] = {name: _ref(f"{default.name}/properties/{name}") for name in usual["properties"]}
+        usual["properties"] |= {name: {"$ref": f"#/properties/{name}"} for name in inner_slots}
+        member = {"type": ["object", "null"]} | _without_target(usual)
     return {
         "description": f"Components under names of your choice, each of which {GROUPS[key].other.purpose}.",
         "type": ["object", "null"],
         "properties": {name: slots[f"{key}.{name}"] for name in GROUPS[key].known},
-        "additionalProperties": _slot(f"{key}.{ANY_NAME}", known),
+        "additionalProperties": member,
     }
 
 
@@ -106,7 +112,7 @@ def _without_target(schema: Schema) -> Schema:
 
 
 def _component(component: Component) -> Schema:
-    """Of another library's, only the options' names: its words are its own, and its types change between versions."""
+    """Describe a component. Another library's gets only its options' names, as its types change between versions."""
     options = {own.name: _option(own) if component.is_ours else True for own in component.options}
     # A null removes what a base has set for another target.
     others = options.pop(ANY_NAME, {"type": "null", "errorMessage": f"This is not an option of {component.name}."})

@@ -44,7 +44,8 @@ def test_every_export_is_listed_unless_no_slot_takes_it():
     classes = {
         name for name, own in exported.items() if name[0].isupper() and family not in getattr(own, "__mro__", ())
     }
-    assert classes - {own.name for own in components()} == {"GPTModule", "Request"}
+    tools = {"BuiltModel", "Completion", "GenerationSettings", "GPTModule", "LanguageModel", "Request"}
+    assert classes - {own.name for own in components()} == tools
 
 
 def test_list_names_recipes_defaults_and_the_other_components(cli):

@@ -11,7 +11,7 @@ import recipe_components
 from recipe_engine.cli import COMMANDS, train
 from recipe_engine.cli.arguments import Parser
 from recipe_engine.config.signatures import REQUIRED, signature_of
-from recipe_engine.config.slots import COMMON_OFFERS, GROUPS, SCALARS, known_slots
+from recipe_engine.config.slots import ALWAYS_INJECTED, GROUPS, SCALARS, known_slots
 
 
 def describe_surface():
@@ -25,7 +25,7 @@ def describe_surface():
                 "target": slot.target,
                 "presence": slot.presence,
                 "when_off": slot.when_off,
-                "injected": sorted({*COMMON_OFFERS, *slot.offers}),
+                "injected": sorted({*ALWAYS_INJECTED, *slot.injected}),
             }
             for name, slot in slots.items()
         },

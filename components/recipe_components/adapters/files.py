@@ -1,5 +1,6 @@
 """Adapters in peft's own folder format."""
 
+from collections.abc import Mapping
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -8,16 +9,14 @@ import torch
 from safetensors import SafetensorError
 
 from recipe_components.models.hub import hub_errors
-from recipe_components.models.safetensors_files import write_safetensors
-from recipe_components.parallel.stages import stages_of
-from recipe_engine.errors import OptionError, first_line, some
+from recipe_components.models.parts import lies_in
+from recipe_components.parallel.stages import parts_elsewhere
+from recipe_components.storage.safetensors_files import write_safetensors
+from recipe_engine import OptionError
+from recipe_engine.errors import first_line, some
 
 # peft's files name tensors as its wrapper model does. We adapt the model in place, so that its names stay stable.
 _PREFIX = "base_model.model."
-
-
-def has_adapter(model: Any) -> bool:
-    return bool(getattr(model, "peft_config", None))
 
 
 def read_adapter_config(name: str) -> Any:
@@ -40,8 +39,8 @@ def load_adapter_weights(model: Any, name: str) -> None:
     try:
         with hub_errors("adapter_path", name):
             stored = load_peft_weights(name, device="cpu")
-        named, stages = {key.removeprefix(_PREFIX): value for key, value in stored.items()}, stages_of(model)
-        here = {key: value for key, value in named.items() if not (stages and stages.is_elsewhere(key))}
+        named, elsewhere = {key.removeprefix(_PREFIX): value for key, value in stored.items()}, parts_elsewhere(model)
+        here = {key: value for key, value in named.items() if not lies_in(key, elsewhere)}
         result = set_peft_model_state_dict(model, here)
     except (RuntimeError, KeyError, SafetensorError) as error:
         detail = " ".join(str(error).splitlines()[1:2]).strip() or first_line(error)
@@ -50,14 +49,13 @@ def load_adapter_weights(model: Any, name: str) -> None:
         raise OptionError("adapter_path", f"does not fit this model: only one of the two has {some(misfits)}.")
 
 
-def save_adapter(model: Any, folder: Path, base_model: Path | None, dtype: torch.dtype | None) -> None:
-    from peft import get_peft_model_state_dict
-
-    tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
+def save_adapter(
+    tensors: Mapping[str, torch.Tensor], config: Any, folder: Path, base_model: Path | None, dtype: torch.dtype | None
+) -> None:
     named = {_PREFIX + key: value for key, value in tensors.items()}
     casts = {name: dtype for name, value in named.items() if dtype and value.is_floating_point()}
     write_safetensors(named, folder / "adapter_model.safetensors", casts)
-    config = deepcopy(model.peft_config["default"])
+    config = deepcopy(config)
     config.inference_mode = True
     if base_model:
         config.base_model_name_or_path = str(base_model)

@@ -11,15 +11,15 @@ from torch import nn
 from recipe_components.adapters.files import load_adapter_weights, read_adapter_config
 from recipe_components.adapters.merging import lora_layers
 from recipe_components.models.blocks import callable_members, find_blocks
+from recipe_components.models.info import ModelInfo
 from recipe_components.models.names import matches, no_match, select, stock_name
 from recipe_components.models.parts import lies_in, parts_of, select_in
 from recipe_components.models.placement import value_of
-from recipe_components.models.shards import whole_for_setting
-from recipe_engine.config.spec import Recipe
+from recipe_components.storage.shards import whole_for_setting
+from recipe_components.traits import ADAPTER, FROZEN, QUANTIZED
+from recipe_engine import Mesh, OptionError, Recipe, Stage, Transform
 from recipe_engine.config.values import NameOrPath
-from recipe_engine.errors import OptionError
-from recipe_engine.mesh import DTYPES, Mesh
-from recipe_engine.protocols import Stage, Transform
+from recipe_engine.mesh import DTYPES
 from recipe_engine.rng import Generators, derive_seed
 
 _ALL_LINEAR = "all-linear"
@@ -43,7 +43,8 @@ class LoRA(Transform):
     """
 
     stage = Stage.ADAPT
-    provides = ("frozen weights",)
+    provides = (FROZEN, ADAPTER)
+    touches_weights = False
 
     def __init__(
         self,
@@ -72,7 +73,7 @@ class LoRA(Transform):
         self.targets = [] if targets in (None, [_ALL_LINEAR]) else list(targets or ())
         if adapter_path:
             self.config = read_adapter_config(adapter_path)
-            if self.config.use_dora and "quantization" in recipe.specs:
+            if self.config.use_dora and recipe.provides(QUANTIZED):
                 raise OptionError(
                     "adapter_path", "holds DoRA, which needs the rows that `quantization` packs. Remove that."
                 )
@@ -96,13 +97,13 @@ class LoRA(Transform):
             self._require_head(model, Path(self.adapter_path))
         else:
             self._spell_out_parts(model, names)
-            if not self.targets and hasattr(model, "block_patterns"):
+            if not self.targets and ModelInfo(model).block_patterns:
                 blocks = list(find_blocks(model))
                 self.targets = [name for name in _linear_layers(model) if lies_in(name, blocks)]
             if self.excluded:
                 self.config.exclude_modules = set(select_in(model, self.excluded, names, "exclude_modules"))
             # A head that no file has is of no use unless it is trained.
-            if new := getattr(model, "new_modules", None):
+            if new := ModelInfo(model).new_modules:
                 self.config.modules_to_save = list(dict.fromkeys([*(self.config.modules_to_save or ()), *new]))
         select(self.config.modules_to_save or (), names, "modules_to_save")
         if not self.adapter_path:
@@ -112,7 +113,7 @@ class LoRA(Transform):
             self.config.task_type = "CAUSAL_LM"
         elif type(model).__name__.endswith("ForSequenceClassification"):
             self.config.task_type = "SEQ_CLS"
-        self.config.base_model_name_or_path = getattr(model, "name_or_path", None) or None
+        self.config.base_model_name_or_path = ModelInfo(model).name_or_path or None
         try:
             inject_adapter_in_model(self.config, model)
         except ValueError:
@@ -122,9 +123,9 @@ class LoRA(Transform):
         return model
 
     def _require_head(self, model: Any, folder: Path) -> None:
-        """Or a classifier would be trained against a random head, or one that means other labels."""
+        """Refuse an adapter that would leave a classifier with a random head, or with one for other labels."""
         saved = self.config.modules_to_save or ()
-        new = getattr(model, "new_modules", ())
+        new = ModelInfo(model).new_modules
         if missing := [name for name in new if not any(name.endswith(own) for own in saved)]:
             remedy = "Merge it with `recipe-run export --merge`, and start from that model."
             raise OptionError("adapter_path", f"holds no {missing[0]}, which this model needs trained. {remedy}")

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from recipe_components.models.names import stock_name
 from recipe_components.models.placement import value_of
-from recipe_components.models.tensor_files import StoredTensor, on_demand
-from recipe_engine.errors import RecipeError
+from recipe_components.models.weights import PackedLayer
+from recipe_components.storage.tensor_files import StoredTensor, on_demand
+from recipe_engine import RecipeError
 
 
 def lora_layers(model: nn.Module) -> dict[str, Any]:
@@ -20,7 +21,7 @@ def lora_layers(model: nn.Module) -> dict[str, Any]:
 
 
 def merged_weights(model: Any) -> dict[str, Tensor | StoredTensor]:
-    """Those that the adapter changes or replaces, by their stock names."""
+    """Return the weights that the adapter changes or replaces, by their stock names."""
     config = model.peft_config["default"]
     if config.lora_bias or config.trainable_token_indices:
         raise RecipeError("--merge: this adapter has biases or tokens of its own. Export it as it is, and use peft.")
@@ -44,25 +45,14 @@ def _weight(layer: Any) -> nn.Parameter:
 
 def _shape(layer: Any) -> tuple[int, ...]:
     base = layer.get_base_layer()
-    return (base.out_features, base.in_features) if hasattr(base, "dequantized") else _weight(layer).shape
-
-
-def dequantized_weights(model: nn.Module) -> dict[str, Tensor | StoredTensor]:
-    """Of the layers that hold theirs packed. An adapter has been trained against these, and not the originals."""
-    layers: dict[str, Any] = {name: layer for name, layer in model.named_modules() if hasattr(layer, "dequantized")}
-    return {
-        stock_name(f"{name}.weight"): on_demand(
-            layer.dequantized, torch.float32, (layer.out_features, layer.in_features)
-        )
-        for name, layer in layers.items()
-    }
+    return (base.out_features, base.in_features) if isinstance(base, PackedLayer) else _weight(layer).shape
 
 
 @torch.no_grad()
 def _merge(layers: list[Any]) -> Tensor:
-    """Into a copy, because the weight may be tied to one that has no adapter."""
+    """Merge into a copy, because the weight may be tied to one that has no adapter."""
     base, attribute, original = layers[0].get_base_layer(), _attribute(layers[0]), _weight(layers[0])
-    value = base.dequantized() if hasattr(base, "dequantized") else value_of(original)
+    value = base.dequantized() if isinstance(base, PackedLayer) else value_of(original)
     setattr(base, attribute, nn.Parameter(value.to(torch.float32, copy=True), requires_grad=False))
     try:
         for layer in layers:

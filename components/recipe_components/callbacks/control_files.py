@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from recipe_engine.protocols import Callback
-from recipe_engine.recipe import BaseRecipe
+from recipe_engine import BaseRecipe, Callback
 
 
 class StopFile(Callback):

@@ -8,10 +8,7 @@ from typing import Any
 from pydantic import NonNegativeFloat, PositiveInt
 
 from recipe_components.callbacks.score import Mode, Score, check_validation, validation_hashes
-from recipe_engine.config.spec import Recipe
-from recipe_engine.errors import OptionError
-from recipe_engine.protocols import Callback
-from recipe_engine.recipe import BaseRecipe
+from recipe_engine import BaseRecipe, Callback, OptionError, Recipe
 
 
 class EarlyStopping(Callback):
@@ -19,22 +16,21 @@ class EarlyStopping(Callback):
 
     Args:
         patience: How many such validations end the run.
-        min_delta: How much better a figure must be to count.
+        min_delta: How much better a metric must be to count.
         metric: A key of the validation log.
-        mode: Whether a lower or a higher figure is better.
+        mode: Whether a lower or a higher metric is better.
         split: `validation` or `validation_<name>`. By default, the first set.
     """
 
     def __init__(
         self,
-        recipe: Recipe,
+        recipe: Recipe,  # Unused, but programs pass it by position.
         patience: PositiveInt = 3,
         min_delta: NonNegativeFloat = 0.0,
         metric: str = "val_loss",
         mode: Mode = "min",
         split: str | None = None,
     ) -> None:
-        self.path = next((path for path, spec in recipe.specs.items() if spec.target is type(self)), "early_stopping")
         self.patience = patience
         self.min_delta = min_delta
         self.score = Score(metric, mode, split)
@@ -49,7 +45,7 @@ class EarlyStopping(Callback):
         self._stop_if_stalled(run)
 
     def after_validation(self, run: BaseRecipe) -> None:
-        self.score.require_in(run.validation, f"{self.path}.metric")
+        self.score.require_in(run.validation, f"{run.callbacks.path_of(self)}.metric")
         if (score := self.score.of(run.validation)) < self.best - self.min_delta:
             self.best, self.misses = score, 0
         else:
@@ -59,7 +55,7 @@ class EarlyStopping(Callback):
     def _stop_if_stalled(self, run: BaseRecipe) -> None:
         if self.misses >= self.patience:
             run.step_scheduler.stop(f"{self.score.metric} has not improved in {self.misses} validations")
-            run.resume_overrides = (f"--{self.path}", "null")
+            run.resume_overrides = (f"--{run.callbacks.path_of(self)}", "null")
 
     def state_dict(self) -> dict[str, Any]:
         return {"score": asdict(self.score), "best": self.best, "misses": self.misses, "hashes": self.hashes}

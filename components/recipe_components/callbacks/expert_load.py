@@ -5,8 +5,7 @@ from pydantic import NonNegativeFloat
 from torch import nn
 
 from recipe_components.models.routers import LOAD, bias_of, find_routers
-from recipe_engine.protocols import Callback
-from recipe_engine.recipe import BaseRecipe
+from recipe_engine import BaseRecipe, Callback
 
 
 class ExpertLoad(Callback):
@@ -25,7 +24,7 @@ class ExpertLoad(Callback):
         }
 
     def after_backward(self, run: BaseRecipe) -> None:
-        """Not later, so that skipping the step takes this back too."""
+        """Move the biases before the non-finite check, so that skipping the step takes this back too."""
         sums = run.metrics.sums
         loads = {key.removeprefix(LOAD): sums.pop(key).double() for key in list(sums) if key.startswith(LOAD)}
         if not loads:

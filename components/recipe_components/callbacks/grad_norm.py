@@ -8,13 +8,10 @@ import torch
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 
-from recipe_components.models.shards import is_copy
-from recipe_engine.config.spec import Recipe
+from recipe_components.models.placement import placement_of
+from recipe_engine import BaseRecipe, Callback, OptionError, Recipe
 from recipe_engine.config.traits import LOCAL_STEPS, OWN_SYNC
-from recipe_engine.errors import OptionError
 from recipe_engine.mesh import local_part
-from recipe_engine.protocols import Callback
-from recipe_engine.recipe import BaseRecipe
 
 
 class GradNorm(Callback):
@@ -27,7 +24,7 @@ class GradNorm(Callback):
         if "grad_norm" in run.metrics.values:  # An optimizer has used the gradients already, and has measured them.
             return
         gradients = {item: local_part(item.grad) for item in run.model.parameters() if item.grad is not None}
-        counted = [gradient for parameter, gradient in gradients.items() if not is_copy(parameter)]
+        counted = [gradient for parameter, gradient in gradients.items() if not placement_of(parameter).is_copy]
         # One at a time, as swapped gradients must be, because CUDA's kernel for many at once sums in another order.
         norm = nn.utils.get_total_norm(counted, foreach=False)
         if (ranks := run.mesh.step_ranks).count > 1:
@@ -51,7 +48,7 @@ class ClipGradNorm(GradNorm):
         self.max_norm = max_norm
 
     def limit(self, gradients: list[Tensor], norm: Tensor) -> None:
-        """As torch's own clipping does it, which cannot take shards and whole tensors together."""
+        """Clip as torch does. Its own function cannot take shards and whole tensors together."""
         factor = (self.max_norm / (norm + 1e-6)).clamp(max=1.0)
         for gradient in gradients:
             gradient.mul_(factor)

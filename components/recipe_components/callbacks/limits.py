@@ -8,8 +8,7 @@ from typing import Annotated
 import psutil
 from pydantic import ByteSize, Field, PositiveFloat
 
-from recipe_engine.protocols import Callback
-from recipe_engine.recipe import BaseRecipe
+from recipe_engine import BaseRecipe, Callback
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUP = Path("/proc/self/cgroup")

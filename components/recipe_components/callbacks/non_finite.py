@@ -7,9 +7,8 @@ from pydantic import PositiveInt
 from torch import nn
 
 from recipe_components.models.rewind import Rewind
-from recipe_engine.errors import ABOUT_ONE_RANK, TrainingError
-from recipe_engine.protocols import Callback
-from recipe_engine.recipe import BaseRecipe
+from recipe_engine import BaseRecipe, Callback, TrainingError
+from recipe_engine.errors import ABOUT_ONE_RANK
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +32,8 @@ class SkipNonFinite(Callback):
         self.rewind.mark()
 
     def after_backward(self, run: BaseRecipe) -> None:
-        figures = run.metrics.read()
-        loss, norm = figures["loss"], figures.get("grad_norm", 0.0)
+        metrics = run.metrics.read()
+        loss, norm = metrics["loss"], metrics.get("grad_norm", 0.0)
         if math.isfinite(loss) and math.isfinite(norm):
             self.in_a_row = 0
             return

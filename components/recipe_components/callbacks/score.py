@@ -1,12 +1,13 @@
-"""One validation figure, by which steps are compared."""
+"""One validation metric, by which steps are compared."""
 
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from recipe_engine.config.spec import Recipe, split_of
-from recipe_engine.errors import OptionError, RecipeError, suggest
+from recipe_engine import OptionError, Recipe, RecipeError
+from recipe_engine.config.spec import split_of
+from recipe_engine.errors import suggest
 
 Mode = Literal["min", "max"]
 Results = Mapping[str, Mapping[str, Any]]
@@ -14,25 +15,25 @@ Results = Mapping[str, Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Score:
-    """With no `split`, the figure is that of the first validation set."""
+    """Names a metric of a validation set. With no `split`, that set is the first."""
 
     metric: str = "val_loss"
     mode: Mode = "min"
     split: str | None = None
 
     def of(self, results: Results) -> float:
-        """Lower is better in either mode. A figure that is absent or not finite is the worst."""
-        value = self._figures(results).get(self.metric)
+        """Lower is better in either mode. A metric that is absent or not finite is the worst."""
+        value = self._metrics(results).get(self.metric)
         if not isinstance(value, int | float) or not math.isfinite(value):
             return math.inf
         return value if self.mode == "min" else -value
 
     def require_in(self, results: Results, option: str) -> None:
-        if self.metric not in (figures := self._figures(results)):
-            hint = suggest(self.metric, figures, f"It gives {', '.join(figures) or 'nothing'}.")
+        if self.metric not in (metrics := self._metrics(results)):
+            hint = suggest(self.metric, metrics, f"It gives {', '.join(metrics) or 'nothing'}.")
             raise RecipeError(f"{option} is {self.metric}, which validation does not give.{hint}")
 
-    def _figures(self, results: Results) -> Mapping[str, Any]:
+    def _metrics(self, results: Results) -> Mapping[str, Any]:
         return results.get(self.split or next(iter(results), ""), {})
 
 
@@ -44,7 +45,7 @@ def check_validation(recipe: Recipe, option: str, split_option: str, split: str 
         hint = suggest(split, splits, f"The recipe has {', '.join(splits)}.")
         yield OptionError(split_option, f"names no validation set.{hint}")
     scheduler = recipe.specs.get("step_scheduler")
-    if scheduler and (scheduler.defaults | scheduler.options).get("val_every_steps", 1) is None:
+    if scheduler and scheduler.settings.get("val_every_steps", 1) is None:
         yield OptionError(option, "needs validation during the run. Set step_scheduler.val_every_steps.")
 
 

@@ -6,8 +6,7 @@ import threading
 from contextlib import ExitStack, suppress
 from types import FrameType
 
-from recipe_engine.protocols import Callback
-from recipe_engine.recipe import BaseRecipe
+from recipe_engine import BaseRecipe, Callback
 
 
 class StopOnSignal(Callback):
@@ -24,7 +23,7 @@ class StopOnSignal(Callback):
             self.undo.callback(signal.signal, number, signal.signal(number, self._note) or signal.SIG_DFL)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        """Only a note: a stop asked for between two hooks could come after the choice not to save."""
+        """Only note the signal, since a stop asked for between two hooks could come after the choice not to save."""
         if self.run.stop_signal is None:
             self.run.stop_signal = number
             unit = "round" if self.run.mesh.round_length else "step"

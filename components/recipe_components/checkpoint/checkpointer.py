@@ -21,15 +21,11 @@ from recipe_components.checkpoint.mirror import Mirror
 from recipe_components.checkpoint.named_state import optimizer_state
 from recipe_components.checkpoint.remote import Remote
 from recipe_components.checkpoint.restoring import Extent, resume, start_from
-from recipe_components.checkpoint.shelf import Shelf, checkpoint_in, logs_in, name_of, none_whole, step_of
 from recipe_components.checkpoint.snapshot import Snapshot
-from recipe_engine.config.spec import Recipe
+from recipe_components.checkpoint.store import CheckpointStore, checkpoint_in, logs_in, name_of, none_whole, step_of
+from recipe_engine import BaseRecipe, Callback, Mesh, OptionError, Recipe
 from recipe_engine.config.values import NameOrPath
-from recipe_engine.errors import OptionError
 from recipe_engine.files import sync
-from recipe_engine.mesh import Mesh
-from recipe_engine.protocols import Callback
-from recipe_engine.recipe import BaseRecipe
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +37,7 @@ class Checkpointer(Callback):
         keep_last: How many of the newest checkpoints to keep. By default, all.
         keep_best: Also save and keep those of this many best validations.
         best_metric: The key of the validation log that decides which are best.
-        best_mode: Whether a lower or a higher figure is better.
+        best_mode: Whether a lower or a higher metric is better.
         best_split: `validation` or `validation_<name>`. By default, the first set.
         background: Write while training goes on. That takes a copy of the state in the host's memory.
         remote: An fsspec URL, such as `s3://bucket/runs/a`, to copy checkpoints to and to resume from.
@@ -70,7 +66,7 @@ class Checkpointer(Callback):
         # All ranks write and read a checkpoint. Only the first chooses, copies and prunes them.
         self.ranks = mesh.ranks
         self.writing_ranks = replace(mesh.ranks, channel="checkpoints")
-        self.shelf = Shelf(output_dir)
+        self.store = CheckpointStore(output_dir)
         self.keep_last, self.keep_best = keep_last, keep_best
         self.score = Score(best_metric, best_mode, best_split)
         self.in_background = background
@@ -82,7 +78,7 @@ class Checkpointer(Callback):
             storage = Remote(remote, self.remote_options, "remote")
             if Path(storage.root).resolve() == output_dir and not storage.files.async_impl:
                 raise OptionError("remote", "is the run's own folder. Name a place for its copy.")
-            self.mirror = Mirror(storage, self.shelf, remote_retries, self.abandoned)
+            self.mirror = Mirror(storage, self.store, remote_retries, self.abandoned)
         self.restore_from, self.extent = restore_from, restore
         self.run_id: str | None = uuid.uuid4().hex
         # Downloads stay hidden until the run has started, so that a refusal leaves the folder as it was.
@@ -108,7 +104,7 @@ class Checkpointer(Callback):
             shutil.rmtree(self.incoming, ignore_errors=True)
 
     def _find_own(self) -> tuple[Path, object] | None:
-        local, self.damaged = self.shelf.newest_whole()
+        local, self.damaged = self.store.newest_whole()
         self.fetched = self.mirror.fetch_if_newer(local, self.incoming) if self.mirror else None
         if self.mirror and self.fetched:
             return self.fetched, self.mirror.remote.place_of(self.fetched.name)
@@ -125,7 +121,7 @@ class Checkpointer(Callback):
             raise OptionError("restore_from", f"would be ignored: this run has checkpoints. {remedy}")
         for change in changes if self.fetched else ():
             log.warning(f"{change}; the run goes on with that.")
-        self.shelf.set_aside(self.damaged, path)
+        self.store.set_aside(self.damaged, path)
         self.run_id = read_manifest(path).get("run_id")
         log.info(f"Resuming from {place}")
 
@@ -150,17 +146,17 @@ class Checkpointer(Callback):
     def on_start(self, run: BaseRecipe) -> None:
         if not self.ranks.is_first:
             return
-        self.shelf.clear_leftovers()
-        if self.restore_from and not (self.fetched or self.shelf.saved()):  # They are those of an abandoned attempt.
+        self.store.clear_leftovers()
+        if self.restore_from and not (self.fetched or self.store.saved()):  # They are those of an abandoned attempt.
             for path in logs_in(run.output_dir):
                 path.unlink()
         if self.fetched:
-            self.shelf.folder.mkdir(exist_ok=True)
+            self.store.folder.mkdir(exist_ok=True)
             for path in [*self.fetched.iterdir(), *self.incoming.glob("*.jsonl")]:
                 sync(path)
             for path in self.incoming.glob("*.jsonl"):
                 path.replace(run.output_dir / path.name)
-            self.fetched.rename(self.shelf.folder / self.fetched.name)
+            self.fetched.rename(self.store.folder / self.fetched.name)
         self._clear_incoming()
         self._after_write(run)
 
@@ -175,12 +171,12 @@ class Checkpointer(Callback):
                 run.step_scheduler.request("save")
 
     def _ranked(self, run: BaseRecipe) -> dict[Path, float]:
-        return self.shelf.ranked(self.score, validation_hashes(run.summary))
+        return self.store.ranked(self.score, validation_hashes(run.summary))
 
     def save(self, run: BaseRecipe) -> None:
         self._wait_for_write(run)
         snapshot = Snapshot(run, {"run_id": self.run_id})
-        write = partial(snapshot.write, self.shelf.folder / name_of(run.step), self.writing_ranks, self.abandoned)
+        write = partial(snapshot.write, self.store.folder / name_of(run.step), self.writing_ranks, self.abandoned)
         is_last = run.step_scheduler.stop_reason or run.step == run.step_scheduler.total_steps
         # A signal may have reached only some ranks by now.
         if self.in_background and self.ranks.all(not is_last):
@@ -232,8 +228,8 @@ class Checkpointer(Callback):
         best = list(self._ranked(run))[: self.keep_best] if self.keep_best else []
         if best:
             run.summary["best_checkpoint"] = str(best[0].relative_to(run.output_dir))
-        old = [path for path in self.shelf.saved()[: -self.keep_last] if path not in best] if self.keep_last else []
-        self.shelf.remove(path for path in old if not self.mirror or path.name in self.mirror.verified)
+        old = [path for path in self.store.saved()[: -self.keep_last] if path not in best] if self.keep_last else []
+        self.store.remove(path for path in old if not self.mirror or path.name in self.mirror.verified)
 
     @staticmethod
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recipe_components.models.safetensors_files import index_safetensors, write_safetensors
-from recipe_components.models.shards import Patch, patched_together, region_of
-from recipe_components.models.tensor_files import StoredTensor
-from recipe_engine.errors import RecipeError, TrainingError
+from recipe_components.storage.safetensors_files import index_safetensors, write_safetensors
+from recipe_components.storage.shards import Patch, patched_together, region_of
+from recipe_components.storage.tensor_files import StoredTensor
+from recipe_engine import RecipeError, TrainingError
 from recipe_engine.mesh import is_sharded, local_part
 
 # JSON keeps lists, text and numbers as they are. Every JSON object is a tag: {kind: contents}.
@@ -21,7 +21,7 @@ _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozens
 
 
 def read_state(stem: Path, lazily: bool = False) -> dict[str, Any]:
-    """If `lazily`, each tensor comes as a StoredTensor, to be read when there is room for it."""
+    """Read a saved state. If `lazily`, each tensor comes as a StoredTensor, to be read when there is room for it."""
     tensor_file = stem.with_suffix(".safetensors")
     tensors = index_safetensors(tensor_file) if tensor_file.exists() else {}
     document = json.loads(stem.with_suffix(".json").read_text(encoding="utf-8"))

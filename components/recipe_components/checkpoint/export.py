@@ -4,15 +4,15 @@ import shutil
 import threading
 from typing import Literal
 
-from torch import nn
-
-from recipe_components.checkpoint.rebuilding import rebuild
-from recipe_components.checkpoint.shelf import Shelf, name_of
+from recipe_components.building import BuiltModel
+from recipe_components.checkpoint.export_command import build_for_export
 from recipe_components.checkpoint.snapshot import Snapshot
-from recipe_components.checkpoint.stock_folder import StockFolder, stop_tokens_of
+from recipe_components.checkpoint.store import CheckpointStore, name_of
+from recipe_components.data.examples import stop_tokens_of
+from recipe_components.export.hugging_face import HuggingFaceExport
+from recipe_components.traits import RESULT
+from recipe_engine import BaseRecipe, Callback
 from recipe_engine.mesh import DTYPES
-from recipe_engine.protocols import Callback
-from recipe_engine.recipe import BaseRecipe
 
 
 class ModelExport(Callback):
@@ -21,6 +21,8 @@ class ModelExport(Callback):
     Args:
         dtype: The type of the weights there. By default fp32, or for an adapter the type that it was trained in.
     """
+
+    provides = (RESULT,)
 
     def __init__(self, dtype: Literal["fp32", "bf16", "fp16"] | None = None) -> None:
         self.dtype = DTYPES[dtype] if dtype else None
@@ -34,17 +36,17 @@ class ModelExport(Callback):
         if run.error is not None or run.mesh.ranks.all(has_nothing and not (run.output_dir / "checkpoints").exists()):
             return
         if not run.mesh.splits_model:
-            return run.mesh.ranks.from_first(lambda: self._write(run, run.model))
+            return run.mesh.ranks.from_first(lambda: self._write(run, BuiltModel.of(run.model)))
         # No rank has the whole model, so it is put together from the files that each has written.
-        source, scratch = Shelf(run.output_dir).folder / name_of(run.step), run.output_dir / ".result"
+        source, scratch = CheckpointStore(run.output_dir).folder / name_of(run.step), run.output_dir / ".result"
         if not run.mesh.ranks.from_first(source.exists):
             Snapshot(run, {}, only_weights=True).write(source := scratch, run.mesh.ranks, threading.Event())
         try:
-            run.mesh.ranks.from_first(lambda: self._write(run, rebuild(run.recipe, source, run.output_dir)[0]))
+            run.mesh.ranks.from_first(lambda: self._write(run, build_for_export(run.recipe, source)[0]))
         finally:
             if run.mesh.ranks.is_first:
                 shutil.rmtree(scratch, ignore_errors=True)
 
-    def _write(self, run: BaseRecipe, model: nn.Module) -> None:
-        result = StockFolder(model, run.processor or run.tokenizer, stop_tokens_of(run), self.dtype)
+    def _write(self, run: BaseRecipe, model: BuiltModel) -> None:
+        result = HuggingFaceExport(model, run.processor or run.tokenizer, stop_tokens_of(run.dataloader), self.dtype)
         result.write(run.output_dir / "model", run.output_dir / "base_model")

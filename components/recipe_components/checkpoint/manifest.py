@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from recipe_engine.errors import RecipeError
+from recipe_engine import RecipeError
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -18,7 +18,7 @@ def write_manifest(folder: Path, facts: Mapping[str, Any], files: Mapping[str, A
 
 
 def parse_manifest(text: bytes, place: object) -> dict[str, Any] | None:
-    """None if it is damaged."""
+    """Return the manifest's contents, or None if it is damaged."""
     try:
         manifest = json.loads(text)
         stated = manifest.pop("sha256", None)

@@ -7,8 +7,9 @@ from pathlib import Path
 from recipe_components.checkpoint.background import Background
 from recipe_components.checkpoint.manifest import read_manifest
 from recipe_components.checkpoint.remote import Remote
-from recipe_components.checkpoint.shelf import Shelf, logs_in, step_of
-from recipe_engine.errors import OptionError, RecipeError, TrainingError, first_line, some
+from recipe_components.checkpoint.store import CheckpointStore, logs_in, step_of
+from recipe_engine import OptionError, RecipeError, TrainingError
+from recipe_engine.errors import first_line, some
 
 log = logging.getLogger(__name__)
 
@@ -24,9 +25,9 @@ class Mirror:
         is_behind: A checkpoint has been saved since the copying last began.
     """
 
-    def __init__(self, remote: Remote, shelf: Shelf, retries: int, abandoned: threading.Event) -> None:
+    def __init__(self, remote: Remote, store: CheckpointStore, retries: int, abandoned: threading.Event) -> None:
         self.remote = remote
-        self.shelf = shelf
+        self.store = store
         self.retries = retries
         self.abandoned = abandoned
         self.verified: set[str] = set()
@@ -35,7 +36,7 @@ class Mirror:
         self.failure = ""
 
     def fetch_if_newer(self, local: Path | None, folder: Path) -> Path | None:
-        """With its logs. A run that has a checkpoint of its own goes on even if the storage does not answer."""
+        """Fetch a newer checkpoint and its logs. A run with one of its own goes on even if the storage is down."""
         remote = self.remote
         try:
             with remote.refusing():
@@ -48,7 +49,7 @@ class Mirror:
                     self.verified.add(fetched.name)
                 elif not local and any(remote.manifest(name) is not None for name in newer):
                     raise RecipeError(f"No checkpoint at {remote.label} is whole. To start anew, name another URL.")
-                older = [path for path in self.shelf.saved() if path.name in names and path.name not in newer]
+                older = [path for path in self.store.saved() if path.name in names and path.name not in newer]
                 self.verified |= {path.name for path in older if remote.manifest(path.name) == read_manifest(path)}
                 return fetched
         except OptionError as error:
@@ -84,11 +85,11 @@ class Mirror:
         if pending := self._pending():
             raise TrainingError(
                 f"{some(path.name for path in pending)} could not be copied to {self.remote.label}: {self.failure}. "
-                f"All is safe in {self.shelf.folder}. Rerun to retry, or with --checkpoint.remote null to do without."
+                f"All is safe in {self.store.folder}. Rerun to retry, or with --checkpoint.remote null to do without."
             )
 
     def _pending(self) -> list[Path]:
-        return [path for path in self.shelf.saved() if path.name not in self.verified]
+        return [path for path in self.store.saved() if path.name not in self.verified]
 
     def _copy_all(self) -> None:
         """The newest first, because that is the one that a lost machine would miss."""
@@ -106,7 +107,7 @@ class Mirror:
                 # The logs there belong to the newest checkpoint there.
                 newer = (name for name in names if (step_of(name) or 0) > (step_of(path.name) or 0))
                 self.remote.upload(
-                    path, [] if any(map(self.remote.manifest, newer)) else logs_in(self.shelf.folder.parent)
+                    path, [] if any(map(self.remote.manifest, newer)) else logs_in(self.store.folder.parent)
                 )
                 return True
             except Exception as error:  # Each storage library has types of its own.

@@ -8,44 +8,32 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from recipe_components.models.placement import home_of, is_offloaded
-from recipe_components.models.shards import is_copy, read_region, region_of, sharded_like
-from recipe_components.models.tensor_files import StoredTensor
-from recipe_engine.errors import RecipeError, some
-from recipe_engine.mesh import DATA, Mesh, is_sharded, local_part
+from recipe_components.building import BuiltModel
+from recipe_components.building.builder import other_weights
+from recipe_components.models.placement import is_offloaded, placement_of
+from recipe_components.storage.shards import read_region, region_of, sharded_like
+from recipe_components.storage.tensor_files import StoredTensor
+from recipe_engine import Mesh
+from recipe_engine.mesh import DATA, is_sharded, local_part
 from recipe_engine.ranks import Ranks
 
 
-def changing_tensors(model: nn.Module) -> dict[str, Tensor | StoredTensor]:
-    """What training can change. Frozen weights are not saved: they are read from their source again."""
-    persistent = model.state_dict(keep_vars=True).keys()
-    buffers = {name: buffer for name, buffer in model.named_buffers() if name in persistent}
-    return {name: home_of(item) for name, item in model.named_parameters() if item.requires_grad} | buffers
-
-
 def own_part(model: nn.Module, mesh: Mesh) -> dict[str, Tensor | StoredTensor]:
-    """Those of `changing_tensors` that it falls to this rank to save."""
+    """Return the changing weights that it falls to this rank to save."""
     # Of replicas that are left to the optimizer, the first stands for all.
     is_spare = not mesh.sums_replicas and mesh.index("dp_replicate") > 0
-    copies = {name for name, parameter in model.named_parameters() if is_spare or is_copy(parameter)}
+    copies = {name for name, parameter in model.named_parameters() if is_spare or placement_of(parameter).is_copy}
     copies |= {name for name, _ in model.named_buffers() if mesh.index(*DATA, "cp", "tp")}
-    return {name: tensor for name, tensor in changing_tensors(model).items() if name not in copies}
+    return {name: tensor for name, tensor in BuiltModel.of(model).changing_weights().items() if name not in copies}
 
 
-def require_fit(
-    tensors: Mapping[str, Tensor | StoredTensor], saved: Mapping[str, StoredTensor], source: object, ranks: Ranks
-) -> None:
+def load_model(model: nn.Module, saved: Mapping[str, StoredTensor], source: object, ranks: Ranks) -> None:
+    tensors = BuiltModel.of(model).changing_weights()
     on_each_rank = ranks.gather({name: tuple(tensor.shape) for name, tensor in tensors.items()})
     shapes = {name: shape for own in on_each_rank for name, shape in own.items()}
     misfits = sorted(shapes.keys() ^ saved.keys())
     if misfits := misfits or [name for name in shapes if shapes[name] != saved[name].shape]:
-        remedy = "Use the model, adapter and freezing of its own recipe.yaml, or start from its `recipe-run export`."
-        raise RecipeError(f"{source} has other trained weights than this model: {some(misfits)} differ. {remedy}")
-
-
-def load_model(model: nn.Module, saved: Mapping[str, StoredTensor], source: object, ranks: Ranks) -> None:
-    tensors = changing_tensors(model)
-    require_fit(tensors, saved, source, ranks)
+        raise other_weights(source, misfits)
     ranks.each(partial(_copy_into, tensors, saved))
 
 
@@ -63,9 +51,9 @@ def optimizer_state(optimizer: Any, model: nn.Module) -> dict[str, Any]:
 
 
 def own_optimizer_state(optimizer: Any, model: nn.Module) -> dict[str, Any]:
-    """Without the state of the parameters that a lower rank saves."""
+    """Return the optimizer's state, without that of the parameters which a lower rank saves."""
     state = optimizer_state(optimizer, model)
-    copies = {name for name, parameter in model.named_parameters() if is_copy(parameter)}
+    copies = {name for name, parameter in model.named_parameters() if placement_of(parameter).is_copy}
     if "state" in state:
         state["state"] = {name: item for name, item in state["state"].items() if name not in copies}
     return state

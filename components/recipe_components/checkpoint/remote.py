@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from recipe_components.checkpoint.manifest import MANIFEST, find_damage, parse_manifest, read_manifest
-from recipe_components.checkpoint.shelf import step_of
-from recipe_engine.errors import OptionError, RecipeError, first_line
+from recipe_components.checkpoint.store import step_of
+from recipe_engine import OptionError, RecipeError
+from recipe_engine.errors import first_line
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ class Remote:
         return sorted(steps, key=steps.__getitem__, reverse=True)
 
     def manifest(self, name: str) -> dict[str, Any] | None:
-        """None if the copy was never finished, and empty if it is damaged."""
+        """Return a copy's manifest: None if the copy was never finished, and empty if it is damaged."""
         try:
             return parse_manifest(self.files.cat_file(self._at(name, MANIFEST)), self.place_of(name)) or {}
         except FileNotFoundError:

@@ -8,8 +8,9 @@ from typing import Any
 
 from recipe_components.checkpoint.encoding import read_shared_state
 from recipe_components.checkpoint.manifest import read_manifest
-from recipe_components.models.tensor_files import StoredTensor, on_demand
-from recipe_engine.mesh import GRID, Mesh
+from recipe_components.storage.tensor_files import StoredTensor, on_demand
+from recipe_engine import Mesh
+from recipe_engine.mesh import GRID
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ def read_optimizer_state(path: Path, mesh: Mesh) -> dict[str, Any]:
 
 
 def _mean(states: Sequence[Any], shape: tuple[int, ...]) -> Any:
-    """Of what has a number for each weight. The rest, such as counts and 8-bit codes, is the first's."""
+    """Average the state that has a number for each weight. Counts and 8-bit codes are the first replica's."""
     first = states[0]
     if type(first) is dict:
         return {key: _mean([state[key] for state in states if state and key in state], shape) for key in first}

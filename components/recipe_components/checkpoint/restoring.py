@@ -19,6 +19,7 @@ from recipe_components.checkpoint.encoding import read_shared_state, read_state
 from recipe_components.checkpoint.manifest import read_manifest
 from recipe_components.checkpoint.named_state import load_model, load_optimizer
 from recipe_components.checkpoint.replicas import read_optimizer_state
+from recipe_engine import BaseRecipe, RecipeError
 from recipe_engine.config.changes import (
     ORDER_SLOTS,
     RATE_SLOTS,
@@ -28,8 +29,7 @@ from recipe_engine.config.changes import (
     refuse_other_data,
     refuse_unsafe,
 )
-from recipe_engine.errors import RecipeError, some
-from recipe_engine.recipe import BaseRecipe
+from recipe_engine.errors import some
 
 log = logging.getLogger(__name__)
 
@@ -123,7 +123,7 @@ def _adopt_layout(run: BaseRecipe, path: Path, saved_sizes: Mapping[str, int]) -
 
 
 def _comparable(state: Mapping[str, Any]) -> dict[str, str]:
-    """Without the parts that are known to differ, and to need no more than the first rank's."""
+    """Digest a rank's state, without the parts that are known to differ and need only the first rank's."""
     plain = tree_map_only((Tensor, np.ndarray), _digest, dict(state))
     known = ("rng", "dataloader", "lr_scheduler")
     return {name: repr(item) for name, item in plain.items() if name not in known and not name.startswith("loggers.")}

@@ -13,13 +13,12 @@ from recipe_components.callbacks.score import validation_hashes
 from recipe_components.checkpoint.encoding import Encoded, stem_of_part
 from recipe_components.checkpoint.manifest import describe, write_manifest
 from recipe_components.checkpoint.named_state import own_optimizer_state, own_part
-from recipe_components.checkpoint.stock_folder import stop_tokens_of
-from recipe_components.models.tensor_files import pieces_of
+from recipe_components.data.examples import stop_tokens_of
+from recipe_components.storage.tensor_files import pieces_of
+from recipe_engine import BaseRecipe, TrainingError
 from recipe_engine.config.writer import to_yaml
-from recipe_engine.errors import TrainingError
 from recipe_engine.files import published_folder, sync
 from recipe_engine.ranks import Ranks
-from recipe_engine.recipe import BaseRecipe
 
 _UNTOUCHED = "Earlier checkpoints are untouched."
 
@@ -44,7 +43,7 @@ class Snapshot:
             "validation": dict(run.validation),
             "validation_hashes": validation_hashes(run.summary),
             "precision": run.mesh.precision,
-            "stop_tokens": stop_tokens_of(run),
+            "stop_tokens": stop_tokens_of(run.dataloader),
             "distributed": run.mesh.axis_sizes,
             "optimizer_per_replica": not run.mesh.sums_replicas,
             **facts,
@@ -52,7 +51,7 @@ class Snapshot:
 
     @property
     def can_detach(self) -> bool:
-        """Not if some tensors are swapped, and so too large to copy."""
+        """Whether the tensors can be copied, which swapped ones are too large for."""
         return all(isinstance(tensor, Tensor) for state in self.states.values() for tensor in state.tensors.values())
 
     def detach(self) -> None:

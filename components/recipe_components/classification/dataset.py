@@ -22,11 +22,12 @@ from recipe_components.data.fields import as_text, by_folded_name, folded, look_
 from recipe_components.data.file_rows import FileRows, find_files
 from recipe_components.data.tally import Tally
 from recipe_components.data.text_files import Encoding
+from recipe_components.traits import CLASSIFYING, LABELS
+from recipe_engine import OptionError
 from recipe_engine.config.values import InputPath
-from recipe_engine.errors import OptionError, some, suggest
+from recipe_engine.errors import some, suggest
 from recipe_engine.rng import permutation
 
-LABELS, CLASSIFIER, CLASSIFYING = "labelled texts", "a classifier", "a classifying objective"
 # Tokenizers with no limit give a huge number for it.
 _NO_LIMIT = 10**8
 

@@ -9,13 +9,14 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from recipe_components.classification.dataset import CLASSIFIER, LABELS, pad_token_of
+from recipe_components.classification.dataset import pad_token_of
 from recipe_components.models.causal_lm import CausalLM
+from recipe_components.models.info import ModelInfo
 from recipe_components.models.random_weights import RandomWeights
-from recipe_components.models.tensor_files import StoredTensor
 from recipe_components.models.weights import Weights
-from recipe_engine.config.spec import Recipe
-from recipe_engine.errors import OptionError, RecipeError
+from recipe_components.storage.tensor_files import StoredTensor
+from recipe_components.traits import CLASSIFIER, LABELS
+from recipe_engine import OptionError, Recipe, RecipeError
 from recipe_engine.files import write_atomically
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ class SequenceClassifier(CausalLM):
         self.labels = training_data.labels if training_data else _labels_of_run(output_dir)
         self.pad_token, self.seed = pad_token_of(tokenizer), options["seed"]
         super().__init__(**options)
-        if not hasattr(self.module, "new_modules"):
+        if not ModelInfo(self.module).new_modules:
             self.module.new_modules = [
                 name for name, _ in self.module.named_children() if name in ("pre_classifier", *_LABELLING)
             ]
@@ -113,5 +114,5 @@ def _labels_of_run(folder: Path) -> list[str]:
 
 
 def write_labels(labels: list[str], folder: Path) -> None:
-    """Also beside an adapter, which has no config to hold them."""
+    """Write labels.json, which is needed beside an adapter too, since that has no config to hold the labels."""
     write_atomically(folder / "labels.json", json.dumps(labels, ensure_ascii=False))

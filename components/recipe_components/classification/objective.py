@@ -7,12 +7,10 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from recipe_components.classification.dataset import CLASSIFIER, CLASSIFYING
 from recipe_components.classification.model import write_labels
-from recipe_components.models.parts import text_config
-from recipe_engine.errors import RecipeError
-from recipe_engine.protocols import Callback
-from recipe_engine.recipe import BaseRecipe
+from recipe_components.models.info import position_limit, text_config
+from recipe_components.traits import CLASSIFIER, CLASSIFYING
+from recipe_engine import BaseRecipe, Callback, RecipeError
 
 
 class Classification(Callback):
@@ -38,9 +36,8 @@ class Classification(Callback):
         return len(batch["label"])
 
     def prepare(self, batch: Mapping[str, Tensor]) -> tuple[dict[str, Any], dict[str, Any]]:
-        inputs, config = dict(batch), text_config(self.model)
-        positions, width = getattr(config, "max_position_embeddings", None), batch["input_ids"].shape[1]
-        if positions and 0 < positions < width and not getattr(config, "rope_parameters", None):
+        inputs, positions, width = dict(batch), position_limit(self.model), batch["input_ids"].shape[1]
+        if positions and positions < width:
             raise RecipeError(
                 f"A text has {width} tokens, and the model {positions} positions. Set dataset.max_length."
             )

@@ -22,7 +22,8 @@ from recipe_components.data.file_rows import hash_file
 from recipe_components.data.parallel import encode_all
 from recipe_components.data.tally import MOST_BAD_ROWS_SHOWN, Tally
 from recipe_components.data.token_store import Chunk, is_whole, write_store
-from recipe_engine.errors import OptionError, RecipeError, some
+from recipe_engine import OptionError, RecipeError
+from recipe_engine.errors import some
 from recipe_engine.files import published_folder
 
 log = logging.getLogger(__name__)

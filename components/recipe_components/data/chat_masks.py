@@ -40,12 +40,12 @@ class ChatMasks:
         except BadRow:
             return False
 
-    def mark(self, messages: list[Message], taught: Sequence[int], tools: list[Any] | None = None) -> MarkedText:
-        """Render the conversation. Each message whose index is in `taught` is taught through its stop token."""
+    def mark(self, messages: list[Message], labelled: Sequence[int], tools: list[Any] | None = None) -> MarkedText:
+        """Render the conversation. Each message whose index is in `labelled` is a label through its stop token."""
         text = self._render(messages, tools)
         self._check_nothing_is_dropped(text, messages, tools)
         spans, ending = [], ""
-        for index in taught:
+        for index in labelled:
             head, tail = self._around(messages, index, tools)
             start = self._start(text, head, messages[:index], tools)
             end, ending = self._end(text, tail, start, messages, index, tools)
@@ -159,7 +159,7 @@ class ChatMasks:
 
 
 def _count_marks(text: str) -> int:
-    """Also where the template has written one as JSON."""
+    """Count the marks in a text, also where the template has written one as JSON."""
     return text.count(_MARK) + text.count(json.dumps(_MARK)[1:-1])
 
 

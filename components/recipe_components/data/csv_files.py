@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from recipe_components.data.examples import MAX_ROW_CHARACTERS, BadRow
-from recipe_engine.errors import RecipeError
+from recipe_engine import RecipeError
 
 _SEPARATORS = ",\t;|"
 _MOST_TITLE_LINES = 20

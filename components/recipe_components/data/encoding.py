@@ -7,15 +7,23 @@ from functools import cached_property
 from typing import Any
 
 from recipe_components.data.chat_masks import ChatMasks
-from recipe_components.data.examples import MAX_ROW_CHARACTERS, NOT_TAUGHT, BadRow, Example, MarkedText, Row, too_large
+from recipe_components.data.examples import (
+    IGNORE_INDEX,
+    MAX_ROW_CHARACTERS,
+    BadRow,
+    Example,
+    MarkedText,
+    Row,
+    too_large,
+)
 from recipe_components.data.messages import Message
 from recipe_components.data.shapes import Content, Conversation, ShapeReader
 from recipe_components.data.tally import Tally
-from recipe_engine.errors import OptionError
+from recipe_engine import OptionError
 
 
 class RowEncoder:
-    """Each text is tokenized whole, as it is in use, and a token is taught if any of its characters is."""
+    """Each text is tokenized whole, as it is in use, and a token is a label if any of its characters is."""
 
     def __init__(
         self,
@@ -56,7 +64,7 @@ class RowEncoder:
         return options, rules, self.template_variables
 
     def encode(self, rows: Sequence[Row]) -> tuple[list[Example | None], Tally]:
-        """For each row its example, or None if the tally says why not."""
+        """Return each row's example, or None where the tally says why there is none."""
         tally = Tally()
         tally.count("rows", len(rows))
         examples: list[Example | None] = []
@@ -82,7 +90,7 @@ class RowEncoder:
             raise BadRow("the row has the model's token for an image, and no image. Remove it, or add the image.")
         if self.train_on == "everything":
             example["labels"] = list(example["input_ids"])
-        example["labels"][:1] = [NOT_TAUGHT]  # Nothing comes before the first token to predict it from.
+        example["labels"][:1] = [IGNORE_INDEX]  # Nothing comes before the first token to predict it from.
         tally.shapes[shape] = tally.shapes.get(shape, 0) + 1
         tally.unused_fields += unused
         return example
@@ -95,39 +103,39 @@ class RowEncoder:
 
     def _encode_conversation(self, conversation: Conversation, row: Row, tally: Tally) -> Example:
         messages = [{key: value for key, value in turn.items() if key != "weight"} for turn in conversation.messages]
-        taught = self._taught_messages(conversation.messages)
+        labelled = self._labelled_messages(conversation.messages)
         try:
-            marked = self._masks.mark(messages, taught, conversation.tools)
+            marked = self._masks.mark(messages, labelled, conversation.tools)
         except BadRow as error:
             if not any("tool_calls" in message for message in messages):
                 raise
             try:  # Most templates want a call's arguments as an object, but some want JSON text.
-                marked = self._masks.mark(list(map(_with_text_arguments, messages)), taught, conversation.tools)
+                marked = self._masks.mark(list(map(_with_text_arguments, messages)), labelled, conversation.tools)
             except BadRow:
                 raise error from None
         if any(self._masks.control_token.search(message["content"]) for message in messages):
             tally.note("control token", row)
-        if str(messages[taught[-1]].get("reasoning_content", "")).strip() not in marked.text:
+        if str(messages[labelled[-1]].get("reasoning_content", "")).strip() not in marked.text:
             tally.note("reasoning", row)
         example = self._tokenize(marked)
-        last_taught = next((label for label in reversed(example["labels"]) if label != NOT_TAUGHT), None)
+        last_taught = next((label for label in reversed(example["labels"]) if label != IGNORE_INDEX), None)
         if last_taught is not None and last_taught not in tally.stop_tokens:
             tally.stop_tokens.append(last_taught)
         return example
 
-    def _taught_messages(self, messages: list[Message]) -> list[int]:
+    def _labelled_messages(self, messages: list[Message]) -> list[int]:
         replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         if not replies:
             last = f'the last message is from "{messages[-1]["role"]}"' if messages else "there are no messages"
             raise BadRow(f"{last}, so there is nothing to learn. Add the reply.")
-        taught = [index for index in replies if messages[index]["weight"]]
-        if not taught:
+        labelled = [index for index in replies if messages[index]["weight"]]
+        if not labelled:
             raise BadRow("every reply has weight 0, so there is nothing to learn.")
-        taught = taught if self.train_on == "replies" else taught[-1:]
-        for index in taught:
+        labelled = labelled if self.train_on == "replies" else labelled[-1:]
+        for index in labelled:
             if not messages[index]["content"].strip() and "tool_calls" not in messages[index]:
                 raise BadRow(f"message {index + 1} is an empty reply. Fill it in, or give it weight 0.")
-        return taught
+        return labelled
 
     def _encode_text(self, marked: MarkedText) -> Example:
         """Outside a template, text starts as the tokenizer starts it and ends with the end token."""
@@ -135,7 +143,7 @@ class RowEncoder:
         input_ids, labels, end = example["input_ids"], example["labels"], self.tokenizer.eos_token_id
         opening = [] if input_ids[: len(self._opening)] == self._opening else self._opening
         closing = [] if end is None or input_ids[-1:] == [end] else [end]
-        return {"input_ids": opening + input_ids + closing, "labels": [NOT_TAUGHT] * len(opening) + labels + closing}
+        return {"input_ids": opening + input_ids + closing, "labels": [IGNORE_INDEX] * len(opening) + labels + closing}
 
     def _tokenize(self, marked: MarkedText) -> Example:
         return self._tokens_and_offsets(marked)[0]
@@ -156,7 +164,7 @@ class RowEncoder:
             verbose=False,
         )
         input_ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
-        labels = [NOT_TAUGHT] * len(input_ids)
+        labels = [IGNORE_INDEX] * len(input_ids)
         for start, end in marked.spans:
             first = bisect_right(offsets, start, key=lambda offset: offset[1])
             last = len(offsets) if end == len(marked.text) else bisect_left(offsets, end, key=lambda offset: offset[0])
@@ -170,7 +178,7 @@ class RowEncoder:
 
     def _fit(self, example: Example, row: Row, tally: Tally) -> Example | None:
         length = len(example["input_ids"])
-        if example["labels"].count(NOT_TAUGHT) >= length:
+        if example["labels"].count(IGNORE_INDEX) >= length:
             raise BadRow("no token after the first is taught, so there is nothing to learn.")
         if self.max_length and length > self.max_length:
             if self.on_long_row == "refuse":
@@ -182,13 +190,13 @@ class RowEncoder:
                 return None
             length = self._cut_place(self.max_length)
             example = {"input_ids": example["input_ids"][:length], "labels": example["labels"][:length]}
-            is_empty = example["labels"].count(NOT_TAUGHT) == length
+            is_empty = example["labels"].count(IGNORE_INDEX) == length
             tally.note("nothing left" if is_empty else "truncated", row)
             if is_empty:
                 return None
         tally.count("examples")
         tally.count("tokens", length)
-        tally.count("taught", length - example["labels"].count(NOT_TAUGHT))
+        tally.count("taught", length - example["labels"].count(IGNORE_INDEX))
         return example
 
     def _cut_place(self, max_length: int) -> int:

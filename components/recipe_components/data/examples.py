@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
-NOT_TAUGHT = -100
-# The trait of an objective that reads a batch's `example_origins`.
-LOSS_WEIGHTS = "loss weights"
+from recipe_engine.declarations import DatasetInfo, LoaderInfo
+
+IGNORE_INDEX = -100
 
 # Far above real data. They keep a wrong or hostile file from taking hours, or all memory, to be refused.
 MAX_ROW_CHARACTERS = 2**24
@@ -27,14 +27,14 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class MarkedText:
-    """Text, and the ranges of its characters that are taught."""
+    """Text, and the ranges of its characters that are labels."""
 
     text: str
     spans: list[tuple[int, int]]
 
 
 class Example(TypedDict):
-    """Labels are unshifted: each is its own position's token, or NOT_TAUGHT. A note is cached beside them, as JSON."""
+    """Labels are unshifted: each is its position's token, or IGNORE_INDEX. A note is cached beside them, as JSON."""
 
     input_ids: list[int]
     labels: list[int]
@@ -71,3 +71,8 @@ def too_large() -> BadRow:
 
 def too_deep() -> BadRow:
     return BadRow(f"the row nests deeper than the limit of {MAX_NESTING} levels. Flatten it.")
+
+
+def stop_tokens_of(dataloader: object) -> list[int]:
+    """Return the tokens that the replies of a loader's data end with."""
+    return list(DatasetInfo(LoaderInfo(dataloader).dataset).stop_tokens)

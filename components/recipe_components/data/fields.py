@@ -77,6 +77,6 @@ def placeholders(template: str) -> Iterator[str]:
 
 
 def fill(template: str, fields: Mapping[str, Any]) -> str:
-    """Not `str.format`, which would reach into Python's attributes."""
+    """Fill in a template. `str.format` is not used, because it would reach into Python's attributes."""
     parts = Formatter().parse(template)
     return "".join(text + (as_text(look_up(fields, name), name) if name else "") for text, name, _, _ in parts)

@@ -14,7 +14,8 @@ from recipe_components.data.csv_files import csv_rows
 from recipe_components.data.examples import Row
 from recipe_components.data.json_files import json_rows
 from recipe_components.data.text_files import read_lines, text_rows
-from recipe_engine.errors import OptionError, RecipeError, first_line, some
+from recipe_engine import OptionError, RecipeError
+from recipe_engine.errors import first_line, some
 from recipe_engine.extras import import_extra
 
 _KINDS = {
@@ -68,7 +69,7 @@ def _natural_order(path: Path) -> list[Any]:
 
 
 def hash_file(path: Path, algorithm: Any = xxhash.xxh3_128) -> str:
-    """By default with a hash that is as fast as reading, because every start hashes all of the data."""
+    """Hash a file, by default as fast as it can be read, because every start hashes all of the data."""
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, algorithm).hexdigest()

@@ -15,11 +15,10 @@ from recipe_components.data.file_rows import hash_file
 from recipe_components.data.stream import Position
 from recipe_components.data.tally import Tally
 from recipe_components.data.tokenized_dataset import TokenizedDataset
-from recipe_engine.config.spec import Recipe
+from recipe_engine import ENDLESS, OptionError, Recipe, RecipeError
 from recipe_engine.config.values import NameOrPath
-from recipe_engine.errors import OptionError, RecipeError, first_line
+from recipe_engine.errors import first_line
 from recipe_engine.extras import import_extra
-from recipe_engine.protocols import ENDLESS
 from recipe_engine.rng import permutation
 
 log = logging.getLogger(__name__)

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 from recipe_components.data.chat_masks import ChatMasks
 from recipe_components.data.encoding import RowEncoder
-from recipe_components.data.examples import NOT_TAUGHT, BadRow, Example, MarkedText, Row
+from recipe_components.data.examples import IGNORE_INDEX, BadRow, Example, MarkedText, Row
 from recipe_components.data.file_rows import hash_file
 from recipe_components.data.image_files import ImageFiles
 from recipe_components.data.image_rows import MARK, edited, part
 from recipe_components.data.shapes import Content
 from recipe_components.data.tally import Tally
-from recipe_engine.errors import OptionError, first_line
+from recipe_engine import OptionError
+from recipe_engine.errors import first_line
 
 _LEFT, _RIGHT = "\ue003", "\ue004"
 
@@ -66,7 +67,7 @@ class ImageRowEncoder(RowEncoder):
     def _encode(self, row: Row, tally: Tally) -> Example:
         example = super()._encode(row, tally)
         for run in self.runs:
-            example["labels"][run.start : run.stop] = [NOT_TAUGHT] * (run.stop - run.start)
+            example["labels"][run.start : run.stop] = [IGNORE_INDEX] * (run.stop - run.start)
         return example
 
     def _tokenize(self, marked: MarkedText) -> Example:

@@ -26,7 +26,7 @@ class Parted(NamedTuple):
     named: list[Reference]
 
     def placed(self, content: Content) -> tuple[Content, list[Reference]]:
-        """With a MARK for each image, and the images in that order. A list with no placeholder goes first."""
+        """Return the row with a MARK for each image, and the images in that order. Unplaced images go first."""
         if isinstance(content, Conversation):
             texts = [message["content"] for message in content.messages]
             first = next((index for index, turn in enumerate(content.messages) if turn["role"] == "user"), 0)
@@ -102,7 +102,7 @@ def _reference_in(item: Any) -> Reference | None:
 
 
 def edited(marked: MarkedText, edits: Sequence[tuple[int, int, str]]) -> MarkedText:
-    """With these ranges, which are in order, replaced. What was taught still is."""
+    """Replace these ranges of the text, which are in order. What was a label still is."""
     pieces, position = [], 0
     for start, stop, text in edits:
         pieces += [marked.text[position:start], text]

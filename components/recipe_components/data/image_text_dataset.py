@@ -20,8 +20,9 @@ from recipe_components.data.image_encoding import ImageRowEncoder, processed
 from recipe_components.data.image_files import ImageFiles, local_path
 from recipe_components.data.image_rows import IMAGE_FIELDS, part
 from recipe_components.data.token_store import NOTES, StoredExamples
+from recipe_components.traits import IMAGES
+from recipe_engine import OptionError, RecipeError
 from recipe_engine.config.values import InputPath
-from recipe_engine.errors import OptionError, RecipeError
 
 # Above this, Pillow refuses an image itself.
 _MOST_PIXELS = 178_000_000
@@ -39,7 +40,7 @@ class ImageTextDataset(ChatDataset):
         options: Those of `ChatDataset`.
     """
 
-    has_images = True
+    provides = (IMAGES,)
     extra_by_module: ClassVar = {"PIL": "vision"}
     free_on_resume: ClassVar = (*ChatDataset.free_on_resume, "image_dir", "allow_urls", "max_image_pixels")
 
@@ -86,7 +87,7 @@ class _WithImages:
         self.names, self.fraction_read = rows.names, 0.0
 
     def content_key(self) -> Any:
-        """By size and time, because reading every image at each start would take too long."""
+        """Identify the images by size and time, because reading every one at each start would take too long."""
         digest = xxhash.xxh3_128()
         for row in itertools.islice(self.rows, self.max_rows):
             with suppress(BadRow):
@@ -109,8 +110,6 @@ def _size_and_time(path: Path) -> tuple[int, int] | None:
 
 
 class _StoredWithImages(StoredExamples):
-    has_images = True
-
     def __init__(self, folder: Path, chosen: np.ndarray | None, processor: Any, files: ImageFiles) -> None:
         super().__init__(folder, chosen)
         self.processor, self.files = processor, files

@@ -29,7 +29,7 @@ class Interleaving:
         self.totals = [np.minimum(self.turns, np.multiply(self.shares, time)).sum() for time in self.times]
 
     def between(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        """For each of these positions, the set and its turn. Nothing is kept, because an epoch may be huge."""
+        """Yield the data set and its turn for each of these positions. Nothing is kept, as an epoch may be huge."""
         # By any time, each set is within a turn of its share. So this time is just before `start`.
         time = float(np.interp(start - len(self.turns), self.totals, self.times))
         taken = [bisect_left(range(count), time, key=partial(self._time, own)) for own, count in enumerate(self.turns)]

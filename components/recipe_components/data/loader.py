@@ -9,13 +9,14 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch.utils.data import DataLoader, Dataset
 
-from recipe_components.data.examples import NOT_TAUGHT
+from recipe_components.data.examples import IGNORE_INDEX
+from recipe_components.data.info import Interleaves, TokenDatasetInfo
 from recipe_components.data.packing import best_fit
 from recipe_components.data.stream import StreamItems
 from recipe_components.data.worker_signals import leave_signals_to_parent
-from recipe_engine.config.spec import Recipe
-from recipe_engine.errors import OptionError, RecipeError
-from recipe_engine.protocols import ENDLESS, Batch, Span
+from recipe_components.traits import IMAGES
+from recipe_engine import ENDLESS, Batch, OptionError, Recipe, RecipeError, Span
+from recipe_engine.declarations import DatasetInfo
 from recipe_engine.rng import Generators, derive_seed, permutation
 
 log = logging.getLogger(__name__)
@@ -51,10 +52,11 @@ class PackedLoader:
         self.shuffle_seed = seed if shuffle and training else None
         self.num_workers = num_workers
         self.pack_length = pack_length if training else None
-        collate_fn = collate_fn or getattr(dataset, "collate", None)
-        self.maker = _BatchMaker(dataset, seed, collate_fn or end_to_end)
-        self.may_pad = collate_fn is not None or getattr(dataset, "has_images", False)
-        self.is_drawn = training and hasattr(dataset, "drawn")
+        self.unit = "packs" if self.pack_length else "examples"
+        collate_fn = collate_fn or DatasetInfo(dataset).collate
+        self.maker = _BatchMaker(dataset, seed, collate_fn or packed)
+        self.may_pad = collate_fn is not None or TokenDatasetInfo(dataset).image_counts is not None
+        self.is_drawn = training and isinstance(dataset, Interleaves)
         self.packs: list[list[int]] | None = None
         self.stream: StreamItems | None = None
         self.orders: dict[int, np.ndarray] = {}
@@ -68,7 +70,8 @@ class PackedLoader:
             self._pack(self.pack_length, max_packs)
 
     def _pack(self, pack_length: int, max_packs: int | None) -> None:
-        lengths = np.asarray(self.dataset.lengths if hasattr(self.dataset, "lengths") else self.maker.measure())
+        known = DatasetInfo(self.dataset).lengths
+        lengths = np.asarray(self.maker.measure() if known is None else known)
         if self.is_drawn:
             drawn = self._items(Span(1, 0, len(self)))
             self.packs = [[drawn[place] for place in pack] for pack in self._group(lengths[drawn])[:max_packs]]
@@ -76,9 +79,9 @@ class PackedLoader:
                 log.warning(f"dataloader: packs are made once, from the first epoch, so {unused:,} examples go unused.")
         else:
             self.packs = self._group(lengths)[:max_packs]
-        packed = lengths[np.concatenate(self.packs)]
-        fullness = packed.sum() / (len(self) * pack_length)
-        log.info(f"dataloader: {len(packed):,} examples fill {len(self):,} packs to {fullness:.1%}.")
+        used = lengths[np.concatenate(self.packs)]
+        fullness = used.sum() / (len(self) * pack_length)
+        log.info(f"dataloader: {len(used):,} examples fill {len(self):,} packs to {fullness:.1%}.")
 
     def __len__(self) -> int:
         if self.packs is not None:
@@ -95,7 +98,7 @@ class PackedLoader:
                     batch = self.maker.collate(examples)
                 yield batch
             return
-        if kept := getattr(self.dataset, "kept", None):
+        if kept := TokenDatasetInfo(self.dataset).kept:
             yield from (kept.batch(self._items(span)) for span in spans)
             return
         # A generator of its own, or starting the loader would draw from the one that dropout uses.
@@ -113,12 +116,17 @@ class PackedLoader:
                 raise batch
             yield batch
 
-    def lengths_in(self, span: Span, measure: str = "lengths") -> list[int] | None:
-        """The tokens, or the `image_counts`, of each of the span's examples or packs, if the data set tells them."""
-        if self.stream or not hasattr(self.dataset, measure):
+    def lengths_in(self, span: Span) -> list[int] | None:
+        return self._sizes_in(span, DatasetInfo(self.dataset).lengths)
+
+    def image_counts_in(self, span: Span) -> list[int] | None:
+        return self._sizes_in(span, TokenDatasetInfo(self.dataset).image_counts)
+
+    def _sizes_in(self, span: Span, sizes: Sequence[int] | None) -> list[int] | None:
+        if self.stream or sizes is None:
             return None
         members = (self.packs[item] if self.packs else [item] for item in self._items(span))
-        return [sum(int(getattr(self.dataset, measure)[index]) for index in indices) for indices in members]
+        return [sum(int(sizes[index]) for index in indices) for indices in members]
 
     def state_dict(self) -> dict[str, Any]:
         """Only a stream has a position that the step number does not give."""
@@ -150,7 +158,7 @@ class PackedLoader:
     @staticmethod
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
         datasets = recipe.specs["dataset"].family if "dataset" in recipe.specs else []
-        if options["pack_length"] and any(getattr(spec.target, "has_images", False) for spec in datasets):
+        if options["pack_length"] and any(IMAGES in spec.traits for spec in datasets):
             yield OptionError("pack_length", "saves nothing with images, whose examples get a row each. Remove it.")
         if options["max_packs"] and not options["pack_length"]:
             yield OptionError("max_packs", "has no effect without pack_length. To cap rows, set dataset.max_rows.")
@@ -161,6 +169,7 @@ class _BatchMaker(Dataset[Batch]):
         self.dataset = dataset
         self.seed = seed
         self.collate = collate
+        self.tells_origins = isinstance(dataset, Interleaves)
 
     def measure(self) -> list[int]:
         return [len(self.dataset[index]["input_ids"]) for index in range(len(self.dataset))]
@@ -177,7 +186,7 @@ class _BatchMaker(Dataset[Batch]):
                 batch = self.collate(examples)
         except RecipeError as error:  # Raised in a worker, it would arrive wrapped in a traceback.
             return error
-        origins = [self.dataset.origin_of(index) for index in indices] if hasattr(self.dataset, "origin_of") else [None]
+        origins = [self.dataset.origin_of(index) for index in indices] if self.tells_origins else [None]
         return {**batch, "example_origins": origins} if all(origins) and isinstance(batch, Mapping) else batch
 
 
@@ -185,7 +194,8 @@ def _unchanged(batch: Batch) -> Batch:
     return batch
 
 
-def end_to_end(examples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def packed(examples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Make a batch of one row, with the examples end to end and their `example_lengths`."""
     rows, targets = [], []
     for example in examples:
         _check_packable(example)
@@ -196,7 +206,7 @@ def end_to_end(examples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         if "attention_mask" in example:
             is_real = torch.as_tensor(example["attention_mask"]).bool()
             row, labels = row[is_real], labels[is_real]
-        labels[0] = NOT_TAUGHT  # It would be predicted from the end of the example before.
+        labels[0] = IGNORE_INDEX  # It would be predicted from the end of the example before.
         rows.append(row)
         targets.append(labels)
     lengths = [len(row) for row in rows]

@@ -10,12 +10,14 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
-from recipe_components.data.examples import LOSS_WEIGHTS, Origin
+from recipe_components.data.examples import Origin
+from recipe_components.data.info import TokenDatasetInfo
 from recipe_components.data.interleaving import Interleaving, WhenExhausted
-from recipe_engine.config.spec import Recipe, Spec
-from recipe_engine.errors import OptionError, suggest
-from recipe_engine.protocols import ENDLESS, Callback, Span
-from recipe_engine.recipe import BaseRecipe
+from recipe_components.traits import LOSS_WEIGHTS
+from recipe_engine import ENDLESS, BaseRecipe, Callback, OptionError, Recipe, Span
+from recipe_engine.config.spec import Spec
+from recipe_engine.declarations import DatasetInfo, LoaderInfo
+from recipe_engine.errors import suggest
 from recipe_engine.rng import permutation
 
 _COUNTS = ("num_examples", "num_tokens", "num_label_tokens", "num_images", "num_padding_tokens", "num_epochs")
@@ -55,32 +57,28 @@ class Mixture(Callback):
         self.epoch_length = sum(self.interleaving.turns)
         self.orders: dict[int, tuple[int, np.ndarray]] = {}
         self.seen = dict.fromkeys(names, 0)
-        held_out = {name: own for name in names if (own := getattr(datasets[name], "held_out", None))}
+        held_out = {name: own for name in names if (own := DatasetInfo(datasets[name]).held_out)}
         self.held_out = Mixture(recipe, held_out) if held_out else None
         self._speak_for_members(has_weights=weights is not None)
 
     def _speak_for_members(self, has_weights: bool) -> None:
-        def of_each(attribute: str, otherwise: Any = None) -> list[Any]:
-            return [getattr(member, attribute, otherwise) for member in self.members]
-
+        infos = [DatasetInfo(member) for member in self.members]
         lines, self.warnings = [f"a mixture of {', '.join(self.seen)}."], []
-        for origin, turns, member in zip(self.origins, self.interleaving.turns, self.members, strict=True):
+        for origin, turns, info in zip(self.origins, self.interleaving.turns, infos, strict=True):
             share = f" It makes {turns / self.epoch_length:.1%} of an epoch, in {turns / origin.size:.2f} passes."
-            lines.append(
-                f"{origin.name}: {getattr(member, 'summary', f'{origin.size:,} examples.')}{share * has_weights}"
-            )
-            self.warnings += [f"{origin.name}: {line}" for line in getattr(member, "warnings", ())]
+            lines.append(f"{origin.name}: {info.summary or f'{origin.size:,} examples.'}{share if has_weights else ''}")
+            self.warnings += [f"{origin.name}: {line}" for line in info.warnings]
         self.summary = "\n  ".join(lines)
-        self.fingerprint = hashlib.sha256(repr([self.starts, of_each("fingerprint")]).encode()).hexdigest()
-        self.stop_tokens = sorted({token for tokens in of_each("stop_tokens", ()) for token in tokens})
-        self.has_images = any(of_each("has_images"))
-        if self.has_images:
-            counts = (getattr(member, "image_counts", np.zeros(len(member), int)) for member in self.members)
-            self.image_counts = np.concatenate(list(counts))
-        if all(lengths is not None for lengths in of_each("lengths")):
-            self.lengths = np.concatenate(of_each("lengths"))
-        if len(set(of_each("sequence_length"))) == 1:
-            self.sequence_length = of_each("sequence_length")[0]
+        fingerprints = [info.fingerprint for info in infos]
+        self.fingerprint = hashlib.sha256(repr([self.starts, fingerprints]).encode()).hexdigest()
+        self.stop_tokens = sorted({token for info in infos for token in info.stop_tokens})
+        images = [(TokenDatasetInfo(member).image_counts, len(member)) for member in self.members]
+        if any(counts is not None for counts, _ in images):
+            self.image_counts = np.concatenate([np.zeros(size, int) if own is None else own for own, size in images])
+        if len(lengths := [info.lengths for info in infos if info.lengths is not None]) == len(infos):
+            self.lengths = np.concatenate(lengths)
+        if len({info.sequence_length for info in infos}) == 1:
+            self.sequence_length = infos[0].sequence_length
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -93,7 +91,6 @@ class Mixture(Callback):
         return self.origins[bisect.bisect_right(self.starts, index) - 1] if self.tells_origins else None
 
     def drawn(self, span: Span, shuffle_seed: int | None) -> list[int]:
-        """The examples at these positions of an epoch, which has `epoch_length` of them."""
         indices = []
         for number, turn in self.interleaving.between(span.start, span.stop):
             name, _, size = self.origins[number]
@@ -106,9 +103,9 @@ class Mixture(Callback):
         return indices
 
     def after_backward(self, run: BaseRecipe) -> None:
-        if getattr(run.dataloader, "dataset", None) is not self or not self.tells_origins:
+        if LoaderInfo(run.dataloader).dataset is not self or not self.tells_origins:
             return
-        # Under local steps a rank counts only its own examples, and the mean of the ranks' figures is logged.
+        # Under local steps a rank counts only its own examples, and the mean of the ranks' metrics is logged.
         ranks = run.mesh.ranks.count // run.mesh.step_ranks.count
         for name, _, size in self.origins:
             counts = {key: run.metrics.sums.setdefault(f"data/{name}/{key}", 0) for key in _COUNTS}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from recipe_engine.errors import OptionError
+from recipe_engine import OptionError
 from recipe_engine.rng import permutation
 
 

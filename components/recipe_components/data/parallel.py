@@ -62,7 +62,7 @@ def _start_worker(encoder: RowEncoder) -> None:
 
 
 def _end_with_parent() -> None:
-    """Or a worker whose parent was killed would wait for ever, holding the locks that it inherited."""
+    """End the worker if its parent is killed, or it would wait for ever and hold the locks that it inherited."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)

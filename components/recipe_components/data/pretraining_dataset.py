@@ -11,10 +11,9 @@ from recipe_components.data.chat_dataset import ChatDataset
 from recipe_components.data.file_rows import matching_files
 from recipe_components.data.token_shards import SUFFIXES, Shard, open_shard
 from recipe_components.data.windows import Windows
-from recipe_engine.config.spec import Recipe
+from recipe_engine import Mesh, OptionError, Recipe
 from recipe_engine.config.values import InputPath
-from recipe_engine.errors import OptionError, some
-from recipe_engine.mesh import Mesh
+from recipe_engine.errors import some
 
 
 class PretrainingDataset(Windows):
@@ -23,7 +22,7 @@ class PretrainingDataset(Windows):
     Args:
         path: A file, a folder, a pattern or a list of those: shards (`.npy`, `.bin` with a header, or Megatron's `.bin`
             and `.idx`), or else documents in any file that `ChatDataset` reads, which are tokenized into the cache.
-        sequence_length: The tokens that each example teaches.
+        sequence_length: The label tokens of each example.
         max_tokens: Use only the first this many, rounded up to whole examples.
         validation_tokens: Hold the last this many out as a validation set, rounded up to whole examples.
         vocab_size: Tokens from this one up are refused. By default the model's, if the recipe states it, or else the

@@ -11,7 +11,7 @@ class RandomTokens:
 
     Args:
         vocab_size: Tokens are below this.
-        sequence_length: The tokens that each example teaches.
+        sequence_length: The label tokens of each example.
         num_examples: In an epoch.
     """
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from recipe_components.data.examples import NOT_TAUGHT, BadRow, Example, MarkedText
+from recipe_components.data.examples import IGNORE_INDEX, BadRow, Example, MarkedText
 from recipe_components.data.fields import (
     as_text,
     by_folded_name,
@@ -114,10 +114,10 @@ def _tokens(fields: Fields, key: str) -> Example:
     labels = lists.get("labels", input_ids)
     for mask in ("completion_mask", "assistant_masks"):
         if mask in lists:
-            labels = [label if kept else NOT_TAUGHT for label, kept in zip(labels, lists[mask], strict=True)]
+            labels = [label if kept else IGNORE_INDEX for label, kept in zip(labels, lists[mask], strict=True)]
     real = [index for index, kept in enumerate(lists.get("attention_mask", [1] * len(input_ids))) if kept]
-    if any(labels[index] not in (NOT_TAUGHT, input_ids[index]) for index in real):
-        raise BadRow(f"each label must be its own position's token, or {NOT_TAUGHT}. Do not shift the labels.")
+    if any(labels[index] not in (IGNORE_INDEX, input_ids[index]) for index in real):
+        raise BadRow(f"each label must be its own position's token, or {IGNORE_INDEX}. Do not shift the labels.")
     return {"input_ids": [input_ids[index] for index in real], "labels": [labels[index] for index in real]}
 
 

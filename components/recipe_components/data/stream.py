@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from recipe_engine.errors import RecipeError
+from recipe_engine import RecipeError
 from recipe_engine.rng import permutation
 
 
@@ -42,7 +42,7 @@ class StreamItems:
         self.load_state_dict({"first": 0, "start": Position()})
 
     def examples(self, number: int) -> list[Any]:
-        """Those of an item. Numbers may skip ahead, as one rank's do; going back starts over."""
+        """Return the examples of an item. Numbers may skip ahead, as one rank's do; going back starts over."""
         if number < self.first:
             self.load_state_dict({"first": 0, "start": Position()})
         while number >= self.first + len(self.items):

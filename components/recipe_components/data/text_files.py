@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -11,16 +12,10 @@ from typing import Annotated, Any
 from pydantic import AfterValidator
 
 from recipe_components.data.examples import MAX_ROW_CHARACTERS, BadRow, too_large
-from recipe_engine.errors import RecipeError
+from recipe_engine import RecipeError
 
-# UTF-32's mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+# A byte order mark tells the encoding for certain, so it wins over the one that a recipe names for other files.
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
 _NOT_TEXT = re.compile("[\udc80-\udcff]")
 
 
@@ -39,7 +34,8 @@ def read_lines(raw: Any, name: str, encoding: str | None) -> Iterator[str]:
     line_number = 1
     try:
         stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-        chosen = _choose_encoding(stream.peek(4)[:4], encoding)
+        found = json.detect_encoding(stream.peek(4)[:4])
+        chosen = found if encoding is None or found in _MARKED else encoding
         text = io.TextIOWrapper(stream, chosen, errors="surrogateescape")
         while line := text.readline(MAX_ROW_CHARACTERS + 1):
             if not line.isascii() and _NOT_TEXT.search(line):
@@ -59,15 +55,6 @@ def read_lines(raw: Any, name: str, encoding: str | None) -> Iterator[str]:
         raise RecipeError(
             f"{name}:{line_number}: the file is damaged or cut short ({error}). Copy it again."
         ) from error
-
-
-def _choose_encoding(start: bytes, named: str | None) -> str:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    if named is None and start[:2].count(0) == 1:
-        return "utf-16-le" if start[0] else "utf-16-be"
-    return named or "utf-8"
 
 
 def numbered(lines: Iterator[str]) -> Iterator[tuple[int, str | BadRow]]:

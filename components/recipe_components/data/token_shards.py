@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from recipe_engine.errors import RecipeError, first_line
+from recipe_engine import RecipeError
+from recipe_engine.errors import first_line
 
 SUFFIXES = (".npy", ".bin", ".idx")
 
@@ -45,7 +46,7 @@ class Shard:
 
 
 def open_shard(path: Path) -> Shard:
-    """Of a `.npy` file, a `.bin` file with a header, or the `.bin` file of Megatron's pair."""
+    """Open the tokens of a `.npy` file, a `.bin` file with a header, or the `.bin` file of Megatron's pair."""
     try:
         if path.suffix == ".npy":
             shard = _from_array(path)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recipe_components.data.examples import NOT_TAUGHT, Example
+from recipe_components.data.examples import IGNORE_INDEX, Example
 from recipe_components.data.file_rows import hash_file
 from recipe_components.data.tally import Tally
 from recipe_components.data.token_shards import Shard
@@ -32,7 +32,7 @@ class Chunk(NamedTuple):
 def to_chunk(examples: Sequence[Example]) -> Chunk:
     input_ids = np.fromiter(itertools.chain.from_iterable(example["input_ids"] for example in examples), np.int64)
     labels = np.fromiter(itertools.chain.from_iterable(example["labels"] for example in examples), np.int64)
-    tokens = (input_ids | (labels != NOT_TAUGHT) * _TAUGHT_BIT).astype(_DTYPE)
+    tokens = (input_ids | (labels != IGNORE_INDEX) * _TAUGHT_BIT).astype(_DTYPE)
     lengths = np.array([len(example["input_ids"]) for example in examples], _DTYPE)
     notes = "".join(json.dumps(example["note"]) + "\n" for example in examples if "note" in example)
     return Chunk(tokens.tobytes(), lengths.tobytes(), notes.encode())
@@ -87,7 +87,7 @@ class StoredExamples:
         input_ids = stored % _TAUGHT_BIT
         return {
             "input_ids": input_ids.tolist(),
-            "labels": np.where(stored >= _TAUGHT_BIT, input_ids, NOT_TAUGHT).tolist(),
+            "labels": np.where(stored >= _TAUGHT_BIT, input_ids, IGNORE_INDEX).tolist(),
         }
 
     def as_shard(self) -> Shard:

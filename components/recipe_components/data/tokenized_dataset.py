@@ -13,8 +13,8 @@ from recipe_components.data.examples import Example
 from recipe_components.data.fields import placeholders
 from recipe_components.data.shapes import SHAPES, ShapeReader
 from recipe_components.data.token_store import StoredExamples
-from recipe_engine.config.spec import Recipe
-from recipe_engine.errors import OptionError, suggest
+from recipe_engine import OptionError, Recipe
+from recipe_engine.errors import suggest
 from recipe_engine.rng import permutation
 
 
@@ -23,9 +23,9 @@ class TokenizedDataset:
 
     Args:
         max_length: The most tokens in an example. By default, any number.
-        on_long_row: What happens to a row over `max_length`. One that is cut to nothing taught is dropped.
+        on_long_row: What happens to a row over `max_length`. One that is cut to no label token is dropped.
         on_bad_row: Whether a row that cannot be used stops the run or is counted and left out.
-        train_on: What is taught: every reply with its stop token, the last one, or all tokens.
+        train_on: What is trained on: every reply with its stop token, the last one, or all tokens.
         columns: Fields of a known shape, each with the name that it has in the data.
         format: Fields of a known shape, each with a text in which `{name}` stands for a field of the data.
         template_variables: Passed to the chat template, such as `enable_thinking`.

@@ -11,7 +11,7 @@ import torch
 import xxhash
 
 from recipe_components.data.token_shards import Shard
-from recipe_engine.errors import RecipeError
+from recipe_engine import RecipeError
 from recipe_engine.mesh import sent_to
 
 # Up to this many tokens, all are read at each start. Of more, as many are read, in pieces that are evenly spread.
@@ -31,7 +31,7 @@ class KeptWindows(NamedTuple):
 
 
 class Windows:
-    """Each begins with the last token of the one before, so that every token but the very first is taught once.
+    """Each begins with the last token of the one before, so that every token but the very first is a label once.
 
     Args:
         first: How many windows come before this set's own.
@@ -65,7 +65,7 @@ class Windows:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the tokens, whatever files they are in. Reading them for it also checks them."""
+        """A hash of the tokens, whatever files they are in. Reading them for it also checks them."""
         total = len(self) * self.sequence_length + 1
         digest = xxhash.xxh3_128(f"{total} {self.sequence_length}".encode())
         stride = _PIECE * -(-total // _MOST_TOKENS_SAMPLED)

@@ -15,9 +15,8 @@ from recipe_components.diagnostics.base import Diagnostic
 from recipe_components.diagnostics.moments import Moments, of_all
 from recipe_components.models.blocks import find_blocks
 from recipe_components.models.parts import lies_in, select_in
-from recipe_engine.config.spec import Recipe
-from recipe_engine.errors import OptionError
-from recipe_engine.recipe import BaseRecipe
+from recipe_components.traits import COMPILED
+from recipe_engine import BaseRecipe, OptionError, Recipe
 
 
 class ActivationStats(Diagnostic):
@@ -70,11 +69,11 @@ class ActivationStats(Diagnostic):
         if self.is_listening and (first := next(tensors, None)) is not None and first.numel():
             self.moments[name].take_in(first)
 
-    def figures(self, run: BaseRecipe) -> dict[str, Any] | None:
+    def metrics(self, run: BaseRecipe) -> dict[str, Any] | None:
         totals = of_all(ranks := self.mesh.step_ranks, self.moments)
-        return {"modules": {name: own.figures() for name, own in totals.items()}} if ranks.is_first else None
+        return {"modules": {name: own.metrics() for name, own in totals.items()}} if ranks.is_first else None
 
     @staticmethod
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
-        if options["modules"] and "compile" in recipe.specs:
+        if options["modules"] and recipe.provides(COMPILED):
             yield OptionError("modules", "cannot look inside a compiled block. Remove it, or use --compile null.")

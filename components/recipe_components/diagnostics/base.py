@@ -10,15 +10,11 @@ import torch
 from pydantic import Field, PositiveInt
 
 from recipe_components.loggers.lines import append_line, drop_lines_after
-from recipe_engine.config.spec import Recipe
-from recipe_engine.errors import OptionError
-from recipe_engine.mesh import Mesh
-from recipe_engine.protocols import Callback
-from recipe_engine.recipe import BaseRecipe
+from recipe_engine import BaseRecipe, Callback, Mesh, OptionError, Recipe
 
 
 class Diagnostic(Callback):
-    """In any other step, it has no hook in the model and does nothing.
+    """A callback that measures chosen steps. In any other step, it has no hook in the model and does nothing.
 
     Args:
         every: Act at the steps that this divides. With neither option, it is 100.
@@ -43,7 +39,7 @@ class Diagnostic(Callback):
         self.during_step = ExitStack()
 
     def begin(self, run: BaseRecipe) -> None:
-        """Before a step at which it acts."""
+        """Prepare for a step that is to be measured."""
 
     def watching(self, run: BaseRecipe) -> AbstractContextManager[Any]:
         """A context around each of that step's micro-batches."""
@@ -52,8 +48,8 @@ class Diagnostic(Callback):
     def inspect_gradients(self, run: BaseRecipe) -> None:
         """They are as the optimizer is about to get them."""
 
-    def figures(self, run: BaseRecipe) -> Mapping[str, Any] | None:
-        """After that step, the line for this rank to write."""
+    def metrics(self, run: BaseRecipe) -> Mapping[str, Any] | None:
+        """Return the line for this rank to write after a measured step."""
         return None
 
     def on_start(self, run: BaseRecipe) -> None:
@@ -78,20 +74,20 @@ class Diagnostic(Callback):
 
     def after_step(self, run: BaseRecipe) -> None:
         with self.during_step:
-            if self.is_due and (figures := self.figures(run)) is not None:
-                append_line(self.path, run.step, figures)
+            if self.is_due and (metrics := self.metrics(run)) is not None:
+                append_line(self.path, run.step, metrics)
 
     def on_close(self, run: BaseRecipe) -> None:
         self.during_step.close()
 
     def clock(self) -> float:
-        """Once the device has done all that is queued."""
+        """Read the time once the device has done all that is queued."""
         if self.mesh.device.type != "cpu":
             torch.get_device_module(self.mesh.device).synchronize()
         return perf_counter()
 
 
 def needs_steps(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
-    """For those that write so much that no interval is a safe default."""
+    """Require chosen steps, for a diagnostic that writes so much that no interval is a safe default."""
     if not (options["steps"] or options["every"]):
         yield OptionError("", "needs to be told when to act. Set steps, as in steps: [10, 11], or every.")

@@ -1,4 +1,4 @@
-"""Keeps what chosen steps were taught."""
+"""Keeps the batches of chosen steps."""
 
 from pathlib import Path
 from typing import Any
@@ -6,8 +6,7 @@ from typing import Any
 from recipe_components.checkpoint.encoding import Encoded, read_state
 from recipe_components.diagnostics.base import Diagnostic, needs_steps
 from recipe_components.loggers.lines import append_line
-from recipe_engine.protocols import Filler
-from recipe_engine.recipe import BaseRecipe
+from recipe_engine import BaseRecipe, Filler
 
 
 class SaveBatches(Diagnostic):

@@ -12,12 +12,12 @@ from torch.utils._pytree import tree_leaves
 
 from recipe_components.diagnostics.base import Diagnostic
 from recipe_components.models.blocks import find_blocks, weight_counts
-from recipe_components.models.parts import text_config
-from recipe_engine.recipe import BaseRecipe
+from recipe_components.models.info import head_of, text_config
+from recipe_engine import BaseRecipe
 
 log = logging.getLogger(__name__)
 
-# NVIDIA's figures for dense 16-bit matmuls that add up in fp32. The first that a GPU's name has is taken.
+# NVIDIA's rates for dense 16-bit matmuls that add up in fp32. The first that a GPU's name has is taken.
 _PEAK_TFLOPS = {"B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 _PEAK_TFLOPS |= {"L40S": 362, "L40": 181, "L4": 121, "V100": 125, "T4": 65, "RTX 4090": 165, "RTX 3090": 71}
 
@@ -45,8 +45,8 @@ class Flops(Diagnostic):
             log.warning("The peak of this device is not known in this precision, so MFU is null. Set peak_tflops.")
         self.chosen_experts = getattr(text_config(model), "num_experts_per_tok", None)
         self.blocks = {block: self._sizes(block) for block in find_blocks(model).values()}
-        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-        # The step's count of taught tokens is that of all its ranks, so one counts the head: the last has it.
+        head = head_of(model)
+        # The step's count of label tokens is that of all its ranks, so one counts the head: the last has it.
         is_last = self.mesh.step_ranks.rank == self.mesh.step_ranks.count - 1
         self.head = self._sizes(head) if head is not None and is_last else (0.0, 0.0)
 
@@ -82,16 +82,16 @@ class Flops(Diagnostic):
             in_matrices + 4 * pairs * _attention_width(block, states) * (1 + 2 * has_backward)
         ) / self.mesh.size("tp")
 
-    def figures(self, run: BaseRecipe) -> dict[str, Any] | None:
+    def metrics(self, run: BaseRecipe) -> dict[str, Any] | None:
         ranks, (used, trained) = self.mesh.step_ranks, self.head
         own = self.count + run.metrics.count * (4 * used + 2 * trained), self.clock() - run.metrics.started
         counts, seconds = zip(*ranks.gather(own), strict=True)
         rate = sum(counts) / max(seconds) / ranks.count / 1e12
-        figures = {"flops": round(sum(counts)), "tflops_per_rank": rate, "mfu": rate / self.peak if self.peak else None}
-        return figures if ranks.is_first else None
+        metrics = {"flops": round(sum(counts)), "tflops_per_rank": rate, "mfu": rate / self.peak if self.peak else None}
+        return metrics if ranks.is_first else None
 
 
 def _attention_width(block: nn.Module, states: Tensor) -> int:
-    """That of all heads together, which need not be the model's."""
+    """Return the width of all attention heads together, which need not be the model's."""
     queries = (module for name, module in block.named_modules() if name.endswith(("q_proj", "to_q")))
     return getattr(next(queries, None), "out_features", states.shape[-1])

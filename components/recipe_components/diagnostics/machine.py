@@ -8,19 +8,19 @@ import psutil
 import torch
 
 from recipe_components.diagnostics.base import Diagnostic
+from recipe_engine import BaseRecipe
 from recipe_engine.errors import first_line
 from recipe_engine.extras import import_extra
-from recipe_engine.recipe import BaseRecipe
 
 log = logging.getLogger(__name__)
 
 
 class MemoryUse(Diagnostic):
-    """In GiB: this process's and the machine's memory, and on a GPU what torch holds and what is free."""
+    """Write this process's and the machine's memory in GiB, and on a GPU what torch holds and what is free."""
 
     name = "memory"
 
-    def figures(self, run: BaseRecipe) -> dict[str, float]:
+    def metrics(self, run: BaseRecipe) -> dict[str, float]:
         machine, device = psutil.virtual_memory(), self.mesh.device
         sizes = {"process": psutil.Process().memory_info().rss, "host_available": machine.available}
         sizes["host_total"] = machine.total
@@ -31,7 +31,7 @@ class MemoryUse(Diagnostic):
 
 
 class Energy(Diagnostic):
-    """By NVML's counter, the joules of this rank's GPU since the line before, and since the process began."""
+    """Write the joules of this rank's GPU, by NVML's counter, since the line before and since the process began."""
 
     name = "energy"
     nvml: Any = None
@@ -50,7 +50,7 @@ class Energy(Diagnostic):
             return log.warning(f"This GPU's energy cannot be read, so none is written: {first_line(error)}.")
         self.nvml, self.read_at = nvml, monotonic()
 
-    def figures(self, run: BaseRecipe) -> dict[str, float] | None:
+    def metrics(self, run: BaseRecipe) -> dict[str, float] | None:
         if not self.nvml:
             return None
         self.clock()

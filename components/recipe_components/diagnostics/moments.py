@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from recipe_components.models.tensor_files import StoredTensor, pieces_of
+from recipe_components.storage.tensor_files import StoredTensor, pieces_of
 from recipe_engine.mesh import is_sharded, local_part
 from recipe_engine.ranks import Ranks
 
@@ -18,7 +18,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 @dataclass
 class Moments:
-    """Of the finite numbers. The others are only counted."""
+    """Sums up the finite numbers of some tensors, and only counts the others."""
 
     count: int = 0
     mean: float = 0.0
@@ -45,15 +45,15 @@ class Moments:
         self.largest = max(self.largest, other.largest)
         self.non_finite += other.non_finite
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         deviation = math.sqrt(self.squared_deviations / max(self.count, 1))
-        figures = {
+        metrics = {
             "mean": self.mean,
             "std": deviation,
             "rms": math.hypot(self.mean, deviation),
             "max_abs": self.largest,
         }
-        return figures | ({"non_finite": self.non_finite} if self.non_finite else {})
+        return metrics | ({"non_finite": self.non_finite} if self.non_finite else {})
 
 
 def of_all(ranks: Ranks, own: Mapping[Key, Moments]) -> dict[Key, Moments]:

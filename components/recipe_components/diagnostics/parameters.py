@@ -13,18 +13,17 @@ from recipe_components.checkpoint.named_state import own_optimizer_state
 from recipe_components.diagnostics.base import Diagnostic
 from recipe_components.diagnostics.moments import Moments, of_all
 from recipe_components.models.parts import select_in
-from recipe_components.models.placement import home_of
-from recipe_components.models.shards import is_copy
-from recipe_components.models.tensor_files import StoredTensor
+from recipe_components.models.placement import home_of, placement_of
+from recipe_components.storage.tensor_files import StoredTensor
+from recipe_engine import BaseRecipe
 from recipe_engine.mesh import local_part
-from recipe_engine.recipe import BaseRecipe
 
 # Keys under which optimizers around others keep those's state.
 _WRAPPINGS = ("inner", "own", "state")
 
 
 class ParameterStats(Diagnostic):
-    """For each parameter: its weights, its gradient after clipping, the optimizer's moments, and the step's update.
+    """Write statistics of each parameter's weights, its gradient after clipping, its moments and its update.
 
     The update is the weight's real change, so the step keeps a copy of the chosen weights on the host.
 
@@ -43,7 +42,9 @@ class ParameterStats(Diagnostic):
         everyones = self.mesh.ranks.gather({name: item.numel() for name, item in trained.items()})
         self.sizes = {name: size for own in everyones for name, size in own.items()}
         chosen = select_in(model, patterns, self.sizes, "patterns") if patterns else self.sizes
-        self.parameters = {name: trained[name] for name in chosen if name in trained and not is_copy(trained[name])}
+        self.parameters = {
+            name: trained[name] for name in chosen if name in trained and not placement_of(trained[name]).is_copy
+        }
         self.before: dict[str, Tensor] = {}
 
     def begin(self, run: BaseRecipe) -> None:
@@ -59,7 +60,7 @@ class ParameterStats(Diagnostic):
             if parameter.grad is not None:
                 self.moments[name, "gradient"].take_in(local_part(parameter.grad).to_dense().clone())
 
-    def figures(self, run: BaseRecipe) -> dict[str, Any] | None:
+    def metrics(self, run: BaseRecipe) -> dict[str, Any] | None:
         states = own_optimizer_state(run.optimizer, run.model).get("state", {})
         for name, parameter in self.parameters.items():
             self.moments[name, "weight"].take_in(weight := _on_host(parameter).float())
@@ -68,9 +69,9 @@ class ParameterStats(Diagnostic):
                 self.moments[name, key].take_in(moment)
         described: dict[str, Any] = defaultdict(dict)
         for (name, kind), moments in of_all(ranks := self.mesh.step_ranks, self.moments).items():
-            described[name][kind] = figures = moments.figures()
+            described[name][kind] = metrics = moments.metrics()
             if not kind.startswith("optimizer"):
-                figures["norm"] = figures["rms"] * math.sqrt(self.sizes[name])
+                metrics["norm"] = metrics["rms"] * math.sqrt(self.sizes[name])
         for own in described.values():
             own["update"]["relative"] = own["update"]["rms"] / own["weight"]["rms"] if own["weight"]["rms"] else None
         return {"parameters": described} if ranks.is_first else None
@@ -82,7 +83,7 @@ def _on_host(parameter: Tensor) -> Tensor:
 
 
 def _moments_in(state: Any, path: str) -> Iterator[tuple[str, Tensor | StoredTensor]]:
-    """Not counts, and not 8-bit codes, whose statistics would say nothing."""
+    """Find the optimizer's moments, but not its counts or 8-bit codes, whose statistics would say nothing."""
     if isinstance(state, dict):
         for key, item in state.items():
             yield from _moments_in(item, path if key in _WRAPPINGS or isinstance(key, int) else f"{path}/{key}")

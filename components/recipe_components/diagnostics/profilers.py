@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from recipe_components.diagnostics.base import Diagnostic, needs_steps
-from recipe_engine.recipe import BaseRecipe
+from recipe_engine import BaseRecipe
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class _Marked(Diagnostic):
 
 
 class Trace(_Marked):
-    """For each rank and step, a trace that Perfetto and Chrome open. The line names its file.
+    """Write a trace that Perfetto and Chrome open, for each rank and step. The line names its file.
 
     Args:
         record_shapes: Of each operation's inputs.
@@ -57,7 +57,7 @@ class Trace(_Marked):
         self.profiler = self.during_step.enter_context(torch.profiler.profile(**self.options))
         super().begin(run)
 
-    def figures(self, run: BaseRecipe) -> dict[str, str]:
+    def metrics(self, run: BaseRecipe) -> dict[str, str]:
         self.during_step.close()
         name = f"trace_step_{run.step:06d}{self.suffix}.json"
         vars(self).pop("profiler").export_chrome_trace(str(self.folder / name))

@@ -8,7 +8,7 @@ import torch
 from torch.autograd import DeviceType
 
 from recipe_components.diagnostics.base import Diagnostic
-from recipe_engine.recipe import BaseRecipe
+from recipe_engine import BaseRecipe
 
 
 class StepTimes(Diagnostic):
@@ -38,19 +38,19 @@ class StepTimes(Diagnostic):
     def inspect_gradients(self, run: BaseRecipe) -> None:
         self.marks["gradients_s"] = self.clock()
 
-    def figures(self, run: BaseRecipe) -> dict[str, Any]:
+    def metrics(self, run: BaseRecipe) -> dict[str, Any]:
         marks = self.marks | {"optimizer_s": self.clock()}
         times = [run.metrics.started, *marks.values()]
-        figures: dict[str, Any] = {name: times[place + 1] - times[place] for place, name in enumerate(marks)}
+        metrics: dict[str, Any] = {name: times[place + 1] - times[place] for place, name in enumerate(marks)}
         self.during_step.close()
         in_collectives = _seconds_in_collectives(self.profiler) if self.profiler else None
-        figures["communication_s"] = in_collectives if self.mesh.ranks.count > 1 else 0.0
+        metrics["communication_s"] = in_collectives if self.mesh.ranks.count > 1 else 0.0
         self.profiler = None
-        return figures | {"swap_s": run.metrics.values.get("swap/stall_s", 0.0), "step_s": times[-1] - times[0]}
+        return metrics | {"swap_s": run.metrics.values.get("swap/stall_s", 0.0), "step_s": times[-1] - times[0]}
 
 
 def _seconds_in_collectives(profiler: Any) -> float:
-    """In which at least one was under way, which includes the wait for a slower rank."""
+    """Return the time in which at least one collective was under way, including the wait for a slower rank."""
     spans = sorted(
         (event.start_ns(), event.end_ns())
         for event in profiler.kineto_results.events()

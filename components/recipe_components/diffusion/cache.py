@@ -18,8 +18,8 @@ from rich.progress import track
 from torch import Tensor
 
 from recipe_components.data.file_rows import hash_file
-from recipe_components.models.safetensors_files import index_safetensors, write_safetensors
-from recipe_engine.errors import OptionError, RecipeError
+from recipe_components.storage.safetensors_files import index_safetensors, write_safetensors
+from recipe_engine import OptionError, RecipeError
 from recipe_engine.files import sync
 
 log = logging.getLogger(__name__)

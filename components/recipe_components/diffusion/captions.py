@@ -9,14 +9,14 @@ from recipe_components.data.fields import as_text, by_folded_name, is_absent
 from recipe_components.data.file_rows import FileRows, matching_files
 from recipe_components.data.text_files import read_lines
 from recipe_components.diffusion.media import IMAGE_SUFFIXES, VIDEO_SUFFIXES
-from recipe_engine.errors import OptionError, RecipeError
+from recipe_engine import OptionError, RecipeError
 
 _LISTS = ("metadata.jsonl", "metadata.csv")
 _FILE_FIELDS, _CAPTION_FIELDS = ("file_name", "image", "video"), ("text", "caption", "prompt")
 
 
 class Captioned(NamedTuple):
-    """Its `place` is what a message calls it."""
+    """A file with its caption. `place` is what a message calls it."""
 
     place: str
     path: Path
@@ -30,7 +30,7 @@ class Unusable(NamedTuple):
 
 
 def find_captioned(source: Path, mask_dir: Path | None, default_caption: str | None) -> Iterator[Captioned | Unusable]:
-    """Those that a list names, if the source is one or has one. Or else all in the folder and its subfolders."""
+    """Find the files that a list names, if the source is or has one, or else all in the folder and below it."""
     listing = (
         source if source.is_file() else next((source / name for name in _LISTS if (source / name).is_file()), None)
     )

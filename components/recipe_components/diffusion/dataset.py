@@ -1,9 +1,9 @@
 """Captioned images and videos, as cached latents and embeddings."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Protocol, runtime_checkable
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
@@ -16,12 +16,11 @@ from recipe_components.diffusion.encoders import Encoders
 from recipe_components.diffusion.family import Family
 from recipe_components.diffusion.media import Bucket, Media, write_media
 from recipe_components.diffusion.preparation import Clip, Preparation
-from recipe_components.diffusion.traits import BUCKETS, DENOISER, LATENTS
-from recipe_engine.config.spec import Recipe
+from recipe_components.traits import BUCKETS, DENOISER, LATENTS
+from recipe_engine import Mesh, OptionError, Recipe, RecipeError
 from recipe_engine.config.values import InputPath
-from recipe_engine.errors import OptionError, RecipeError, some, suggest
+from recipe_engine.errors import some, suggest
 from recipe_engine.job_variables import local_rank
-from recipe_engine.mesh import Mesh
 
 _USUAL_RATIOS = (1 / 2, 9 / 16, 2 / 3, 3 / 4, 1, 4 / 3, 3 / 2, 16 / 9, 2)
 _MOST_PIXELS = 178_000_000
@@ -151,7 +150,7 @@ class MediaDataset:
         return len(self.clips)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        """Without the embeddings, since its caption may be dropped."""
+        """Return an example without its embeddings, since its caption may be dropped."""
         clip = self.clips[index]
         mask = self.cache.read(self.preparation.mask_key(clip)) if clip.mask_path else {}
         return self.cache.read(self.preparation.latent_key(clip)) | mask
@@ -164,7 +163,7 @@ class MediaDataset:
             yield {"file": clip.path, "caption": clip.caption, **clip.bucket._asdict(), "mask": clip.mask_path}
 
     def decode_to(self, folder: Path) -> int:
-        """What the model is really taught, after the crop and the VAE, with each caption beside it."""
+        """What the model is really trained on, after the crop and the VAE, with each caption beside it."""
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise RecipeError(
                 f"--decode: {folder} exists and is not an empty folder, so it is left alone. Name a new one."
@@ -191,15 +190,23 @@ def _check_sizes(clips: list[Clip], family: Family) -> None:
             )
 
 
+@runtime_checkable
+class NeedsPrompts(Protocol):
+    """The class of a component that needs prompts of its own encoded, together with the data's captions."""
+
+    def prompts_to_encode(self, options: Mapping[str, Any]) -> Iterable[str]:
+        """Return them, as a static method."""
+
+
 def _prompts_to_sample(recipe: Recipe) -> Iterator[str]:
     """Callbacks are built after the denoiser, when there is no room for the encoders any more."""
     for spec in recipe.specs.values():
-        if hasattr(spec.target, "prompts_to_encode"):
-            yield from spec.target.prompts_to_encode(spec.defaults | spec.options)
+        if isinstance(spec.kind, NeedsPrompts):
+            yield from spec.kind.prompts_to_encode(spec.settings)
 
 
 def _repeated(clips: list[Clip], repeats: Mapping[str, int], sources: list[Path]) -> list[Clip]:
-    """Of several named folders around a file, the innermost counts."""
+    """Repeat the clips of the named folders. Of several such folders around a file, the innermost counts."""
     tops = [(source if source.is_dir() else source.parent).parent for source in sources]
     folders = [
         [own.name for own in Path(clip.path).parents if any(own.parent.is_relative_to(top) for top in tops)]

@@ -15,8 +15,7 @@ from recipe_components.models.heap import trim_heap
 from recipe_components.models.on_meta import built_on_meta, follow_dtype_plan
 from recipe_components.models.weights import load_weights
 from recipe_components.swap import LayerSwap
-from recipe_engine.config.spec import Recipe
-from recipe_engine.mesh import Mesh
+from recipe_engine import Mesh, Recipe
 from recipe_engine.rng import Generators
 
 _SMALL_FILES = ("config.json", "tokenizer_config.json", "tokenizer.json", "vocab.json", "merges.txt", "spiece.model")

@@ -12,10 +12,12 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from recipe_components.building import BuiltModel
 from recipe_components.data.file_rows import hash_file
 from recipe_components.diffusion.pipeline_files import NAME, PipelineFiles, library
 from recipe_components.diffusion.processes import Flow, Process
-from recipe_engine.errors import OptionError, suggest
+from recipe_engine import OptionError
+from recipe_engine.errors import suggest
 
 Embeddings = dict[str, Tensor]
 
@@ -73,7 +75,7 @@ class Family(ABC):
 
     @abstractmethod
     def encode_prompts(self, pipeline: Any, prompts: list[str], device: torch.device) -> Embeddings:
-        """Of one size for any prompt, with a row for each. The pipeline has only its tokenizers and text encoders."""
+        """Encode prompts to one size, a row for each. The pipeline has only its tokenizers and text encoders."""
 
     @abstractmethod
     def arguments(self, request: Request) -> dict[str, Any]:
@@ -88,7 +90,7 @@ class Family(ABC):
         return vae.config.get("shift_factor") or 0.0, vae.config.scaling_factor
 
     def size_limit_passed(self, height: int, width: int) -> str | None:
-        """If the denoiser cannot take a picture of so many pixels, the most that it can, in words."""
+        """Return the denoiser's largest size in words, if it cannot take a picture of so many pixels."""
         return None
 
     def adapt(self, denoiser: nn.Module) -> None:
@@ -97,7 +99,7 @@ class Family(ABC):
 
     @cached_property
     def identity(self) -> str:
-        """For the cache. A family of the user's own may change between runs, or share its name with another."""
+        """Identify the family for the cache. A user's own may change between runs, or share its name with another."""
         kinds = [kind for kind in type(self).__mro__ if not kind.__module__.startswith("recipe_components.")]
         sources = [getattr(inspect.getmodule(kind), "__file__", None) for kind in kinds if kind not in Family.__mro__]
         hashes = [hash_file(Path(source)) for source in sources if source and Path(source).is_file()]
@@ -132,7 +134,7 @@ class Family(ABC):
         )
 
     def tokens_in(self, shape: tuple[int, ...]) -> int:
-        """Of one latent."""
+        """Count the tokens of one latent."""
         return math.prod(shape[1:]) // self.patch**2
 
     @property
@@ -158,7 +160,7 @@ class Family(ABC):
         return own | ({"prediction_type": self.prediction_type} if self.prediction_type else {})
 
     def parts_for(self, kind: str) -> list[str]:
-        """Those that make "latents" or "prompts"."""
+        """Name the parts of the pipeline that make "latents" or "prompts"."""
         starts = ("vae",) if kind == "latents" else ("tokenizer", "text_encoder")
         return [part for part in self.files.parts if part.startswith(starts)]
 
@@ -166,7 +168,7 @@ class Family(ABC):
         return getattr(library(), self.pipeline)(**dict.fromkeys(_part_names(self.pipeline)) | dict(parts))
 
     def encode(self, vae: Any, pixels: Tensor) -> Tensor:
-        """From (1, 3, frames, height, width) between -1 and 1. It is the mean of the VAE's distribution."""
+        """Encode (1, 3, frames, height, width), between -1 and 1, to the mean of the VAE's distribution."""
         latents = vae.encode(pixels if self.frame_rate else pixels[:, :, 0]).latent_dist.mode()
         offset, factor = self.normalization(vae, latents)
         return (latents - offset) * factor
@@ -182,10 +184,9 @@ class Family(ABC):
         (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
 
     def write_adapter(self, model: Any, folder: Path, dtype: torch.dtype | None) -> None:
-        """Without the config beside the weights, diffusers would take alpha to be the rank."""
-        from peft import get_peft_model_state_dict
-
-        tensors, config = get_peft_model_state_dict(model, save_embedding_layers=False), model.peft_config["default"]
+        """Write an adapter with its config, without which diffusers would take alpha to be the rank."""
+        built = BuiltModel.of(model)
+        tensors, config = built.adapter_weights(), built.adapter_configs["default"]
         library("diffusers.loaders.lora_base").LoraBaseMixin.write_lora_layers(
             {f"{self.denoiser}.{key}": item.to("cpu", dtype).contiguous() for key, item in tensors.items()},
             folder,

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from recipe_components.diffusion.family import Embeddings, Family, Request, per_channel
 from recipe_components.diffusion.pipeline_files import NAME
 from recipe_components.diffusion.processes import Discrete, Process
-from recipe_engine.errors import OptionError
+from recipe_engine import OptionError
 
 
 class Flux(Family):
@@ -110,7 +110,7 @@ class SDXL(Family):
 
 
 class Lumina2(Family):
-    """Its time runs from the noise to the image, and so does its prediction."""
+    """Lumina-Image 2.0, whose time and prediction both run from the noise to the image."""
 
     pipeline = "Lumina2Pipeline"
     blocks = ("noise_refiner", "context_refiner", "layers")

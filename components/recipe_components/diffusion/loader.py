@@ -9,10 +9,8 @@ from pydantic import PositiveInt
 
 from recipe_components.diffusion.dataset import MediaDataset
 from recipe_components.diffusion.media import Bucket
-from recipe_components.diffusion.traits import BUCKETS, LATENTS
-from recipe_engine.config.spec import Recipe
-from recipe_engine.errors import OptionError
-from recipe_engine.protocols import Span
+from recipe_components.traits import BUCKETS, LATENTS
+from recipe_engine import OptionError, Recipe, Span
 from recipe_engine.rng import derive_seed, permutation
 
 QUANTILES = [number / 10 for number in range(1, 10)]

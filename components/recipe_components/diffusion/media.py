@@ -30,7 +30,7 @@ class Bucket(NamedTuple):
 
 
 class Extent(NamedTuple):
-    """Of a file, as it is shown. An image has no seconds."""
+    """The size and length of a file as it is shown. An image has no seconds."""
 
     height: int
     width: int
@@ -82,7 +82,7 @@ class Media(NamedTuple):
 
 
 def bucket_for(extent: Extent, resolution: int, aspect_ratios: Sequence[float], multiple: int, frames: int) -> Bucket:
-    """Of about `resolution` squared pixels, in the nearest ratio of width to height."""
+    """Choose a size of about `resolution` squared pixels, in the nearest ratio of width to height."""
     ratio = min(aspect_ratios, key=lambda own: abs(math.log(own * extent.height / extent.width)))
     height, width = (max(round(resolution * ratio**power / multiple), 1) * multiple for power in (-0.5, 0.5))
     return Bucket(frames, height, width)
@@ -116,7 +116,7 @@ def _fitted(picture: Any, bucket: Bucket) -> Any:
 
 
 def _frames_of(path: Path, max_pixels: int) -> Iterator[tuple[float, Any]]:
-    """Each with the time from the start at which it stops being shown."""
+    """Yield each frame with the time from the start at which it stops being shown."""
     av = library("av")
     try:
         with path.open("rb") as file, av.open(file, container_options={"format_whitelist": _CONTAINERS}) as container:

@@ -14,16 +14,15 @@ from recipe_components.diffusion.family import Family
 from recipe_components.diffusion.image_families import SD3, SDXL, Chroma, Flux, HiDream, Lumina2
 from recipe_components.diffusion.pipeline_files import NAME, PipelineFiles
 from recipe_components.diffusion.processes import Flow
-from recipe_components.diffusion.traits import DENOISER, DENOISING
 from recipe_components.diffusion.video_families import Cosmos, CosmosPredict2, HunyuanVideo, LTXVideo, Wan
 from recipe_components.models.on_meta import built_on_meta
-from recipe_components.models.safetensors_files import index_safetensors
-from recipe_components.models.tensor_files import StoredTensor
 from recipe_components.models.weights import Weights, load_weights
-from recipe_engine.config.spec import Recipe
+from recipe_components.storage.safetensors_files import index_safetensors
+from recipe_components.storage.tensor_files import StoredTensor
+from recipe_components.traits import ADAPTER, DENOISER, DENOISING
+from recipe_engine import Mesh, OptionError, Recipe
 from recipe_engine.config.values import NameOrPath
-from recipe_engine.errors import OptionError, some
-from recipe_engine.mesh import Mesh
+from recipe_engine.errors import some
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +83,7 @@ class DiffusionModel:
 
     @staticmethod
     def make_processor(recipe: Recipe) -> Family:
-        options = recipe.specs["model"].defaults | recipe.specs["model"].options
+        options = recipe.specs["model"].settings
         files = None
         if name := options[NAME]:
             files = PipelineFiles(
@@ -105,7 +104,7 @@ class DiffusionModel:
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
         if not (options[NAME] or options["family"]):
             yield OptionError("", f"needs {NAME}, or family: recipe_components.diffusion.Pixels to start from nothing.")
-        adapter = recipe.specs["peft"].options if "peft" in recipe.specs else {}
+        adapter = recipe.options_of(ADAPTER)
         for option in ("modules_to_save", "use_dora", "adapter_path"):
             if adapter.get(option):
                 yield OptionError(

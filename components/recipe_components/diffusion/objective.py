@@ -9,8 +9,8 @@ from torch import Tensor
 
 from recipe_components.diffusion.family import Family, Request
 from recipe_components.diffusion.processes import Discrete, shift_for, shifted
-from recipe_components.diffusion.traits import DENOISING, LATENTS
-from recipe_engine.errors import OptionError
+from recipe_components.traits import DENOISING, LATENTS
+from recipe_engine import OptionError
 
 Batch = Mapping[str, Any]
 _PER_EXAMPLE = ("latents", "mask", "geometry", "seeds", "files", "captions")

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from recipe_components.models.hub import fetch, hub_errors, weight_files
-from recipe_engine.errors import OptionError, suggest
+from recipe_engine import OptionError
+from recipe_engine.errors import suggest
 from recipe_engine.extras import import_extra
 
 NAME = "pretrained_model_name_or_path"
@@ -108,7 +109,7 @@ class PipelineFiles:
         return getattr(library(source), name)
 
     def settings(self, part: str, filename: str = "config.json") -> dict[str, Any]:
-        """Of a part of diffusers' own, with the defaults of those that its file leaves out."""
+        """Read the settings of one of diffusers' parts, with the defaults of those that its file leaves out."""
         return defaults_of(self.kind(part)) | self.document(part, filename)
 
     def load(self, part: str, **more: Any) -> Any:

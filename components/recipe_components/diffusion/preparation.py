@@ -14,7 +14,8 @@ from recipe_components.diffusion.cache import LatentCache, key_of, with_progress
 from recipe_components.diffusion.captions import Captioned
 from recipe_components.diffusion.encoders import Encoders
 from recipe_components.diffusion.media import Bucket, Extent, Media, bucket_for, crop_of
-from recipe_engine.errors import RecipeError, first_line
+from recipe_engine import RecipeError
+from recipe_engine.errors import first_line
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +90,7 @@ class Preparation:
 
     @cached_property
     def identities(self) -> dict[str, str]:
-        """Of the encoders of "latents" and of "prompts": their files' contents, and how they are run."""
+        """Identify the encoders of "latents" and of "prompts" by their files' contents and by how they are run."""
         family = self.encoders.family
         ways = {
             "latents": (self.encoders.tiles, family.scheduler_settings.get("sigma_data")),

@@ -11,7 +11,7 @@ from recipe_components.diffusion.pipeline_files import library
 
 
 class Blend(NamedTuple):
-    """For each example: its timestep as its scheduler counts, and the factors of the clean latent and noise."""
+    """Holds each example's timestep as its scheduler counts, and the factors of its clean latent and its noise."""
 
     timestep: Tensor
     in_input: tuple[Tensor, Tensor]
@@ -76,7 +76,7 @@ def shifted(levels: Tensor, shift: float) -> Tensor:
 
 
 def shift_for(tokens: int, scheduler: Mapping[str, Any]) -> float:
-    """Its logarithm rises in a line with the number of tokens, as in Flux's sampling."""
+    """Return the shift, whose logarithm rises in a line with the number of tokens, as in Flux's sampling."""
     few, many = scheduler.get("base_image_seq_len", 256), scheduler.get("max_image_seq_len", 4096)
     low, high = scheduler.get("base_shift", 0.5), scheduler.get("max_shift", 1.15)
     return math.exp(low + (high - low) * (tokens - few) / (many - few))

@@ -15,12 +15,11 @@ from torch.utils._pytree import tree_map_only
 from recipe_components.diffusion.family import Family, Request
 from recipe_components.diffusion.media import write_media
 from recipe_components.diffusion.processes import Flow, shift_for, shifted
-from recipe_components.diffusion.traits import LATENTS
-from recipe_components.loggers.samples import Sample, publish
-from recipe_engine.errors import OptionError, first_line
+from recipe_components.loggers.samples import publish
+from recipe_components.traits import LATENTS
+from recipe_engine import BaseRecipe, Callback, OptionError, Sample
+from recipe_engine.errors import first_line
 from recipe_engine.out_of_memory import is_out_of_memory
-from recipe_engine.protocols import Callback
-from recipe_engine.recipe import BaseRecipe
 from recipe_engine.rng import derive_seed
 
 log = logging.getLogger(__name__)
@@ -90,7 +89,7 @@ class SampleImages(Callback):
         self.has_begun = run.step > 0
 
     def before_step(self, run: BaseRecipe) -> None:
-        """Not in `on_start`, where swap may not be ready."""
+        """Draw the first samples here and not in `on_start`, where swap may not be ready."""
         if not self.has_begun:
             self.has_begun = True
             self._draw(run, 0)

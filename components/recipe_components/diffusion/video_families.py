@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from recipe_components.diffusion.family import Embeddings, Family, Request, per_channel
 from recipe_components.diffusion.pipeline_files import NAME
 from recipe_components.diffusion.processes import Flow, Preconditioned, Process
-from recipe_engine.errors import OptionError
+from recipe_engine import OptionError
 
 Normalization = tuple[Tensor | float, Tensor | float]
 
@@ -120,7 +120,7 @@ class Cosmos(Family):
         return self.vae_settings["temporal_compression_ratio"], self.vae_settings["spatial_compression_ratio"]
 
     def text_pipeline(self, parts: Mapping[str, Any]) -> Any:
-        """Its own would load the guardrail, which is for generating."""
+        """Make the pipeline without its guardrail, which is only for generating."""
         return SimpleNamespace(**parts)
 
     def encode_prompts(self, pipeline: Any, prompts: list[str], device: torch.device) -> Embeddings:
@@ -164,7 +164,7 @@ class CosmosPredict2(Cosmos):
 
     @cached_property
     def scheduler_settings(self) -> dict[str, Any]:
-        """Its pipeline sets this, whatever the scheduler's file says."""
+        """Return the setting that the pipeline imposes, whatever the scheduler's file says."""
         return super().scheduler_settings | {"sigma_data": 1.0}
 
     def arguments(self, request: Request) -> dict[str, Any]:

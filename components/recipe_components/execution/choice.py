@@ -6,11 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from recipe_components.building import BuiltModel
 from recipe_components.execution.sequential import SequentialExecutor
-from recipe_components.parallel.rules import PIPELINE_SCHEDULES
-from recipe_components.parallel.stages import stages_of
-from recipe_engine.mesh import Mesh
-from recipe_engine.protocols import Executor, Objective
+from recipe_components.traits import PIPELINE_SCHEDULES
+from recipe_engine import Executor, Mesh, Objective
 
 
 def executor_for_layout(
@@ -25,7 +24,7 @@ def executor_for_layout(
     Args:
         split_on_out_of_memory: That of `SequentialExecutor`. A pipeline does not split its micro-batches.
     """
-    if stages := stages_of(model):
+    if stages := BuiltModel.of(model).stages:
         from recipe_components.execution.pipeline import PipelineExecutor
 
         return PipelineExecutor(model, objective, mesh, around_microbatch, stages)

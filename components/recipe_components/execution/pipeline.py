@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
-from recipe_components.execution.sequential import Prepared, SequentialExecutor
+from recipe_components.execution.microbatch import Microbatch, prepare
+from recipe_components.execution.sequential import SequentialExecutor
 from recipe_components.parallel.stages import StageCall, Stages
-from recipe_engine.mesh import Mesh
-from recipe_engine.metrics import Metrics
-from recipe_engine.protocols import Batch, Objective
+from recipe_engine import Batch, Mesh, Metrics, Objective
+from recipe_engine.abilities import HasSideLoss
 from recipe_engine.rng import Generators
 
 # Lengths are rounded up to this, so that most steps can use the schedule of the step before.
@@ -76,14 +76,14 @@ class PipelineExecutor(SequentialExecutor):
         self.prepared = []
         return self.metrics
 
-    def _prepared_alike(self, batches: list[Batch]) -> list[Prepared]:
+    def _prepared_alike(self, batches: list[Batch]) -> list[Microbatch]:
         """An objective may draw at random as it prepares, and the last stage must score what the first has seen."""
         seeds = self.mesh.ranks.gather(int(torch.randint(2**62, ())))
         (line,) = (line for line in self.mesh.lines("pp", "cp", "tp") if self.mesh.ranks.rank in line)
         generators = Generators(self.mesh.device)
         with generators.preserved():
             generators.seed(seeds[line[0]])
-            return [self._prepare(batch) for batch in batches]
+            return [prepare(self.objective, batch, self.mesh.device) for batch in batches]
 
     def _new_schedule(self, count: int) -> Any:
         is_training, device, total = torch.is_grad_enabled(), self.mesh.device, self.stages.count
@@ -114,12 +114,12 @@ class PipelineExecutor(SequentialExecutor):
         # Frozen or empty stages have nothing to differentiate, but the schedule asks all the same.
         return result.requires_grad_() if torch.is_grad_enabled() and not result.requires_grad else result
 
-    def _loss(self, output: Any, item: Prepared) -> Tensor:
-        return item.tallied(*self.objective.loss(output, item.target), self.metrics).float() * self.factor
+    def _loss(self, output: Any, item: Microbatch) -> Tensor:
+        return item.tallied(*item.loss(self.objective, output), self.metrics).float() * self.factor
 
-    def _sent_on(self, states: Tensor, item: Prepared) -> Tensor:
+    def _sent_on(self, states: Tensor, item: Microbatch) -> Tensor:
         flat = F.pad(states.float().flatten(), (0, self.size - states.numel()))
-        if not hasattr(self.objective, "side_loss"):
+        if not isinstance(self.objective, HasSideLoss):
             return flat
         side, sums = self.objective.side_loss(item.target)
         loss = item.tallied(side, sums, self.metrics) * self.factor

@@ -1,37 +1,23 @@
-"""Micro-batches one after another."""
+"""Gradient accumulation: micro-batches one after another."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from recipe_components.execution.loss_scale import LossScale
+from recipe_components.execution.microbatch import prepare
 from recipe_components.execution.splitter import Splitter
 from recipe_components.models.rewind import Rewind
-from recipe_engine.errors import RecipeError
-from recipe_engine.mesh import Mesh, sent_to
-from recipe_engine.metrics import Metrics
-from recipe_engine.protocols import Batch, Filler, Objective
+from recipe_engine import Batch, Filler, Mesh, Metrics, Objective, RecipeError
+from recipe_engine.abilities import DerivesMetrics
 from recipe_engine.ranks import Ranks
 from recipe_engine.rng import Generators
-
-
-class Prepared(NamedTuple):
-    inputs: dict[str, Any]
-    target: Any
-    is_filler: bool
-
-    def tallied(self, loss: Tensor, sums: dict[str, Any], metrics: Metrics) -> Tensor:
-        """Add this micro-batch's figures to the metrics, and return its loss as it is to be differentiated."""
-        if self.is_filler:
-            return loss * 0
-        metrics.add(Metrics(sums=tree_map_only(Tensor, Tensor.detach, {"loss": loss, **sums})))
-        return loss
 
 
 class SequentialExecutor:
@@ -94,7 +80,7 @@ class SequentialExecutor:
             module.training = mode
         if not (metrics := self._of_all(self.mesh.ranks, metrics)).count:
             raise RecipeError("A validation set has nothing to score: every one of its labels is masked.")
-        if hasattr(self.objective, "from_means"):
+        if isinstance(self.objective, DerivesMetrics):
             metrics.record(self.objective.from_means(metrics.read()))
         return metrics
 
@@ -119,15 +105,9 @@ class SequentialExecutor:
         return metrics
 
     def _forward(self, batch: Batch, metrics: Metrics) -> Tensor:
-        item = self._prepare(batch)
+        item = prepare(self.objective, batch, self.mesh.device)
         with self.mesh.autocast():
-            return item.tallied(*self.objective.loss(self.model(**item.inputs), item.target), metrics)
-
-    def _prepare(self, batch: Batch) -> Prepared:
-        is_filler = isinstance(batch, Filler)
-        prepared = self.objective.prepare(batch.batch if is_filler else batch)
-        inputs, target = tree_map_only(Tensor, lambda tensor: sent_to(tensor, self.mesh.device), prepared)
-        return Prepared(inputs, target, is_filler)
+            return item.tallied(*item.loss(self.objective, self.model(**item.inputs)), metrics)
 
     def _count(self, batches: list[Batch]) -> int:
         return sum(self.objective.count(batch) for batch in batches if not isinstance(batch, Filler))

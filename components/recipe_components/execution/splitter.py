@@ -4,19 +4,19 @@ import gc
 import logging
 from collections.abc import Callable
 
+from recipe_engine import Batch, Filler, Metrics, Objective
+from recipe_engine.abilities import SplitsBatches
 from recipe_engine.errors import ABOUT_ONE_RANK
-from recipe_engine.metrics import Metrics
 from recipe_engine.out_of_memory import is_out_of_memory
-from recipe_engine.protocols import Batch, Filler, Objective
 
 log = logging.getLogger(__name__)
 
 
 class Splitter:
-    """It is safe only if the objective has `split(batch)`, and so says that a batch's loss is the sum of its parts'."""
+    """Splits batches only for an objective that says how."""
 
     def __init__(self, objective: Objective | None) -> None:
-        self.split: Callable[[Batch], list[Batch]] = getattr(objective, "split", lambda batch: [batch])
+        self.objective = objective if isinstance(objective, SplitsBatches) else None
         self.has_warned = False
 
     def attempt(
@@ -42,4 +42,4 @@ class Splitter:
         return None, smaller
 
     def _parts(self, batch: Batch) -> list[Batch]:
-        return [batch] if isinstance(batch, Filler) else self.split(batch)
+        return [batch] if self.objective is None or isinstance(batch, Filler) else self.objective.split(batch)

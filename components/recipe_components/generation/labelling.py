@@ -6,10 +6,9 @@ from typing import Any
 import torch
 
 from recipe_components.data.examples import BadRow
-from recipe_components.generation.decoding import room_after
 from recipe_components.generation.loading import RunModels
-from recipe_engine.config.spec import Recipe
-from recipe_engine.errors import RecipeError
+from recipe_components.lm.generation import room_after
+from recipe_engine import Recipe, RecipeError
 
 
 def check_labelling(recipe: Recipe, flags_for_text: Sequence[str]) -> None:
@@ -21,11 +20,11 @@ def check_labelling(recipe: Recipe, flags_for_text: Sequence[str]) -> None:
 
 @torch.no_grad()
 def label_of(text: str, model: Any, models: RunModels) -> str:
-    """With its probability. A long text is cut as those of the training data were."""
+    """Return a text's label with its probability. A long text is cut as those of the training data were."""
     if not text.strip():
         raise BadRow("the text is empty. Give one to label.")
     limit = models.recipe.specs["dataset"].options.get("max_length") or models.tokenizer.model_max_length
-    limit = min(limit, room_after({"input_ids": torch.empty(1, 0)}, model))
+    limit = room_after(0, model, limit)
     inputs = models.tokenizer(
         text.encode(errors="replace").decode(), truncation=True, max_length=limit, return_tensors="pt"
     )

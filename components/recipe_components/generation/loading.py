@@ -1,111 +1,106 @@
-"""A run's model, built as its recipe says and given what was trained, with the run's own swap and quantization."""
+"""A stored run's models for inference, with the run's own swap and quantization."""
 
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from recipe_components.adapters.files import load_adapter_weights
-from recipe_components.checkpoint.encoding import read_shared_state
-from recipe_components.checkpoint.named_state import changing_tensors, require_fit
-from recipe_components.generation.swapped import window_open
-from recipe_components.models import CausalLM, Freeze, Processor, Tokenizer
+from recipe_components.building.builder import TrainedWeights, Values, build_model
+from recipe_components.checkpoint.stored_run import StoredRun, weights_in
+from recipe_components.models import CausalLM, Processor, Tokenizer
 from recipe_components.models.names import stock_name
-from recipe_components.models.placement import is_offloaded
-from recipe_components.models.safetensors_files import index_safetensors
-from recipe_components.models.tensor_files import StoredTensor, on_demand
-from recipe_components.models.weights import OWN_SOURCE
-from recipe_components.swap import LayerSwap
+from recipe_components.storage.safetensors_files import index_safetensors
+from recipe_components.storage.tensor_files import on_demand
+from recipe_components.traits import ADAPTER, FAKE_QUANTIZED, SWAPPED
+from recipe_engine import Mesh, OptionError, Purpose, RecipeError
 from recipe_engine.assemble import Assembler
-from recipe_engine.config.signatures import signature_of
-from recipe_engine.config.spec import Recipe, Spec
-from recipe_engine.errors import OptionError, RecipeError, some
-from recipe_engine.mesh import Mesh
-from recipe_engine.protocols import Stage, Transform
-from recipe_engine.ranks import Ranks
-from recipe_engine.rng import Generators
-
-Values = Mapping[str, StoredTensor]
+from recipe_engine.declarations import TransformInfo
+from recipe_engine.errors import some
 
 _NAME = "pretrained_model_name_or_path"
 _REMEDY = "Restore it, or name a checkpoint with --step."
-# QAT and FP8 round only in passing: the weights that they leave are plain ones.
-_ONLY_FOR_TRAINING = ("activation_checkpointing", "kernels", "compile", "distributed", "qat", "fp8")
 
 
-@dataclass
 class RunModels:
-    """Makes the models of one run, which can be used until `stack` is closed."""
+    """Builds the models of one run, which can be used until `stack` is closed."""
 
-    recipe: Recipe
-    folder: Path
-    mesh: Mesh
-    stack: ExitStack
-
-    def __post_init__(self) -> None:
-        self.result = self.folder / "model"
-        self.specs = {path: spec for path, spec in self.recipe.specs.items() if path not in _ONLY_FOR_TRAINING}
-        if (swap := self.specs.get("swap")) and "peft" not in self.specs:  # It would round what was trained, too.
-            self.specs["swap"] = swap = _with(swap, storage_dtype=None)
-        if swap and not swap.options.get("working_dir") and not os.access(self.folder, os.W_OK):
-            self.specs["swap"] = _with(swap, working_dir=Path(tempfile.gettempdir()))
-        parts = Assembler(replace(self.recipe, specs=self.specs | self._saved_tokenizer()), self.mesh, self.folder)
-        self.tokenizer, self.processor = parts.build_tokenizer(), parts.offers["processor"]
+    def __init__(self, run: StoredRun, mesh: Mesh, stack: ExitStack) -> None:
+        self.run, self.recipe, self.result, self.mesh, self.stack = run, run.recipe, run.result, mesh, stack
+        parts = Assembler(run.recipe_with(self._saved_tokenizer()), mesh)
+        self.tokenizer, self.processor = parts.build_tokenizer(), parts.injected["processor"]
 
     def trained(self, checkpoint: Path | None) -> nn.Module:
-        """Of the checkpoint, or else of model/."""
+        """Load the trained model from a checkpoint, or from model/ if none is given."""
         if checkpoint:
-            return self._built(self.specs, partial(_values_in_checkpoint, checkpoint))
+            return self._built(weights_in(checkpoint))
         if (self.result / "adapter_config.json").is_file():
-            return self._with_adapter(self._built(self.specs))
-        if "qat" in self.recipe.specs and "quantization_config" in self._saved_config():
+            return self._with_adapter(self._built())
+        if self.recipe.provides(FAKE_QUANTIZED) and "quantization_config" in self._saved_config():
             return self._quantized_result()
         if self._is_stock:  # Then the base model's files need not be there any more.
-            model = _with(self.specs["model"], **{_NAME: str(self.result)}, config=None, revision=None)
-            return self._built(self.specs | {"model": model})
-        return self._built(self.specs, partial(_values_in_result, self.result))
+            return self._built(None, {"model": {_NAME: str(self.result), "config": None, "revision": None}})
+        return self._built(TrainedWeights(self.result, partial(_values_in_result, self.result)))
 
     def base(self) -> nn.Module:
-        return self._built(self.specs)
+        return self._built()
 
-    def _saved_tokenizer(self) -> dict[str, Spec]:
-        """The result's copy has the run's chat template, whatever has become of the files that it came from."""
-        processor, tokenizer, here = self.specs["processor"], self.specs["tokenizer"], {_NAME: str(self.result)}
-        runs_code = any(spec.options.get("trust_remote_code") for spec in (self.specs["model"], tokenizer))
+    def _built(self, trained: TrainedWeights | None = None, overrides: dict[str, Any] | None = None) -> nn.Module:
+        recipe = self.run.recipe_with(self._swap_overrides() | (overrides or {}))
+        parts = Assembler(recipe, self.mesh)
+        parts.injected |= {"tokenizer": self.tokenizer, "processor": self.processor}
+        return self.stack.enter_context(build_model(recipe, Purpose.INFER, parts, trained)).module
+
+    def _swap_overrides(self) -> dict[str, Any]:
+        if not (swap := self.recipe.provider(SWAPPED)):
+            return {}
+        # Without an adapter, it would round what was trained too.
+        changes: dict[str, Any] = {} if self.recipe.provides(ADAPTER) else {"storage_dtype": None}
+        if not swap.options.get("working_dir") and not os.access(self.run.folder, os.W_OK):
+            changes["working_dir"] = tempfile.gettempdir()
+        return {f"{swap.path}.{option}": value for option, value in changes.items() if option in swap.defaults}
+
+    def _saved_tokenizer(self) -> dict[str, Any]:
+        """Return overrides that name the result's copy, which has the chat template that the run used."""
+        model, processor, tokenizer = (self.recipe.specs[slot] for slot in ("model", "processor", "tokenizer"))
+        runs_code = any(spec.options.get("trust_remote_code") for spec in (model, tokenizer))
         if runs_code or tokenizer.target is not Tokenizer or not (self.result / "tokenizer_config.json").is_file():
             return {}
+        here, unset = {_NAME: str(self.result)}, dict.fromkeys(tokenizer.options)
         if not any(self.result.glob("*processor_config.json")):
-            return {"tokenizer": replace(tokenizer, options=here)}
+            return {"tokenizer": unset | here}
         if processor.target is not Processor:
             return {}
-        return {"processor": replace(processor, options=here), "tokenizer": replace(tokenizer, options={})}
+        return {"processor": dict.fromkeys(processor.options) | here, "tokenizer": unset}
 
     @property
     def _is_stock(self) -> bool:
-        model, own = self.specs["model"], (spec for path, spec in self.specs.items() if path.startswith("transforms."))
+        """Whether model/ is a model like any that the recipe could have started from."""
+        model, own = (
+            self.recipe.specs["model"],
+            (spec for path, spec in self.recipe.specs.items() if "transforms." in path),
+        )
+        is_changed = any(TransformInfo(spec.kind).touches_weights for spec in own)
         is_ours = isinstance(model.target, type) and issubclass(model.target, CausalLM)
-        is_unchanged = "peft" not in self.specs and all(spec.target is Freeze for spec in own)
-        return is_ours and is_unchanged and not model.options.get("trust_remote_code")
+        return is_ours and not (is_changed or self.recipe.provides(ADAPTER) or model.options.get("trust_remote_code"))
 
     def _saved_config(self) -> dict[str, Any]:
         path = self.result / "config.json"
-        return json.loads(path.read_text(encoding="utf-8")) if path.is_file() else {}
+        return json.loads(path.read_bytes()) if path.is_file() else {}
 
     def _quantized_result(self) -> nn.Module:
-        """Only torchao reads its packed weights, through transformers."""
+        """Load the result through transformers, since only torchao reads its packed weights."""
         import transformers
 
-        kind = getattr(transformers, getattr(self.specs["model"].target, "auto_class", CausalLM.auto_class))
-        trust = bool(self.specs["model"].options.get("trust_remote_code"))
-        return kind.from_pretrained(self.result, device_map=self.mesh.device, trust_remote_code=trust).eval()
+        model = self.recipe.specs["model"]
+        kind = model.kind if model.kind and issubclass(model.kind, CausalLM) else CausalLM
+        options = {"device_map": self.mesh.device, "trust_remote_code": bool(model.options.get("trust_remote_code"))}
+        return getattr(transformers, kind.auto_class).from_pretrained(self.result, **options).eval()
 
     def _with_adapter(self, model: nn.Module) -> nn.Module:
         if not (weights := self.result / "adapter_model.safetensors").is_file():  # Or peft would ask the hub for it.
@@ -115,76 +110,6 @@ class RunModels:
         except OptionError as error:
             raise RecipeError(f"{self.result} {error.complaint.rstrip('.')}. {_REMEDY}") from error
         return model
-
-    @torch.no_grad()
-    def _built(self, specs: dict[str, Spec], find_values: Callable[[nn.Module], Values] | None = None) -> nn.Module:
-        trained, path = _Trained(find_values, "swap" in specs), "transforms.trained"
-        spec = Spec(path, specs["model"].node, "", lambda: trained, signature_of(lambda: None))
-        parts = _ForUse(replace(self.recipe, specs=specs | {path: spec}), self.mesh, self.folder)
-        parts.offers |= {"tokenizer": self.tokenizer, "processor": self.processor}
-        # As in training, so that a base model with no files is drawn just as it was.
-        Generators(self.mesh.device).seed(self.recipe.seed)
-        model = parts.build_model()
-        trained.copy_into(model)
-        for swap in parts.built.values():
-            if isinstance(swap, LayerSwap):
-                self.stack.enter_context(window_open(swap, self.mesh))
-        return model.eval()
-
-
-class _ForUse(Assembler):
-    def _check_trainable(self, model: nn.Module) -> None:
-        """Nothing is trained here."""
-
-
-class _Trained(Transform):
-    """Freezes the model before it is placed, so that swap reads even trained weights from their own files."""
-
-    stage = Stage.COMPILE
-
-    def __init__(self, find_values: Callable[[nn.Module], Values] | None, is_swapped: bool) -> None:
-        self.find_values, self.is_swapped = find_values, is_swapped
-
-    def apply(self, model: nn.Module) -> nn.Module:
-        self.values = self.find_values(model) if self.find_values else {}
-        model.requires_grad_(False)
-        if self.is_swapped:
-            self.copy_into(model)
-        return model
-
-    def copy_into(self, model: nn.Module) -> None:
-        """Also once it is built, because a transform's `after_load` may have drawn new values."""
-        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-            if name in self.values and tensor.is_meta:
-                setattr(tensor, OWN_SOURCE, self.values[name])
-            elif name in self.values and not is_offloaded(tensor):
-                tensor.copy_(self.values[name].read())
-
-
-@contextmanager
-def adapter_off(model: nn.Module) -> Iterator[None]:
-    """The base model, without a second copy of its weights."""
-    from peft.tuners.tuners_utils import BaseTunerLayer
-    from peft.utils import AuxiliaryTrainingWrapper
-
-    layers: list[Any] = [own for own in model.modules() if isinstance(own, BaseTunerLayer | AuxiliaryTrainingWrapper)]
-    for layer in layers:
-        layer.enable_adapters(False)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            layer.enable_adapters(True)
-
-
-def _with(spec: Spec, **options: Any) -> Spec:
-    return replace(spec, options=spec.options | {key: item for key, item in options.items() if key in spec.defaults})
-
-
-def _values_in_checkpoint(checkpoint: Path, model: nn.Module) -> Values:
-    saved = read_shared_state(checkpoint, "model")
-    require_fit(changing_tensors(model), saved, checkpoint, Ranks())
-    return saved
 
 
 def _values_in_result(result: Path, model: nn.Module) -> Values:

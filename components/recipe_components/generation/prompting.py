@@ -11,7 +11,7 @@ from recipe_components.data.examples import BadRow
 from recipe_components.data.image_encoding import processed
 from recipe_components.data.image_files import ImageFiles
 from recipe_components.data.pretraining_dataset import PretrainingDataset
-from recipe_engine.config.spec import Recipe
+from recipe_engine import Recipe
 from recipe_engine.errors import first_line
 
 Message = dict[str, str]
@@ -53,7 +53,7 @@ class Prompter:
             inputs = {"input_ids": torch.tensor([self.tokenizer.encode(text, add_special_tokens=False, verbose=False)])}
         if not inputs["input_ids"].numel():
             raise BadRow("the text is empty, so there is nothing to continue. Give its first words.")
-        return {"attention_mask": torch.ones_like(inputs["input_ids"])} | inputs
+        return inputs
 
     def _text(self, messages: Sequence[Message], image_count: int) -> str:
         turns: list[dict[str, Any]] = [dict(message) for message in messages]
@@ -96,7 +96,7 @@ class Prompter:
             raise BadRow(f"the chat template refuses this conversation: {first_line(error)}.") from error
 
     def _with_opening(self, text: str) -> str:
-        """With the tokens that the tokenizer starts a text with, and not those that it ends one with."""
+        """Put before a text the tokens that the tokenizer starts one with, and not those that it ends one with."""
         bare, dressed = (self.tokenizer.encode("a", add_special_tokens=added) for added in (False, True))
         opening = self.tokenizer.decode(dressed[: dressed.index(bare[0])])
         return opening + text.removeprefix(opening)

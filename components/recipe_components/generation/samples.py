@@ -10,20 +10,17 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import nn
 
-from recipe_components.checkpoint.stock_folder import stop_tokens_of
-from recipe_components.classification.dataset import CLASSIFIER
-from recipe_components.data.examples import BadRow
-from recipe_components.diffusion.traits import DENOISER
-from recipe_components.generation.decoding import Decoder, context_of, room_after
+from recipe_components.data.examples import BadRow, stop_tokens_of
+from recipe_components.generation.decoding import Decoder, context_of
 from recipe_components.generation.prompting import Prompter, read_image
-from recipe_components.loggers.samples import Sample, publish
-from recipe_components.models.processors import SEES_IMAGES
-from recipe_engine.config.spec import Recipe
+from recipe_components.lm import GenerationSettings
+from recipe_components.lm.generation import room_after
+from recipe_components.loggers.samples import publish
+from recipe_components.traits import CLASSIFIER, DENOISER, SEES_IMAGES
+from recipe_engine import BaseRecipe, Callback, OptionError, Recipe, Sample
 from recipe_engine.config.values import InputPath
-from recipe_engine.errors import OptionError, first_line
+from recipe_engine.errors import first_line
 from recipe_engine.out_of_memory import is_out_of_memory
-from recipe_engine.protocols import Callback
-from recipe_engine.recipe import BaseRecipe
 from recipe_engine.rng import derive_seed
 
 log = logging.getLogger(__name__)
@@ -48,7 +45,7 @@ class SampleText(Callback):
             model that sees images, it may be a mapping of `text` and `image`.
         system: A system message to put before each.
         max_new_tokens: Where a reply is cut off.
-        temperature: At 0, the likeliest token is taken. Above it, tokens are drawn, from the same seed each time.
+        temperature: At 0, decoding is greedy. Above it, tokens are drawn, from the same seed each time.
         plain: Continue each prompt as it is, without the chat template.
     """
 
@@ -82,7 +79,7 @@ class SampleText(Callback):
             try:
                 text, images = (prompt, []) if isinstance(prompt, str) else (prompt.text, [read_image(prompt.image)])
                 self.inputs.append(prompter.inputs([*opening, {"role": "user", "content": text}], images))
-                room_after(self.inputs[-1], model)
+                room_after(self.inputs[-1]["input_ids"].shape[1], model, max_new_tokens)
             except BadRow as error:
                 raise OptionError(f"prompts.{number}", f"cannot be used: {error}") from error
 
@@ -103,8 +100,9 @@ class SampleText(Callback):
             log.warning(f"The samples of step {run.step} could not be made: {first_line(error)}. {remedy}")
 
     def _samples(self, run: BaseRecipe) -> list[Sample]:
-        settings = stop_tokens_of(run), self.max_new_tokens, self.temperature, context_of(run.recipe)
-        decoder, samples = Decoder(run.model, run.tokenizer, run.mesh, *settings), []
+        stops, context = stop_tokens_of(run.dataloader), context_of(run.recipe)
+        settings = GenerationSettings(self.max_new_tokens, self.temperature, stops, context=context)
+        decoder, samples = Decoder(run.model, run.tokenizer, run.mesh, settings), []
         with run.generators.preserved():
             for number, (prompt, inputs) in enumerate(zip(self.prompts, self.inputs, strict=True)):
                 run.generators.seed(derive_seed("sample", run.recipe.seed, number))

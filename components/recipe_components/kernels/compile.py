@@ -8,10 +8,9 @@ from torch import nn
 
 from recipe_components.models.blocks import find_blocks
 from recipe_components.models.recompute import Recomputed
-from recipe_engine.config.spec import Recipe
-from recipe_engine.errors import OptionError, TrainingError, first_line, suggest
-from recipe_engine.protocols import Callback, Stage, Transform
-from recipe_engine.recipe import BaseRecipe
+from recipe_components.traits import COMPILED, RECOMPUTED
+from recipe_engine import BaseRecipe, Callback, OptionError, Purpose, Recipe, Stage, TrainingError, Transform
+from recipe_engine.errors import first_line, suggest
 
 
 class Compile(Transform, Callback):
@@ -23,6 +22,8 @@ class Compile(Transform, Callback):
     """
 
     stage = Stage.COMPILE
+    purposes = (Purpose.TRAIN,)
+    provides = (COMPILED,)
 
     def __init__(
         self, backend: str = "inductor", mode: Literal["default", "max-autotune-no-cudagraphs"] = "default"
@@ -36,7 +37,7 @@ class Compile(Transform, Callback):
         return model
 
     def on_start(self, run: BaseRecipe) -> None:
-        """Not before, because the trials of the objective would each be compiled too."""
+        """Compile only now, or the objective's trials would each be compiled too."""
         for block in self.blocks:
             # Inside the recomputation: from outside, the break at attention would leave the whole block uncompiled.
             holder = block.forward if isinstance(block.forward, Recomputed) else block
@@ -55,6 +56,5 @@ class Compile(Transform, Callback):
 
     @staticmethod
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
-        recomputation = recipe.specs.get("activation_checkpointing")
-        if recomputation and recomputation.options.get("modules"):
+        if recipe.options_of(RECOMPUTED).get("modules"):
             yield OptionError("", "needs blocks that are recomputed whole. Remove activation_checkpointing.modules.")

@@ -14,10 +14,8 @@ from torch import nn
 from recipe_components.kernels.lora import lean_lora
 from recipe_components.kernels.norm import lean_norm
 from recipe_components.models.heap import treat_freed_memory
-from recipe_engine.config.spec import Recipe
-from recipe_engine.mesh import Mesh
-from recipe_engine.protocols import Callback, Stage, Transform
-from recipe_engine.recipe import BaseRecipe
+from recipe_components.traits import COMPILED, QUANTIZED, RECOMPUTED, SWAPPED
+from recipe_engine import BaseRecipe, Callback, Mesh, Purpose, Recipe, Stage, Transform
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +35,7 @@ class Kernels(Transform, Callback):
     """
 
     stage = Stage.COMPILE
+    purposes = (Purpose.TRAIN, Purpose.MEASURE)
 
     def __init__(
         self,
@@ -49,7 +48,8 @@ class Kernels(Transform, Callback):
         deterministic: bool = False,
     ) -> None:
         # The compiler fuses these layers itself, and would compile anew for each one that has its own forward.
-        self.lean_layers = lean_layers and "compile" not in recipe.specs
+        self.lean_layers = lean_layers and not recipe.provides(COMPILED)
+        self.keep_freed_memory = keep_freed_memory
         self.heap_policy = heap_policy(recipe, mesh, keep_freed_memory)
         self.num_threads = num_threads
         self.tf32 = tf32
@@ -91,10 +91,10 @@ def heap_policy(recipe: Recipe, mesh: Mesh, keeps: bool | None) -> Literal["keep
     """Each block that is recomputed, gathered or unpacked leaves holes in the heap as large as what that saves."""
     if mesh.device.type != "cpu":
         return None
-    swap = recipe.specs["swap"].options if "swap" in recipe.specs else {}
-    recomputes = "activation_checkpointing" in recipe.specs or swap.get("offload_activations")
+    swap = recipe.options_of(SWAPPED)
+    recomputes = recipe.provides(RECOMPUTED) or swap.get("offload_activations")
     if keeps is None:
-        keeps = not (recomputes or mesh.size("dp_shard") > 1 or "quantization" in recipe.specs)
+        keeps = not (recomputes or mesh.size("dp_shard") > 1 or recipe.provides(QUANTIZED))
     return "keep" if keeps and swap.get("memory") is None else "return"
 
 

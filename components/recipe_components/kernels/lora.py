@@ -36,7 +36,7 @@ def _forward(layer: Any, usual: Callable[..., Tensor], inputs: Tensor, *args: An
 
 
 def _is_plain(layer: Any) -> bool:
-    """Asked at each call, because a callback may switch the adapter off, or hook into one of its parts."""
+    """Check the layer at each call, because a callback may switch the adapter off or hook into one of its parts."""
     if layer.disable_adapters or layer.merged or layer.lora_variant or layer.active_adapters != ["default"]:
         return False
     base, down, up = layer.base_layer, layer.lora_A["default"], layer.lora_B["default"]
@@ -45,7 +45,7 @@ def _is_plain(layer: Any) -> bool:
 
 
 class _LowRankUpdate(torch.autograd.Function):
-    """Its backward pass also covers the frozen `weight`'s product, which the caller adds."""
+    """LoRA's product. The backward pass also covers the frozen `weight`'s product, which the caller adds."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, dropped: Tensor | None, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:

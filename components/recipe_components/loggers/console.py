@@ -10,9 +10,7 @@ import rich.console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from recipe_components.loggers.reports import closing_report, opening_report, resume_command
-from recipe_components.loggers.samples import Sample
-from recipe_engine.protocols import Callback
-from recipe_engine.recipe import BaseRecipe
+from recipe_engine import BaseRecipe, Callback, Sample
 
 _MOST_SAMPLES = 3
 

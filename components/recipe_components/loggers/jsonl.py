@@ -5,10 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from recipe_components.loggers.lines import append_line, drop_lines_after
-from recipe_components.loggers.samples import Sample
+from recipe_engine import BaseRecipe, Callback, Sample
 from recipe_engine.files import sync
-from recipe_engine.protocols import Callback
-from recipe_engine.recipe import BaseRecipe
 
 
 class JSONL(Callback):

@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from recipe_engine.errors import TrainingError
+from recipe_engine import TrainingError
 from recipe_engine.files import write_atomically
 
 
@@ -34,7 +34,7 @@ def _finite(value: Any) -> Any:
 
 
 def _step_of(line: str) -> float:
-    """Infinite for a line that a kill has torn."""
+    """Return a line's step, or infinity if a kill has torn the line."""
     try:
         return float(json.loads(line)["step"]) if line.endswith("\n") else math.inf
     except (ValueError, KeyError, TypeError):

@@ -19,7 +19,7 @@ Call = tuple[str, tuple[Any, ...]]
 
 
 class Outbox:
-    """After a failure it connects again. If that fails too, there is an outage; if not, the call itself is at fault.
+    """Sends calls in order. After a failure it connects again: if that works, the call itself was at fault.
 
     Args:
         connect: Raises `CallFailed`.
@@ -93,7 +93,7 @@ class Outbox:
         return method, arguments
 
     def _reconnect(self) -> bool:
-        """False if the run has ended, and a last try has failed."""
+        """Connect again until it works. Return False if the run has ended and a last try has failed."""
         pause = 0.0
         while not self.is_connected:
             is_last = self.is_closing.wait(pause)

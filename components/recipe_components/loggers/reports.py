@@ -9,18 +9,20 @@ from typing import Any
 
 from torch import nn
 
+from recipe_components.building import BuiltModel
 from recipe_components.models.blocks import weight_counts
 from recipe_components.models.parts import lies_in, parts_of
 from recipe_components.parallel.stages import parameter_counts
-from recipe_engine import run_folder
+from recipe_components.schedule import StepScheduler
+from recipe_engine import ENDLESS, BaseRecipe, run_folder
+from recipe_engine.declarations import LoaderInfo
 from recipe_engine.mesh import DATA
-from recipe_engine.protocols import ENDLESS
-from recipe_engine.recipe import BaseRecipe
 
 
 def opening_report(run: BaseRecipe) -> str:
-    total, trainable = parameter_counts(run.model)
-    name = getattr(run.model, "name_or_path", None)
+    built = BuiltModel.of(run.model)
+    total, trainable = built.stages.counts if built.stages else parameter_counts(run.model)
+    name = built.source.name
     chosen = [
         f"{value} (auto)" if asked == "auto" else str(value)
         for value, asked in ((run.mesh.device, run.recipe.device), (run.mesh.precision, run.recipe.precision))
@@ -85,9 +87,9 @@ def _trial(run: BaseRecipe) -> str:
 
 
 def _batch_arithmetic(scheduler: Any, loader: Any, shares: int) -> str:
-    if not hasattr(scheduler, "sizes"):
+    if not isinstance(scheduler, StepScheduler):
         return f"{scheduler.total_steps:,}"
-    unit = "packs" if getattr(loader, "pack_length", None) else getattr(loader, "unit", "examples")
+    unit = LoaderInfo(loader).unit
     whole, rest = divmod(math.ceil(scheduler.global_batch_size / shares), scheduler.local_batch_size)
     cut = f"{whole} x {scheduler.local_batch_size}" + (f" + {rest}" if rest else "") + " a rank" * (shares > 1)
     steps = f"{scheduler.total_steps:,}, each of {scheduler.global_batch_size} {unit} in micro-batches of {cut}"

@@ -16,16 +16,13 @@ from torch.utils._pytree import tree_map_only
 from recipe_components.loggers.client_process import CallFailed, ClientProcess
 from recipe_components.loggers.outbox import Outbox
 from recipe_components.loggers.provenance import facts_of
-from recipe_components.loggers.samples import Sample
 from recipe_components.tracking.client import Handle, Row, Start, Status
+from recipe_engine import BaseRecipe, Callback, OptionError, Recipe, Sample
 from recipe_engine.config.secrets import without_secrets
-from recipe_engine.config.spec import Recipe
 from recipe_engine.config.writer import to_yaml
-from recipe_engine.errors import OptionError, RecipeError, first_line
+from recipe_engine.errors import first_line
 from recipe_engine.extras import first_missing, missing_extra
 from recipe_engine.files import write_atomically
-from recipe_engine.protocols import Callback
-from recipe_engine.recipe import BaseRecipe
 
 log = logging.getLogger(__name__)
 
@@ -78,22 +75,20 @@ class Tracker(Callback):
         self.handle = self._handles().get(self.key) or restored
         # Settings that have worked are not waited for: a job that is requeued in an outage must go on.
         if is_new := self.handle is None:
-            self._connect_or_refuse(run.recipe)
+            self._connect_or_refuse()
         text = to_yaml(run.recipe)
         # A shell may have put one of the environment's secrets into any value.
         shown = self._hidden_in((text, yaml.safe_load(text), facts_of(run)))
         self.outbox.open(is_new, Start(run.step, run.step > 0 or not is_new, *shown))
 
-    def _connect_or_refuse(self, recipe: Recipe) -> None:
+    def _connect_or_refuse(self) -> None:
         try:
             self._connect()
         except BaseException as error:
             self.process.end()
             if not isinstance(error, CallFailed):
                 raise
-            spec = next((spec for spec in recipe.specs.values() if spec.target is type(self)), None)
-            refusal = OptionError("", f"cannot start: {self._brief(str(error))}. {self.remedy}")
-            raise (RecipeError(spec.place(refusal)) if spec else refusal) from None
+            raise OptionError("", f"cannot start: {self._brief(str(error))}. {self.remedy}") from None
 
     def _connect(self) -> None:
         handle = self.process.call("connect", self.handle, seconds=_CONNECT_SECONDS)
@@ -136,7 +131,7 @@ class Tracker(Callback):
             self._warn(f"has refused {self.outbox.lost_rows:,} rows of metrics. {self.consolation}")
 
     def state_dict(self) -> dict[str, Any]:
-        """For a resume from a remote copy, which has only checkpoints and logs."""
+        """Keep the tracker's run, for a resume from a remote copy, which has only checkpoints and logs."""
         return {"identity": self.identity, "handle": self.handle}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -146,7 +141,7 @@ class Tracker(Callback):
         log.warning(f"{type(self).__name__}: {self._brief(message)}")
 
     def _brief(self, message: str) -> str:
-        """Of a library's long error, the start says what was tried and the end says why it failed."""
+        """Shorten a library's long error to its start, which says what was tried, and its end, which says why."""
         text = " ".join(self._hidden(message).split())
         return text if len(text) < 400 else f"{text[:150]} ... {text[-220:]}"
 

@@ -9,8 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PositiveInt
 
 from recipe_components.loggers.tracker import Tracker, default_name
-from recipe_engine.config.spec import Recipe
-from recipe_engine.errors import OptionError
+from recipe_engine import OptionError, Recipe
 
 Name = Annotated[str, Field(min_length=1)]
 

@@ -7,19 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from recipe_components.models.info import ModelInfo, head_of
 from recipe_components.models.names import select
-from recipe_engine.errors import OptionError
+from recipe_engine import OptionError
 
 # A list with less than this share of the largest one's parameters is a small part, such as a projector.
 _LEAST_SHARE = 0.02
 
 
 def find_blocks(model: nn.Module, patterns: Sequence[str] | None = None) -> dict[str, nn.Module]:
-    """By name and in order: the outermost modules that match, or else the members of each large list of modules.
+    """Return the blocks by name and in order: the outermost modules that match, or else those of each large list.
 
-    A model may have patterns of its own, as `block_patterns`.
+    With no patterns given, the model's own `block_patterns` count.
     """
-    patterns = patterns or getattr(model, "block_patterns", None)
+    patterns = patterns or ModelInfo(model).block_patterns
     modules = dict(model.named_modules())
     if patterns:
         names = outermost(select(patterns, modules, "blocks"))
@@ -37,7 +38,7 @@ def find_blocks(model: nn.Module, patterns: Sequence[str] | None = None) -> dict
 
 
 def outermost(names: Sequence[str]) -> list[str]:
-    """Without the names that lie within another. Each must come after the one that it lies within."""
+    """Leave out the names that lie within another. Each must come after the one that it lies within."""
     kept: list[str] = []
     for name in names:
         if not kept or not (kept[-1] == "" or name.startswith(f"{kept[-1]}.")):
@@ -59,9 +60,9 @@ def callable_members(name: str, module: nn.Module, is_list: bool = False) -> Ite
 
 def plain_head(model: nn.Module) -> nn.Linear | None:
     """The layer that makes the logits, if it is a bare linear one."""
-    head = getattr(model, "get_output_embeddings", lambda: None)()
+    head: Any = head_of(model)
     if hasattr(head, "modules_to_save"):  # peft trains a copy.
-        head = head.modules_to_save["default"]  # type: ignore[union-attr]
+        head = head.modules_to_save["default"]
     return head if type(head) is nn.Linear and not has_hooks(head) else None
 
 

@@ -12,10 +12,9 @@ from recipe_components.models.hub import fetch, hub_errors, weight_files
 from recipe_components.models.on_meta import built_on_meta, follow_dtype_plan
 from recipe_components.models.random_weights import RandomWeights
 from recipe_components.models.weights import Weights, load_weights
-from recipe_engine.config.spec import Recipe
+from recipe_engine import Mesh, OptionError, Recipe
 from recipe_engine.config.values import NameOrPath
-from recipe_engine.errors import OptionError, suggest
-from recipe_engine.mesh import Mesh
+from recipe_engine.errors import suggest
 
 _NAME = "pretrained_model_name_or_path"
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from recipe_engine.errors import OptionError, suggest
+from recipe_engine import OptionError
+from recipe_engine.errors import suggest
 
 _NAMED = {
     "chatml": (

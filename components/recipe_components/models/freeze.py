@@ -3,7 +3,8 @@
 from torch import nn
 
 from recipe_components.models.parts import select_in
-from recipe_engine.protocols import Stage, Transform
+from recipe_components.traits import FROZEN
+from recipe_engine import Stage, Transform
 
 
 class Freeze(Transform):
@@ -14,7 +15,8 @@ class Freeze(Transform):
     """
 
     stage = Stage.ADAPT
-    provides = ("frozen weights",)
+    provides = (FROZEN,)
+    touches_weights = False
 
     def __init__(self, patterns: list[str]) -> None:
         self.patterns = patterns

@@ -10,9 +10,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from recipe_components.models.weights import load_weights
-from recipe_engine.config.spec import Recipe
-from recipe_engine.errors import OptionError
-from recipe_engine.mesh import Mesh
+from recipe_engine import Mesh, OptionError, Recipe
 from recipe_engine.rng import derive_seed
 
 _ROTARY_BASE = 10_000

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from recipe_engine.errors import OptionError, first_line
+from recipe_engine import OptionError
+from recipe_engine.errors import first_line
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from recipe_engine.errors import OptionError, suggest
+from recipe_engine import OptionError
+from recipe_engine.errors import suggest
 
 _ADAPTER_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.default)(?=\.|$)")
 

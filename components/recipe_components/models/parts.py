@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from recipe_components.models.info import ModelInfo
 from recipe_components.models.names import matches, select
 
 PARTS = ("vision_tower", "connector", "language_model")
@@ -12,14 +13,9 @@ PARTS = ("vision_tower", "connector", "language_model")
 _CONNECTOR_WORDS = ("merger", "projector")
 
 
-def text_config(model: nn.Module) -> Any:
-    config: Any = getattr(model, "config", None)
-    return config.get_text_config() if hasattr(config, "get_text_config") else config
-
-
 def parts_of(model: Any) -> dict[str, list[str]]:
-    """For each part, the names of its outermost modules and parameters. Empty for any other model."""
-    if getattr(getattr(model, "config", None), "vision_config", None) is None:
+    """Return the names of each part's outermost modules and parameters, or nothing for any other kind of model."""
+    if getattr(ModelInfo(model).config, "vision_config", None) is None:
         return {}
     names = {module: name for name, module in model.named_modules()}
     tower, decoder = names.get(model.get_encoder("image")), names.get(model.get_decoder())
@@ -37,7 +33,7 @@ def lies_in(name: str, paths: Iterable[str]) -> bool:
 
 
 def select_in(model: nn.Module, patterns: Iterable[str], names: Collection[str], option: str) -> list[str]:
-    """As `select`, where a pattern may also be one of the model's parts."""
+    """Select names as `select` does, where a pattern may also be one of the model's parts."""
     parts, spelt_out = parts_of(model), []
     for pattern in patterns:
         present = [path for path in parts.get(pattern, ()) if any(matches(path, name) for name in names)]

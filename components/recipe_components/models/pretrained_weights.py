@@ -15,9 +15,10 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from recipe_components.models.safetensors_files import index_safetensors
-from recipe_components.models.tensor_files import StoredTensor
-from recipe_engine.errors import OptionError, RecipeError, first_line, some
+from recipe_components.storage.safetensors_files import index_safetensors
+from recipe_components.storage.tensor_files import StoredTensor
+from recipe_engine import OptionError, RecipeError
+from recipe_engine.errors import first_line, some
 
 log = logging.getLogger(__name__)
 

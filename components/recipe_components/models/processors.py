@@ -2,17 +2,15 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from pydantic import PositiveInt
 
 from recipe_components.models.hub import hub_errors
-from recipe_engine.config.spec import Recipe
+from recipe_components.traits import SEES_IMAGES
+from recipe_engine import OptionError, Recipe
 from recipe_engine.config.values import NameOrPath
-from recipe_engine.errors import OptionError, suggest
-
-# The trait of a model that needs one.
-SEES_IMAGES = "a model that sees images"
+from recipe_engine.errors import suggest
 
 _NAME = "pretrained_model_name_or_path"
 _CHATML_WITH_IMAGES = (
@@ -20,6 +18,14 @@ _CHATML_WITH_IMAGES = (
     "{% for part in turn.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endif %}"
     "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+
+
+@runtime_checkable
+class MakesProcessor(Protocol):
+    """The class of a model whose inputs need a processor of its own kind."""
+
+    def make_processor(self, recipe: Recipe) -> Any:
+        """Make it, as a static method, since the data needs it before the model is built."""
 
 
 def Processor(recipe: Recipe, pretrained_model_name_or_path: NameOrPath | None = None, **settings: Any) -> Any:
@@ -31,9 +37,9 @@ def Processor(recipe: Recipe, pretrained_model_name_or_path: NameOrPath | None =
         pretrained_model_name_or_path: A processor on the hub, or a folder. By default, the model's.
         settings: Those of the processor or of its image processor to change, such as `do_image_splitting`.
     """
-    if make := getattr(recipe.specs["model"].target, "make_processor", None):
+    if isinstance(kind := recipe.specs["model"].kind, MakesProcessor):
         with recipe.specs["model"].blamed():
-            return make(recipe)
+            return kind.make_processor(recipe)
     if not recipe.provides(SEES_IMAGES):
         return None
     from transformers import AutoProcessor

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from recipe_engine.errors import OptionError
+from recipe_engine import OptionError
 from recipe_engine.rng import Generators, derive_seed
 
 
@@ -48,7 +48,7 @@ class RandomWeights:
 
 
 def _initialise(lineage: list[Any], value: Tensor) -> None:
-    """From the owner up to the root, since a parent may redraw its children's weights. Meta tensors draw nothing."""
+    """Apply the rules from the owner up to the root, since a parent may redraw its children's weights."""
     for depth in reversed(range(len(lineage))):
         rules = next(module for module in reversed(lineage[: depth + 1]) if hasattr(module, "_init_weights"))
         rules._init_weights(lineage[depth])

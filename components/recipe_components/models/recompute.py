@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from recipe_components.models.blocks import find_blocks, outermost
 from recipe_components.models.names import select
-from recipe_engine.protocols import Stage, Transform
+from recipe_components.traits import RECOMPUTED
+from recipe_engine import Purpose, Stage, Transform
 
 _is_paused = ContextVar("is_recomputation_paused", default=False)
 
@@ -26,6 +27,8 @@ class ActivationCheckpointing(Transform):
     """
 
     stage = Stage.RECOMPUTE
+    purposes = (Purpose.TRAIN, Purpose.MEASURE)
+    provides = (RECOMPUTED,)
 
     def __init__(
         self, every: PositiveInt = 1, modules: Annotated[list[str], Field(min_length=1)] | None = None

@@ -5,7 +5,7 @@ from torch import nn
 
 
 class Rewind:
-    """For the gradients, and for the buffers that a model saves, such as a batch norm's running statistics."""
+    """Rewinds the gradients, and the buffers that a model saves, such as a batch norm's running statistics."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model

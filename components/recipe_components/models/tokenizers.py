@@ -5,9 +5,8 @@ from typing import Any
 
 from recipe_components.models.chat_templates import set_chat_template
 from recipe_components.models.hub import fetch, hub_errors
-from recipe_engine.config.spec import Recipe
+from recipe_engine import OptionError, Recipe
 from recipe_engine.config.values import NameOrPath
-from recipe_engine.errors import OptionError
 
 _NAME = "pretrained_model_name_or_path"
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")

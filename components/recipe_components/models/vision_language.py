@@ -8,9 +8,8 @@ from torch import Tensor, nn
 
 from recipe_components.models.causal_lm import CausalLM
 from recipe_components.models.parts import lies_in, parts_of
-from recipe_components.models.processors import SEES_IMAGES
-from recipe_engine.config.spec import Recipe
-from recipe_engine.errors import OptionError
+from recipe_components.traits import SEES_IMAGES
+from recipe_engine import OptionError, Recipe
 
 
 class VisionLanguageModel(CausalLM):
@@ -44,7 +43,7 @@ class VisionLanguageModel(CausalLM):
 
 
 def _with_gradient(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-    """So that a micro-batch with no image has the backward pass of one with some.
+    """Give a micro-batch with no image the backward pass of one with some.
 
     Or it might have none at all, and sharded ranks would add up their gradients in different orders.
     """

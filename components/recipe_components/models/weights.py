@@ -1,18 +1,15 @@
 """Where the values of a model that was built on meta come from."""
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
 from recipe_components.models.names import stock_name
-from recipe_components.models.placement import materialize
-from recipe_components.models.shards import ON_HOST, sharded_like
-from recipe_components.models.tensor_files import StoredTensor
+from recipe_components.models.placement import materialize, placement_of
+from recipe_components.storage.shards import sharded_like
+from recipe_components.storage.tensor_files import StoredTensor
 from recipe_engine.mesh import is_sharded
-
-# A parameter with this attribute is filled from that StoredTensor, and not from the model's own files.
-OWN_SOURCE = "own_source"
 
 
 class Weights(Protocol):
@@ -27,8 +24,8 @@ class Weights(Protocol):
 
 
 def stored_value_of(name: str, parameter: Tensor, weights: Weights) -> StoredTensor | None:
-    """Of a parameter that is still on meta."""
-    return getattr(parameter, OWN_SOURCE, None) or weights.locate(stock_name(name))
+    """Find the file that a parameter on meta will be filled from, if its value lies there as it is."""
+    return placement_of(parameter).source or weights.locate(stock_name(name))
 
 
 def load_weights(model: nn.Module, weights: Weights, device: torch.device) -> None:
@@ -36,9 +33,10 @@ def load_weights(model: nn.Module, weights: Weights, device: torch.device) -> No
     for name, parameter in model.named_parameters():
         if not parameter.is_meta:
             continue
-        key, home = stock_name(name), torch.device("cpu") if hasattr(parameter, ON_HOST) else device
-        if hasattr(parameter, OWN_SOURCE):
-            materialize(parameter, getattr(parameter, OWN_SOURCE).read().to(home))
+        key, placement = stock_name(name), placement_of(parameter)
+        home = torch.device("cpu") if placement.is_on_host else device
+        if placement.source:
+            materialize(parameter, placement.source.read().to(home, parameter.dtype))
         elif key not in weights:
             materialize(parameter, torch.full_like(parameter, torch.nan, device=home))
         elif is_sharded(parameter):
@@ -48,3 +46,14 @@ def load_weights(model: nn.Module, weights: Weights, device: torch.device) -> No
     for name, buffer in model.named_buffers():
         if stock_name(name) in weights:
             buffer.copy_(weights.read(stock_name(name)))
+
+
+@runtime_checkable
+class PackedLayer(Protocol):
+    """A linear layer whose `weight` holds the quantized bytes of its matrix."""
+
+    in_features: int
+    out_features: int
+
+    def dequantized(self) -> Tensor:
+        """Return the matrix in fp32, as the layer computes with it."""

@@ -1,4 +1,4 @@
-"""A micro-batch's figures for each data set of a mixture, and its images."""
+"""A micro-batch's metrics for each data set of a mixture, and its images."""
 
 from collections import Counter
 from typing import Any, NamedTuple
@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from recipe_components.objectives.batches import TokenBatch, lengths_of
-from recipe_components.objectives.layout import Arranged
-from recipe_engine.errors import RecipeError
+from recipe_components.lm.batches import TokenBatch, lengths_of
+from recipe_components.lm.layout import Arranged
+from recipe_engine import RecipeError
 
 
 class Origins(NamedTuple):
-    """Of the taught tokens.
+    """The data sets of a micro-batch's label tokens.
 
     Attributes:
         numbers: For each, the place of its data set in `names`.

@@ -9,10 +9,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from recipe_components.lm.layout import Arranged
+from recipe_components.models.info import ModelInfo
 from recipe_components.models.routers import LOAD, bias_of, find_routers
-from recipe_components.objectives.layout import Arranged
-from recipe_engine.errors import OptionError, TrainingError
-from recipe_engine.mesh import Mesh
+from recipe_engine import Mesh, OptionError, TrainingError
 
 
 class RoutedExamples(NamedTuple):
@@ -21,21 +21,21 @@ class RoutedExamples(NamedTuple):
     Attributes:
         owners: For each token, its example. Padding has the number after the last.
         lengths: Each example's tokens, on whichever ranks.
-        taught: How many of those are taught.
+        labelled: How many of those are labels.
     """
 
     owners: Tensor
     lengths: Tensor
-    taught: Tensor
+    labelled: Tensor
 
     def of_tokens(self, tokens: Tensor) -> "RoutedExamples":
-        """Those past the row's end are padding."""
+        """Keep the owners of these tokens. Those past the row's end are padding."""
         owners = F.pad(self.owners, (0, 1), value=len(self.lengths))
         return self._replace(owners=owners[tokens.clamp(max=len(self.owners))])
 
 
 def examples_in(arranged: Arranged, batch: Mapping[str, Any]) -> RoutedExamples:
-    """Of a batch that is arranged whole and in its own order."""
+    """Find each token's example, in a batch that is arranged whole and in its own order."""
     rows, width = arranged.inputs["input_ids"].shape
     given, mask = batch.get("example_lengths"), batch.get("attention_mask")
     count = len(given) if given else rows
@@ -45,14 +45,14 @@ def examples_in(arranged: Arranged, batch: Mapping[str, Any]) -> RoutedExamples:
         is_real = torch.arange(width) < torch.tensor(given or [width] * rows)[:, None]
         is_real = mask.bool() if mask is not None and mask.shape == is_real.shape else is_real
         owners = torch.where(is_real, torch.arange(rows)[:, None], count).flatten()
-    lengths, taught = (
+    lengths, labelled = (
         torch.bincount(item, minlength=count + 1)[:-1] for item in (owners, owners[arranged.sources.cpu()])
     )
-    return RoutedExamples(owners, lengths, taught)
+    return RoutedExamples(owners, lengths, labelled)
 
 
 class Routing:
-    """The auxiliary loss is Switch Transformer's, taken per example and layer, and weighted by the taught tokens.
+    """The auxiliary loss is Switch Transformer's, taken per example and layer, and weighted by the label tokens.
 
     Taken per micro-batch, as transformers does, it would change with the batch size and the layout.
     """
@@ -60,7 +60,7 @@ class Routing:
     def __init__(self, model: nn.Module, mesh: Mesh, coefficient: float | None) -> None:
         self.routers = find_routers(model)
         self.layer_count = len({name for names in mesh.ranks.gather(list(self.routers)) for name in names})
-        config = getattr(model, "config", None)
+        config = ModelInfo(model).config
         usual = getattr(config, "router_aux_loss_coef", 0.0) if getattr(config, "output_router_logits", False) else 0.0
         self.coefficient = usual if coefficient is None else coefficient
         if self.coefficient and not self.layer_count:
@@ -90,8 +90,8 @@ class Routing:
             raise TrainingError(f"{name} does not give logits, weights and choices. Set objective.aux_loss_coef to 0.")
 
     def outcome(self, examples: RoutedExamples) -> tuple[Tensor, dict[str, Tensor]]:
-        """The last forward pass's part of the summed loss, and its figures."""
-        owners, lengths, taught = examples
+        """The last forward pass's part of the summed loss, and its metrics."""
+        owners, lengths, labelled = examples
         heard, self.heard = self.heard, {}
         balance, sums = torch.zeros((), device=owners.device), {}
         for name, (logits, choices) in heard.items():
@@ -107,5 +107,5 @@ class Routing:
             scores = logits.softmax(1) if bias_of(self.routers[name]) is None else logits.sigmoid()
             chances = by_example.index_add(0, owners, scores / scores.sum(1, keepdim=True))[:-1]
             each = logits.shape[1] * (counts * chances).sum(1) / lengths.clamp(min=1).square()
-            balance = balance + (each * taught).sum() / self.layer_count
+            balance = balance + (each * labelled).sum() / self.layer_count
         return self.coefficient * balance, sums | ({"moe/aux_loss": balance} if self.coefficient and heard else {})

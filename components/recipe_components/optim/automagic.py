@@ -11,8 +11,7 @@ from torch import Tensor
 from recipe_components.optim.adaptive import Adaptive, bumped, take_in
 from recipe_components.optim.base import Group, Share
 from recipe_components.optim.whole import Whole
-from recipe_engine.config.spec import Recipe
-from recipe_engine.errors import OptionError
+from recipe_engine import OptionError, Recipe
 from recipe_engine.mesh import local_part
 
 log = logging.getLogger(__name__)

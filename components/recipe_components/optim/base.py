@@ -47,7 +47,7 @@ class UpdateRule(torch.optim.Optimizer, ABC):
         return local_part(self.state[parameter][key])
 
     def add_to(self, parameter: Tensor, change: Tensor) -> None:
-        """In bf16, what the weight rounds away is kept for its next change (Kahan summation)."""
+        """Add a change to a weight. In bf16, what is rounded away is kept for the next one (Kahan summation)."""
         weight = local_part(parameter)
         if weight.dtype is torch.bfloat16:
             lost = self.per_weight(parameter, "compensation", weight.dtype)
@@ -62,5 +62,5 @@ def round_into(weight: Tensor, lost: Tensor, exact: Tensor) -> None:
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    """In the order in which its state_dict numbers them."""
+    """List an optimizer's parameters in the order in which its state_dict numbers them."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]

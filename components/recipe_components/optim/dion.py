@@ -13,8 +13,8 @@ from recipe_components.optim.orthonormal import Orthonormal, shape_as_matrices
 from recipe_components.optim.owners import Solved
 from recipe_components.parallel.gradient_sum import GradientSum
 from recipe_components.parallel.wire import BYTES_SENT, wire_among_replicas
+from recipe_engine import Mesh
 from recipe_engine.config.traits import OWN_SYNC
-from recipe_engine.mesh import Mesh
 from recipe_engine.rng import derive_seed
 
 _SKETCH_ROWS_ROUNDED_TO = 128

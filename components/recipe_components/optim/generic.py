@@ -11,8 +11,7 @@ from torch import Tensor
 from recipe_components.optim.adaptive import Adaptive, bumped, take_in
 from recipe_components.optim.base import Group, Share
 from recipe_components.optim.whole import Whole
-from recipe_engine.config.spec import Recipe
-from recipe_engine.errors import OptionError
+from recipe_engine import OptionError, Recipe
 from recipe_engine.mesh import local_part
 from recipe_engine.rng import derive_seed
 
@@ -145,7 +144,7 @@ class GenericOptim(Adaptive):
 
 
 def _turned(matrix: Tensor, parameter: Tensor, group: Group) -> Tensor:
-    """So that it is the rows that are reduced: the short side for singular vectors, else the long one."""
+    """Turn a matrix so that its rows are reduced: the short side for singular vectors, else the long one."""
     is_tall = parameter.shape[0] >= parameter.shape[1]
     return matrix.T if is_tall == (group["proj_type"] == "svd") else matrix
 

@@ -11,12 +11,8 @@ import torch
 
 from recipe_components.optim.per_parameter import PerParameter
 from recipe_components.optim.wrapping import OptimizerMaker
-from recipe_engine.config.spec import Recipe
-from recipe_engine.errors import OptionError, TrainingError
-from recipe_engine.mesh import Mesh
+from recipe_engine import BaseRecipe, Callback, Mesh, OptionError, Recipe, TrainingError
 from recipe_engine.out_of_memory import is_out_of_memory
-from recipe_engine.protocols import Callback
-from recipe_engine.recipe import BaseRecipe
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +43,7 @@ class GradientRelease(PerParameter, Callback):
 
     @contextmanager
     def around_microbatch(self, run: BaseRecipe, is_last: bool) -> Iterator[None]:
-        """Only here, because other backward passes, such as swap's trials, must change nothing."""
+        """Hook in only here, because other backward passes, such as swap's trials, must change nothing."""
         hooks = [parameter.register_post_accumulate_grad_hook(self._release) for parameter in self.optimizers]
         try:
             yield

@@ -1,7 +1,7 @@
 """Replicas that train apart, and meet once a round."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import torch
 from pydantic import PositiveInt
@@ -10,13 +10,16 @@ from torch import Tensor, nn
 from recipe_components.optim.base import UpdateRule, parameters_of
 from recipe_components.optim.wrapping import OptimizerMaker, problems_with_wrapped
 from recipe_components.parallel.gradient_sum import GradientSum
-from recipe_components.parallel.wire import BYTES_SENT, wire_among_replicas
-from recipe_engine.config.spec import Recipe
+from recipe_components.parallel.wire import BYTES_SENT, Wire, wire_among_replicas
+from recipe_engine import BaseRecipe, Callback, Mesh, OptionError, Recipe
 from recipe_engine.config.traits import LOCAL_STEPS, OWN_SYNC, SPLIT_MODEL
-from recipe_engine.errors import OptionError
-from recipe_engine.mesh import Mesh
-from recipe_engine.protocols import Callback
-from recipe_engine.recipe import BaseRecipe
+
+
+@runtime_checkable
+class ExchangesGradients(Protocol):
+    """An optimizer that sends the replicas' gradients over a `Wire` itself, unless that is None."""
+
+    wire: Wire | None
 
 
 class LocalSteps(UpdateRule, Callback):
@@ -47,6 +50,7 @@ class LocalSteps(UpdateRule, Callback):
         super().__init__(self.inner.param_groups, self.inner.defaults)
         self.inner_steps, self.total_steps, self.steps_taken = inner_steps, total_steps, 0
         self.wire = wire_among_replicas(mesh)
+        self.outer_wire = self.outer.wire if isinstance(self.outer, ExchangesGradients) else None
         self.starts: dict[Tensor, Tensor] = {}
         saved = model.state_dict(keep_vars=True) if model else {}
         self.model, self.buffer_names = model, [name for name, item in saved.items() if _is_buffer(item)]
@@ -70,7 +74,7 @@ class LocalSteps(UpdateRule, Callback):
             parameter, start = self.starts.popitem()
             parameter.grad = start - parameter
             parameter.copy_(start)
-        if self.wire and not getattr(self.outer, "wire", None):
+        if self.wire and not self.outer_wire:
             GradientSum(self.wire, self.wire.size).carry_out(parameters_of(self))
         self.outer.step()
         for buffer in self._buffers().values() if self.wire else ():
@@ -80,11 +84,11 @@ class LocalSteps(UpdateRule, Callback):
         return {name: self.model.get_buffer(name) for name in self.buffer_names} if self.model else {}
 
     def take_figures(self) -> dict[str, int]:
-        wires = self.wire, getattr(self.outer, "wire", None)
+        wires = self.wire, self.outer_wire
         return {BYTES_SENT: sum(wire.take_count() for wire in wires if wire)}
 
     def state_dict(self) -> dict[str, Any]:
-        """In torch's layout, so that a checkpoint keeps it by name. Within a round, it has this rank's own weights."""
+        """Use torch's layout, which a checkpoint keeps by name. Within a round, it has this rank's own weights."""
         inner, outer = self.inner.state_dict(), self.outer.state_dict()
         outer_states = {item: outer["state"].get(index) for index, item in enumerate(parameters_of(self.outer))}
         state = {

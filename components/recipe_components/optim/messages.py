@@ -25,7 +25,7 @@ class MessageForm(NamedTuple):
 
     @property
     def sizes(self) -> list[int]:
-        """Of its parts, in bytes."""
+        """The sizes of a message's parts, in bytes."""
         count = self.chunks * self.kept
         positions, codes = (math.ceil(count * _bits_for(choices) / 8) for choices in (self.length, self.bins or 1))
         return [positions, codes, 4 * (self.bins or count)]

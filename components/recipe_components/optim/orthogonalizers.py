@@ -40,7 +40,7 @@ _TRIPLES: dict[str, Sequence[Triple]] = {
 
 
 def orthogonalized(matrices: Tensor, method: Orthogonalizer, in_16_bits: bool, eps: float) -> Tensor:
-    """Of (batch, rows, columns), in fp32. Zero stays zero."""
+    """Orthogonalize (batch, rows, columns), giving fp32. Zero stays zero."""
     is_tall = matrices.shape[1] > matrices.shape[2]
     rounded, triples = torch.bfloat16 if in_16_bits else torch.float32, _TRIPLES[method]
     wide = (matrices.mT if is_tall else matrices).to(rounded)

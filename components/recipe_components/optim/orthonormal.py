@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from recipe_components.optim.base import Group, Share, UpdateRule
 from recipe_components.optim.owners import Owners, Solved, axes_with_one_gradient
 from recipe_components.optim.roles import grouped_by_role
-from recipe_engine.mesh import DTYPES, Mesh, local_part
+from recipe_engine import Mesh
+from recipe_engine.mesh import DTYPES, local_part
 
 # Of the matrices that a rank works on at once. On a CPU, a batch that outgrows the cache is slower than its members.
 _BATCH_ELEMENTS = {"cpu": 2**20}
@@ -82,7 +83,7 @@ class Orthonormal(UpdateRule):
 
     @abstractmethod
     def solve(self, matrices: Tensor, kept: list[Tensor], group: Group, step: int) -> Solved:
-        """From whole matrices, (batch, rows, columns), and their kept state with one flat row for each."""
+        """Find the updates from whole matrices, (batch, rows, columns), and their kept state with a flat row each."""
 
     def update(self) -> None:
         for group in self.param_groups:
@@ -156,7 +157,7 @@ def shape_as_matrices(parameter: Tensor, group: Group) -> torch.Size:
 
 
 def _as_matrices(tensors: Tensor, group: Group) -> Tensor:
-    """From (parameters, ...) to (batch, outputs, inputs)."""
+    """Reshape (parameters, ...) to (batch, outputs, inputs)."""
     matrices = tensors.flatten(2) if group["flatten"] else tensors.flatten(0, -3)
     return matrices.mT if group["is_transposed"] else matrices
 

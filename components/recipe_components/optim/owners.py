@@ -8,12 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from recipe_components.models.shards import Region, is_copy, region_of
-from recipe_engine.mesh import DATA, Mesh
+from recipe_components.models.placement import placement_of
+from recipe_components.storage.shards import Region, region_of
+from recipe_engine import Mesh
+from recipe_engine.mesh import DATA
 
 
 def axes_with_one_gradient(mesh: Mesh) -> list[str]:
-    """Those of a pipeline's stage, along which each rank has a part or a copy of the same gradients."""
+    """Return the axes of a pipeline's stage along which each rank has a part or a copy of the same gradients."""
     return [axis for axis in (*DATA, "cp", "tp") if mesh.sums_replicas or axis != "dp_replicate"]
 
 
@@ -35,7 +37,7 @@ class _Holding(NamedTuple):
 
 
 class Owners:
-    """Among the ranks along `axes_with_one_gradient`."""
+    """Shares the matrices out among the ranks along `axes_with_one_gradient`."""
 
     def __init__(self, parameters: Mapping[str, Tensor], mesh: Mesh) -> None:
         axes = axes_with_one_gradient(mesh)
@@ -43,7 +45,7 @@ class Owners:
         self.device = mesh.device
         (line,) = (line for line in mesh.lines(*axes) if mesh.ranks.rank in line)
         everyones = mesh.ranks.gather(
-            {name: _Holding(region_of(item), is_copy(item)) for name, item in parameters.items()}
+            {name: _Holding(region_of(item), placement_of(item).is_copy) for name, item in parameters.items()}
         )
         self.holdings = {item: [everyones[rank][name] for rank in line] for name, item in parameters.items()}
 
@@ -54,7 +56,7 @@ class Owners:
         work: Callable[[Tensor, slice], Solved],
         counts: tuple[int, Sequence[int]],
     ) -> list[Solved]:
-        """For each parameter, this rank's results. The parameters have one shape, and rank n owns every n-th.
+        """Return this rank's results for each parameter. They have one shape, and rank n owns every n-th.
 
         Args:
             parts: This rank's part of each input.
@@ -86,7 +88,9 @@ class Owners:
         wholes = torch.empty(len(owned), *shape, device=self.device)
         if all(_shape_of(holding.region) == shape for item in parameters for holding in self.holdings[item]):
             return torch.stack(list(parts[self.index :: self.size])).to(wholes) if owned else wholes
-        sent = [None if is_copy(parameter) else part for parameter, part in zip(parameters, parts, strict=True)]
+        sent = [
+            None if placement_of(parameter).is_copy else part for parameter, part in zip(parameters, parts, strict=True)
+        ]
         leaving = [[part for part in sent[rank :: self.size] if part is not None] for rank in range(self.size)]
         places: list[list[Tensor]] = [[] for _ in range(self.size)]
         for whole, parameter in zip(wholes, owned, strict=True):

@@ -9,9 +9,10 @@ from torch.optim import Adam, AdamW
 
 from recipe_components.models.parts import select_in
 from recipe_components.optim.wrapping import innermost
-from recipe_engine.config.spec import Recipe, Spec
-from recipe_engine.errors import OptionError, suggest
-from recipe_engine.mesh import Mesh
+from recipe_engine import Mesh, OptionError, Recipe
+from recipe_engine.config.signatures import signature_of
+from recipe_engine.config.spec import Spec
+from recipe_engine.errors import suggest
 
 
 class ParamGroups:
@@ -50,7 +51,8 @@ class ParamGroups:
                 del left[parameter]
             sorted_out.append((members, {key: value for key, value in group.items() if key != "patterns"}))
         optimizer = innermost(recipe.specs["optimizer"])
-        can_decay = "weight_decay" in optimizer.signature.options or optimizer.signature.others
+        signatures = optimizer.signature, signature_of(optimizer.kind or optimizer.target)
+        can_decay = any("weight_decay" in own.options or own.others for own in signatures)
         spares_vectors = can_decay and not decay_norms_and_biases
         self.groups: list[dict[str, Any]] = []
         for members, options in [(list(left), {}), *sorted_out]:

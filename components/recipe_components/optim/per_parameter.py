@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_map_only
 
 from recipe_components.optim.base import UpdateRule, round_into
 from recipe_components.optim.wrapping import OptimizerMaker, as_groups, problems_with_wrapped
-from recipe_engine.config.spec import Recipe
+from recipe_engine import OptionError, Recipe
+from recipe_engine.config.spec import Spec
 from recipe_engine.config.traits import COMPENSATED, SPLIT_MODEL
-from recipe_engine.errors import OptionError
 
 
 class PerParameter(UpdateRule):
@@ -35,7 +35,8 @@ class PerParameter(UpdateRule):
 
     @staticmethod
     def provides(options: Mapping[str, Any]) -> tuple[str, ...]:
-        return (COMPENSATED,) if COMPENSATED in getattr(options.get("inner"), "traits", ()) else ()
+        inner = options.get("inner")
+        return (COMPENSATED,) if isinstance(inner, Spec) and COMPENSATED in inner.traits else ()
 
     def _make(self, inner: OptimizerMaker, parameter: Tensor, group: dict[str, Any]) -> Optimizer:
         return inner([group | {"params": [parameter]}])

@@ -54,5 +54,5 @@ def _tables_of(model: Any) -> tuple[set[nn.Parameter], set[nn.Parameter]]:
 
 
 def _width_of(model: Any, head: nn.Parameter) -> int:
-    """Not the weight's own, which may be an adapter's rank."""
+    """Return the model's width, and not the weight's own, which may be an adapter's rank."""
     return getattr(getattr(model, "config", None), "hidden_size", None) or head.shape[1]

@@ -1,15 +1,21 @@
 """A schedule-free optimizer takes gradients at one set of weights, and its result is another."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
-from recipe_engine.config.spec import Recipe
-from recipe_engine.errors import OptionError
-from recipe_engine.protocols import Callback
-from recipe_engine.recipe import BaseRecipe
+from recipe_engine import BaseRecipe, Callback, OptionError, Recipe
+
+
+@runtime_checkable
+class SwitchesWeights(Protocol):
+    """A schedule-free optimizer, whose methods put the weights to train, or the result, into the model."""
+
+    def train(self) -> None: ...
+
+    def eval(self) -> None: ...
 
 
 class ScheduleFree(Callback):
@@ -19,7 +25,7 @@ class ScheduleFree(Callback):
     """
 
     def __init__(self, model: nn.Module, optimizer: Any) -> None:
-        self.optimizer = optimizer if _is_schedule_free(optimizer) else None
+        self.optimizer = optimizer if isinstance(optimizer, SwitchesWeights) else None
         self.trained = {name: item for name, item in model.named_parameters() if item.requires_grad}
         # The optimizer's own way back rounds, so a copy is kept. The gradients have just made room for it.
         self.kept: dict[str, Tensor] = {}
@@ -45,10 +51,6 @@ class ScheduleFree(Callback):
 
     @staticmethod
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
-        splitting = [axis for axis, size in recipe.axis_sizes.items() if size > 1 and axis != "dp_replicate_size"]
-        if splitting and "optimizer" in recipe.specs and _is_schedule_free(recipe.specs["optimizer"].target):
-            yield OptionError("", f"needs whole weights, and {splitting[0]} splits them. Use dp_replicate_size.")
-
-
-def _is_schedule_free(optimizer: object) -> bool:
-    return hasattr(optimizer, "train") and hasattr(optimizer, "eval")
+        kind = recipe.specs["optimizer"].kind if "optimizer" in recipe.specs else None
+        if (axis := recipe.splitting_axis) and isinstance(kind, SwitchesWeights):
+            yield OptionError("", f"needs whole weights, and {axis} splits them. Use dp_replicate_size.")

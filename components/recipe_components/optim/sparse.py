@@ -11,8 +11,8 @@ from recipe_components.optim.base import Group, Share, UpdateRule
 from recipe_components.optim.chunks import Chunks
 from recipe_components.optim.messages import MessageForm
 from recipe_components.parallel.wire import BYTES_SENT, wire_among_replicas
+from recipe_engine import Mesh
 from recipe_engine.config.traits import OWN_SYNC, SPLIT_MODEL
-from recipe_engine.mesh import Mesh
 
 Decay = Annotated[float, Field(ge=0, le=1)]
 ChunkSize = Annotated[int, Field(ge=1, le=4096)]
@@ -80,7 +80,7 @@ class SparseLoCo(UpdateRule):
         return {BYTES_SENT: self.wire.take_count() if self.wire else 0}
 
     def _message(self, parameter: Tensor, group: Group) -> Tensor:
-        """Its first byte tells whether this rank has a gradient."""
+        """Make a parameter's message, whose first byte tells whether this rank has a gradient."""
         chunks, form = _plan(parameter, group)
         if parameter.grad is None:
             return parameter.new_zeros(1 + sum(form.sizes), dtype=torch.uint8)
@@ -108,7 +108,7 @@ class SparseLoCo(UpdateRule):
 
 
 class DeMo(SparseLoCo):
-    """At every step, the sign of the largest cosine frequencies of each replica's momentum.
+    """Step by the sign of the largest cosine frequencies of each replica's momentum, exchanged at every step.
 
     Its options are those of `SparseLoCo`.
     """

@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from recipe_components.models.shards import region_of
+from recipe_components.storage.shards import region_of
 from recipe_engine.mesh import is_sharded
 
 
@@ -19,7 +19,7 @@ class Whole:
         self.groups = [parameter.device_mesh.get_group(axis) for axis, item in placements if hasattr(item, "dim")]
 
     def sum(self, part: Tensor, dimensions: Sequence[int]) -> Tensor:
-        """Those dimensions stay, with one entry each. With none, this is the whole tensor."""
+        """Sum over these dimensions, which stay with one entry each. With none, sum the whole tensor."""
         own = part.sum(tuple(dimensions), keepdim=True) if dimensions else part
         if not self.groups:
             return own
@@ -32,7 +32,7 @@ class Whole:
         return self._reduced(part.sum(), dist.ReduceOp.SUM) / self.shape.numel()
 
     def largest(self, part: Tensor) -> Tensor:
-        """Of numbers that are not negative."""
+        """Return the largest of numbers that are not negative."""
         return self._reduced(part.max() if part.numel() else part.sum(), dist.ReduceOp.MAX)
 
     def own(self, whole: Tensor) -> Tensor:

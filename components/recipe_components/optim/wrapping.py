@@ -6,10 +6,10 @@ from typing import Any
 from torch.optim import Optimizer
 
 from recipe_components.optim.base import Group
+from recipe_components.optim.schedule_free import SwitchesWeights
+from recipe_engine import Callback, OptionError
 from recipe_engine.config.spec import Spec
 from recipe_engine.config.traits import LOCAL_STEPS, OWN_SYNC
-from recipe_engine.errors import OptionError
-from recipe_engine.protocols import Callback
 
 # A `_partial_` node, which is given the parameter groups.
 OptimizerMaker = Callable[..., Optimizer]
@@ -36,5 +36,5 @@ def problems_with_wrapped(options: Mapping[str, Any], name: str) -> Iterator[Opt
         yield OptionError(name, f"cannot be {spec.target.__name__}, which must be the outermost optimizer.")
     elif name == "inner" and OWN_SYNC in spec.traits:
         yield OptionError(name, "exchanges gradients itself. Use it alone, or as the `outer` of LocalSteps.")
-    elif hasattr(spec.target, "eval"):
+    elif isinstance(spec.kind, SwitchesWeights):
         yield OptionError(name, "is schedule-free, and its averaged weights could not be reached here. Use it alone.")

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from recipe_engine.mesh import DATA, Mesh
+from recipe_engine import Mesh
+from recipe_engine.mesh import DATA
 
 # Ranks that share out tokens hold the same weights, so they may as well share those out too.
 SHARD = ("dp_shard", "cp")

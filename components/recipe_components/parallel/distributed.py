@@ -10,17 +10,13 @@ import torch.distributed as dist
 from pydantic import PositiveFloat, PositiveInt
 from torch import nn
 
-from recipe_components.models.shards import IS_COPY
+from recipe_components.models.placement import keep_trainable_in_fp32, place
 from recipe_components.parallel import rules
 from recipe_components.parallel.gradient_sum import GradientSum
 from recipe_components.parallel.stages import Stages
 from recipe_components.parallel.wire import BYTES_SENT, Wire
-from recipe_engine.assemble import keep_trainable_in_fp32
-from recipe_engine.config.spec import Recipe
-from recipe_engine.errors import OptionError
-from recipe_engine.mesh import DATA, Mesh, local_part
-from recipe_engine.protocols import Callback, Stage, Transform
-from recipe_engine.recipe import BaseRecipe
+from recipe_engine import BaseRecipe, Callback, Mesh, OptionError, Purpose, Recipe, Stage, Transform
+from recipe_engine.mesh import DATA, local_part
 
 if TYPE_CHECKING:
     from recipe_components.parallel.sharding import Sharding
@@ -54,6 +50,7 @@ class Distributed(Transform, Callback):
     """
 
     stage = Stage.PARTITION
+    purposes = (Purpose.TRAIN, Purpose.MEASURE)
 
     def __init__(
         self,
@@ -80,6 +77,7 @@ class Distributed(Transform, Callback):
         self.pp_split = pp_split
         self.stage_count = len(pp_split) if pp_split else mesh.size("pp") * (2 if pp_schedule == "interleaved" else 1)
         self.sharding: Sharding | None = None
+        self.stages: Stages | None = None
         self.sums: list[tuple[GradientSum, list[str]]] = []
         self.copies: set[str] = set()
 
@@ -96,7 +94,7 @@ class Distributed(Transform, Callback):
         self._make_alike(model)
         if mesh.splits_model:
             keep_trainable_in_fp32(model)
-        stages = Stages(model, mesh, self.stage_count, self.pp_split) if mesh.size("pp") > 1 else None
+        stages = self.stages = Stages(model, mesh, self.stage_count, self.pp_split) if mesh.size("pp") > 1 else None
         device_mesh = shard_and_tensor_mesh(mesh)
         if mesh.size("tp") > 1:
             runs = stages.own_blocks() if stages else None
@@ -115,6 +113,9 @@ class Distributed(Transform, Callback):
             self._sum(stages.tied, [[line[0], line[-1]] for line in mesh.lines("pp")])
         return model
 
+    def dry_run(self, model: nn.Module) -> None:
+        """Leave the model whole. A plan works out each rank's share from the mesh."""
+
     def _make_alike(self, model: nn.Module) -> None:
         """A model that is not built on meta may have drawn its weights from a generator that we do not seed."""
         if not any(parameter.is_meta for parameter in model.parameters()):
@@ -132,7 +133,7 @@ class Distributed(Transform, Callback):
 
     def after_load(self, model: nn.Module) -> None:
         for name in self.copies:
-            setattr(model.get_parameter(name), IS_COPY, True)
+            place(model.get_parameter(name), is_copy=True)
 
     def around_microbatch(self, run: BaseRecipe, is_last: bool) -> AbstractContextManager[Any]:
         if self.sharding:

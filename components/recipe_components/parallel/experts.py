@@ -14,8 +14,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from recipe_components.models.names import stock_name
 from recipe_components.parallel.collectives import exchanged
 from recipe_components.parallel.device_meshes import expert_lines
-from recipe_engine.errors import OptionError
-from recipe_engine.mesh import Mesh
+from recipe_engine import Mesh, OptionError
 
 
 def share_experts(model: nn.Module, mesh: Mesh) -> list[str]:

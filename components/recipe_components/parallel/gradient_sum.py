@@ -16,7 +16,7 @@ _BUCKETS_IN_FLIGHT = 2
 
 
 class GradientSum:
-    """Not DistributedDataParallel, which cannot follow swapped gradients, shards or a pipeline's tied embedding."""
+    """Does the all-reduce. DistributedDataParallel cannot follow swapped gradients, shards or a tied embedding."""
 
     def __init__(self, wire: Wire, divisor: int) -> None:
         self.wire = wire
@@ -34,7 +34,7 @@ class GradientSum:
             _hand_back(*in_flight.popleft())
 
     def used_by_any(self, parameters: Sequence[Tensor]) -> Iterator[Tensor]:
-        """These then have a gradient on all ranks. The optimizer passes over the others, as in one process."""
+        """Yield the parameters that any rank has used, each with a gradient. The optimizer passes over the others."""
         if not parameters:
             return
         users = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32)

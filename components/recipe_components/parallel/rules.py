@@ -6,12 +6,10 @@ from typing import Any
 
 import torch
 
-from recipe_engine.config.spec import Recipe
+from recipe_components.traits import ADAPTER, COMPILED, PIPELINE_SCHEDULES, SHARED_TOKENS
+from recipe_engine import OptionError, Recipe
 from recipe_engine.config.traits import OWN_SYNC
-from recipe_engine.errors import OptionError
 
-PIPELINE_SCHEDULES = "pipeline schedules"
-SHARED_TOKENS = "tokens shared among ranks"
 # Their updates take sums over a whole matrix or the whole model, in ways that DTensor does not follow.
 _NEED_WHOLE_WEIGHTS = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.SparseAdam)
 
@@ -32,16 +30,16 @@ def problems_with(options: Mapping[str, Any], recipe: Recipe) -> Iterator[Option
     for axis, slot, trait in (("pp_size", "executor", PIPELINE_SCHEDULES), ("cp_size", "objective", SHARED_TOKENS)):
         if sizes[axis] > 1 and slot in specs and trait not in specs[slot].traits:
             yield OptionError(axis, f"needs an {slot} that provides `{trait}`. Use the default {slot}.")
-    peft = specs["peft"].options if "peft" in specs else {}
+    peft = recipe.options_of(ADAPTER)
     for axis in ("dp_shard_size", "tp_size", "ep_size"):
-        if sizes[axis] > 1 and "optimizer" in specs and specs["optimizer"].target in _NEED_WHOLE_WEIGHTS:
-            name = specs["optimizer"].target.__name__
+        if sizes[axis] > 1 and "optimizer" in specs and (kind := specs["optimizer"].kind) in _NEED_WHOLE_WEIGHTS:
+            name = kind and kind.__name__
             yield OptionError(axis, f"cuts weights up, and {name} needs them whole. Use dp_replicate_size, or AdamW.")
         if sizes[axis] > 1 and peft.get("dtype") == "bf16":
             yield OptionError(axis, "shards adapters in fp32 only. Remove peft.dtype, or use dp_replicate_size.")
     if sizes["ep_size"] > 1 and recipe.provides(OWN_SYNC):
         yield OptionError("ep_size", "mixes the replicas' gradients, which this optimizer must get apart. Remove it.")
-    if sizes["tp_size"] > 1 and "compile" in specs:
+    if sizes["tp_size"] > 1 and recipe.provides(COMPILED):
         yield OptionError("tp_size", "gives blocks that torch cannot compile for changing lengths. Use --compile null.")
     if sizes["tp_size"] > 1 and peft.get("use_dora"):
         yield OptionError("tp_size", "cuts the rows whose lengths DoRA needs. Use plain LoRA, or dp_shard_size.")
@@ -57,7 +55,7 @@ def _split_problems(count: int, ranks: int, schedule: str) -> Iterator[OptionErr
 
 
 def size_problems(config: Mapping[str, Any], sizes: Mapping[str, int]) -> Iterator[OptionError]:
-    """From as much of the model's config as is known."""
+    """Yield the sizes that do not divide the model's, from as much of its config as is known."""
     for axis, keys in (
         ("tp_size", ("num_attention_heads", "num_key_value_heads")),
         ("ep_size", ("num_local_experts", "num_experts", "n_routed_experts")),

@@ -7,7 +7,7 @@ from torch import Size, Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from recipe_engine.errors import OptionError, TrainingError
+from recipe_engine import OptionError, TrainingError
 
 
 def share_tokens(

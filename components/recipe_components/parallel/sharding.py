@@ -16,10 +16,9 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 
 from recipe_components.models.blocks import find_blocks
 from recipe_components.models.parts import lies_in, parts_of
-from recipe_components.models.shards import ON_HOST
-from recipe_engine.errors import OptionError
+from recipe_components.models.placement import place
+from recipe_engine import Mesh, OptionError
 from recipe_engine.job_variables import local_rank_count
-from recipe_engine.mesh import Mesh
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +69,7 @@ class Sharding:
             unit.register_forward_pre_hook(partial(self._watch, self._new_shards(unit, options["ignored_params"])))
         for parameter in model.parameters() if cpu_offload else ():
             if parameter not in options["ignored_params"]:
-                setattr(parameter, ON_HOST, True)
+                place(parameter, is_on_host=True)
         model.register_forward_hook(self._after_forward, always_call=True)
 
     def _new_shards(self, unit: nn.Module, ignored: set[nn.Parameter]) -> list[tuple[nn.Module, str]]:
@@ -85,7 +84,7 @@ class Sharding:
         return list(found)
 
     def _watch(self, places: list[tuple[nn.Module, str]], unit: nn.Module, args: Any) -> None:
-        """At a unit's first call. Its gathered parameters are then in place, and they are the same ones each time."""
+        """Hook a unit's gathered parameters at its first call. They are in place then, and are the same each time."""
         while places:
             module, key = place = places.pop()
             getattr(module, key).register_hook(lambda gradient, shard=self.shards[place]: self.used.add(shard))
@@ -108,7 +107,7 @@ class Sharding:
             self.model.set_reduce_scatter_unused_params(True)
 
     def _after_forward(self, model: Any, args: Any, output: Any) -> None:
-        """With no backward pass to come, nothing else would put the shards back in the gathered weights' place."""
+        """Put the shards back in the gathered weights' place, which nothing else does without a backward pass."""
         if output is None and hasattr(model, "reset_iter_state"):  # It has raised, as a trial of a shortcut may.
             model.reset_iter_state()
         if not model.training:

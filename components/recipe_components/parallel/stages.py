@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from recipe_components.models.blocks import weight_counts
+from recipe_components.models.info import ModelInfo
 from recipe_components.models.names import stock_name
-from recipe_engine.errors import OptionError
-from recipe_engine.mesh import Mesh
+from recipe_engine import Mesh, OptionError
 
 
 @dataclass
 class StageCall:
-    """As the model's `stage_call` argument, it has the model run one stage. All but the last return their states."""
+    """Has the model run one stage, as its `stage_call` argument. All stages but the last return their states."""
 
     index: int
     received: Tensor | None
@@ -78,16 +78,12 @@ class Stages:
             self.stubs[self.blocks[index][0]].register_forward_pre_hook(self._take_out)
         model.register_forward_pre_hook(self._begin, with_kwargs=True)
         model.register_forward_hook(self._end, always_call=True)
-        model.pipeline_stages = self
 
     def own_blocks(self) -> list[list[nn.Module]]:
         return [[self.here[name] for name in self.blocks[index]] for index in self.own]
 
-    def is_elsewhere(self, name: str) -> bool:
-        return any(f"{name}.".startswith(f"{part}.") for part in self.stubs.keys() - self.here.keys())
-
     def _balanced(self, blocks: list[str], after: list[str]) -> list[int]:
-        """By their weights, which is about their work. An embedding is only looked up, and does not count."""
+        """Balance the stages by their weights, which is about their work. An embedding does not count."""
         if len(blocks) < self.count:
             raise OptionError("pp_size", f"makes {self.count} stages, and the model has only {len(blocks)} blocks.")
         costs = [sum(item.numel() for item in self.model.get_submodule(name).parameters()) for name in blocks + after]
@@ -105,7 +101,7 @@ class Stages:
                 raise OptionError("pp_size", f"leaves its rank {rank} nothing to train. Freeze less, or set pp_split.")
 
     def _keep_tie(self, name: str) -> list[str]:
-        """On the last rank it stays under the embedding's name, which is the one that a checkpoint knows."""
+        """Keep a tied embedding on the last rank under its own name, which is the one that a checkpoint knows."""
         weight = getattr(self.model.get_input_embeddings(), "weight", None)
         is_tied = any(weight is parameter for parameter in self.model.get_output_embeddings().parameters())
         if weight is None or not (is_tied and weight.requires_grad and {0, self.count - 1} & set(self.own)):
@@ -115,7 +111,7 @@ class Stages:
         return [f"{name}.weight"]
 
     def _put_in(self, names: Any) -> None:
-        """These parts themselves, and stubs for all others."""
+        """Put these parts into the model, and stubs for all others."""
         for name, stub in self.stubs.items():
             parent, _, key = name.rpartition(".")
             self.model.get_submodule(parent)._modules[key] = self.here[name] if name in names else stub
@@ -147,21 +143,20 @@ class Stages:
         return call.result if call else None
 
 
-def stages_of(model: nn.Module) -> Stages | None:
-    return getattr(model, "pipeline_stages", None)
+def parts_elsewhere(model: nn.Module) -> list[str]:
+    """Return the names of the modules that other ranks of a pipeline hold."""
+    return [name for name, module in model.named_modules() if isinstance(module, Stub)]
 
 
 def parameter_counts(model: nn.Module) -> tuple[int, int]:
-    """Of all parameters, and of those that are trained, whichever rank has them."""
-    if stages := stages_of(model):
-        return stages.counts
+    """Count the weights that are here, and those of them that are trained."""
     counts = weight_counts(model)
     return sum(counts.values()), sum(count for parameter, count in counts.items() if parameter.requires_grad)
 
 
 def _parts_in_order(model: Any) -> tuple[list[str], list[str], list[str]]:
     """The names of the embedding, of the blocks, and of what follows them."""
-    plan = list(getattr(getattr(model, "config", None), "base_model_pp_plan", None) or ())
+    plan = list(getattr(ModelInfo(model).config, "base_model_pp_plan", None) or ())
     refusal = OptionError(
         "pp_size",
         f"needs a transformers model whose own pipeline plan is an embedding, blocks and a norm, and "

@@ -10,10 +10,11 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from recipe_components.models.blocks import find_blocks
+from recipe_components.models.info import ModelInfo
 from recipe_components.models.names import stock_name
 from recipe_components.parallel.rules import size_problems
 from recipe_components.parallel.sequences import share_tokens
-from recipe_engine.errors import OptionError
+from recipe_engine import OptionError
 from recipe_engine.mesh import is_sharded
 
 _BY_COLUMN = ("colwise", "colwise_gather_output")
@@ -57,7 +58,7 @@ def _styles_by_name(model: Any) -> dict[str, str]:
         own = model.config.get_text_config().base_model_tp_plan or {}
         plan = {f"{model.base_model_prefix}.{pattern}": style for pattern, style in own.items()}
     else:
-        plan = getattr(model, "tp_plan", {})
+        plan = dict(ModelInfo(model).tp_plan)
     names = [name for name, _ in model.named_modules() if name == stock_name(name) and ".lora_" not in name]
     styles = {name: plan[pattern] for name in names for pattern in plan if _fits(name, pattern)}
     styles = {name: style for name, style in styles.items() if style not in _LEFT_WHOLE}
@@ -71,7 +72,7 @@ def _styles_by_name(model: Any) -> dict[str, str]:
 
 
 def _refuse_unplanned(model: nn.Module, styles: dict[str, str]) -> None:
-    """Between a cut by column and one by row, each rank would find only a part of a whole weight's gradient."""
+    """Refuse a whole weight between a cut by column and one by row, whose gradient each rank would find in part."""
     planned = tuple(f"{name}." for name in styles)
     for parent in [name.rpartition(".")[0] for name, style in styles.items() if style == "rowwise"]:
         for name, parameter in model.get_submodule(parent).named_parameters(parent):
@@ -85,7 +86,7 @@ def _fits(name: str, pattern: str) -> bool:
 
 
 def _cut(name: str, layer: Any, style: str, mesh: DeviceMesh, sequence_parallel: bool) -> list[nn.Module]:
-    """Of an adapter, only the matrix on the side that is cut. Returns the other, if it sees only some tokens."""
+    """Cut a layer, and only the cut side's matrix of its adapter. Return the other if it sees only some tokens."""
     base, is_by_row = getattr(layer, "base_layer", layer), style in _BY_ROW
     if type(base) is not nn.Linear or getattr(layer, "lora_variant", None):
         raise OptionError("tp_size", f"cuts linear layers, bare or with plain LoRA, and {name} is neither.")

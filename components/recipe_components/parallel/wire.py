@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from recipe_engine.mesh import Mesh
+from recipe_engine import Mesh
 
 BYTES_SENT = "communication/bytes_sent"
 

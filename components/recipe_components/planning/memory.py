@@ -1,19 +1,22 @@
-"""The peak memory of one rank, from a rehearsal's sizes."""
+"""The peak memory of one rank, from a dry run's sizes."""
 
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from recipe_components.kernels.kernels import heap_policy
+from recipe_components.building import BuiltModel
+from recipe_components.kernels.kernels import Kernels, heap_policy
 from recipe_components.optim.gradient_release import GradientRelease
-from recipe_components.planning.rehearsal import Rehearsal
+from recipe_components.planning.dry_run import DryRun
+from recipe_components.quantization.qlora import BitsAndBytes
 from recipe_components.swap.budget import RESERVE_BYTES, passing_gradients, smallest_gib, usable_share
 from recipe_components.swap.footprint import Footprint
 from recipe_components.swap.layer_swap import LayerSwap
 from recipe_components.swap.offloading import choose_weights
 from recipe_components.swap.plan import Costs, Plan, best_within, leanest
 from recipe_components.swap.updates import update_bytes
+from recipe_components.swap.window import slot_users
 
 # Where glibc keeps freed memory, its holes grow with what a pass keeps. The share is fitted to the benchmarks' runs.
 _HOLES = 0.17
@@ -23,7 +26,7 @@ _UNSPLIT = 0.3
 
 @dataclass
 class Memory:
-    """Bytes.
+    """A rank's peak memory by part, in bytes.
 
     Attributes:
         in_store: What swap keeps elsewhere, beyond the model's own files.
@@ -42,20 +45,20 @@ class Memory:
 class MemoryModel:
     """`program` is the size of a process that holds no tensor yet, or 0 if that is not on the compute device."""
 
-    def __init__(self, rehearsal: Rehearsal, program: int) -> None:
-        self.rehearsal, self.mesh, self.program = rehearsal, rehearsal.mesh, program + RESERVE_BYTES
-        self.parameters: set[Tensor] = set(rehearsal.run.model.parameters())
+    def __init__(self, dry_run: DryRun, program: int) -> None:
+        self.dry_run, self.mesh, self.program = dry_run, dry_run.mesh, program + RESERVE_BYTES
+        self.parameters: set[Tensor] = set(dry_run.run.model.parameters())
         self.trained = {parameter for parameter in self.parameters if parameter.requires_grad}
-        self.in_blocks = [set(block.parameters()) for block in rehearsal.blocks.values()]
-        self.footprint = _of_one_rank(rehearsal.footprint(in_full=True), rehearsal)
-        self.state_per_weight = rehearsal.state_per_weight()
+        self.in_blocks = [set(block.parameters()) for block in dry_run.blocks.values()]
+        self.footprint = _of_one_rank(dry_run.footprint(in_full=True), dry_run)
+        self.state_per_weight = dry_run.state_per_weight()
 
     def estimate(self) -> Memory:
-        swap = self.rehearsal.swap
-        memory = self._swapped(swap) if isinstance(swap, LayerSwap) else self._resident()
-        kernels = self.rehearsal.recipe.specs.get("kernels")
-        keeps = kernels.options.get("keep_freed_memory") if kernels else None
-        if heap_policy(self.rehearsal.recipe, self.mesh, keeps) == "keep":
+        swap = self.dry_run.swap
+        memory = self._swapped(swap) if swap else self._resident()
+        memory.parts["further models"] = sum(map(_frozen_bytes, self.dry_run.frozen_models))
+        kernels = self.dry_run.model.transform(Kernels)
+        if heap_policy(self.dry_run.recipe, self.mesh, kernels.keep_freed_memory if kernels else None) == "keep":
             memory.parts["holes in the heap"] = round(_HOLES * sum(self.footprint.saved))
         elif self.mesh.device.type != "cpu":
             memory.parts["the allocator's slack"] = round(memory.peak * (1 / usable_share(self.mesh.device) - 1))
@@ -63,8 +66,8 @@ class MemoryModel:
         return memory
 
     def _resident(self) -> Memory:
-        count, optimizer = len(self.in_blocks), self.rehearsal.run.optimizer
-        plan = Plan(0, frozenset(), False, self.rehearsal.recomputed, False)
+        count, optimizer = len(self.in_blocks), self.dry_run.run.optimizer
+        plan = Plan(0, frozenset(), False, self.dry_run.recomputed, False)
         largest = max(map(self._own_bytes, self.trained), default=0)
         is_fused = all(group.get("fused") for group in optimizer.param_groups)
         costs = Costs(0, [0] * count, 0, largest, 0 if is_fused else 2 * largest, self.footprint)
@@ -76,16 +79,16 @@ class MemoryModel:
         return Memory(parts)
 
     def _swapped(self, swap: LayerSwap) -> Memory:
-        rehearsal, count = self.rehearsal, len(self.in_blocks)
-        by_block, tables = choose_weights(rehearsal.run.model, rehearsal.blocks)
+        dry_run, count = self.dry_run, len(self.in_blocks)
+        by_block, tables = choose_weights(dry_run.run.model, dry_run.blocks)
         in_blocks = {name: item for own in by_block for name, item in own.items()}
         swapped: set[Tensor] = {*in_blocks.values(), *tables.values()}
-        swap.choose_store([*in_blocks.values(), *tables.values()])
-        found = {item: rehearsal.file_dtype or item.dtype for item in swapped}
+        swap.choose_store([*in_blocks.values(), *tables.values()], self.mesh.device)
+        found = {item: dry_run.model.source.file_dtype or item.dtype for item in swapped}
         held: dict[Tensor, torch.dtype] = {
             item: swap.offloader.dtypes_of(name, item, found[item])[1] for name, item in in_blocks.items()
         }
-        slots = {item: rehearsal.packed.get(item) or item.numel() * dtype.itemsize for item, dtype in held.items()}
+        slots = {item: dry_run.packed.get(item) or item.numel() * dtype.itemsize for item, dtype in held.items()}
         widened = [item.nbytes for item, dtype in held.items() if dtype is not item.dtype]
         staying = self._staying(self.parameters - swapped)
         scratch = self._unpacking() or max(widened, default=0)
@@ -94,21 +97,20 @@ class MemoryModel:
             blocks=[sum(slots[item] for item in own.values()) for own in by_block],
             embeddings=sum(_narrowest(item, found[item]) for item in tables.values() if not item.requires_grad),
             gradients=passing_gradients(self.trained, {*in_blocks.values()}),
-            update=update_bytes(rehearsal.run.optimizer, swapped),
+            update=update_bytes(dry_run.run.optimizer, swapped),
             footprint=self.footprint,
         )
-        with rehearsal.recipe.specs["swap"].blamed():
-            plan = replace(swap.asked, resident=swap.resident_among(count))
-        plan = replace(plan, recomputed=count if plan.offload_activations else rehearsal.recomputed)
+        plan = replace(swap.asked, resident=swap.resident)
+        plan = replace(plan, recomputed=count if plan.offload_activations else dry_run.recomputed)
         least = None
         if swap.memory is not None:  # The run will choose by its own, more cautious measure.
-            cautious, share = replace(costs, footprint=rehearsal.footprint(False)), usable_share(self.mesh.device)
+            cautious, share = replace(costs, footprint=dry_run.footprint(False)), usable_share(self.mesh.device)
             if (needed := cautious.peak(leanest(plan, cautious))) > swap.memory * share:
                 least = smallest_gib(needed, share)
             plan = best_within(round(swap.memory * share), plan, cautious)
         # The second copy of a table's gradient comes only at the backward pass's end, when nothing else is left.
         parts = replace(costs, gradients=costs.gradients // 2, update=max(costs.update, costs.gradients)).parts(plan)
-        is_copied = swap.store.kind == "host" or swap.offloader.storage_dtype or not rehearsal.file_dtype
+        is_copied = swap.store.kind == "host" or swap.offloader.storage_dtype or not dry_run.model.source.file_dtype
         in_store = sum(
             item.nbytes * (2 + self.state_per_weight) if item.requires_grad else slots.get(item, item.nbytes)
             for item in swapped
@@ -122,8 +124,8 @@ class MemoryModel:
 
     def _staying(self, parameters: set[Tensor]) -> dict[str, int]:
         trained = sum(map(self._own_bytes, parameters & self.trained))
-        releases = isinstance(self.rehearsal.run.optimizer, GradientRelease)
-        defers = self.rehearsal.recipe.specs["distributed"].options.get("defer_gradient_sync")
+        releases = isinstance(self.dry_run.run.optimizer, GradientRelease)
+        defers = self.dry_run.recipe.specs["distributed"].options.get("defer_gradient_sync")
         return {
             "the program": self.program,
             "weights": sum(map(self._own_bytes, parameters)),
@@ -132,11 +134,11 @@ class MemoryModel:
         }
 
     def _unpacking(self) -> int:
-        """On its way to being used, a quantized matrix is there about three times over."""
-        return 3 * max((item.nbytes for item in self.rehearsal.packed), default=0)
+        """Return the room for unpacking a quantized matrix, which is then there about three times over."""
+        return 3 * max((item.nbytes for item in self.dry_run.packed), default=0)
 
     def _bytes(self, parameter: Tensor) -> int:
-        return self.rehearsal.packed.get(parameter) or parameter.nbytes
+        return self.dry_run.packed.get(parameter) or parameter.nbytes
 
     def _own_bytes(self, parameter: Tensor) -> int:
         """This rank's share. The fullest rank of a pipeline is taken to have all that lies outside the blocks."""
@@ -148,10 +150,24 @@ class MemoryModel:
         return self._bytes(parameter) // (shares * (self.mesh.size("tp", "pp") if is_in_block else 1))
 
 
-def _of_one_rank(whole: Footprint, rehearsal: Rehearsal) -> Footprint:
+def _frozen_bytes(model: BuiltModel) -> int:
+    """Return the memory that a further model's weights take: all of them, or those that swap keeps."""
+    quantization, swap = model.transform(BitsAndBytes), model.transform(LayerSwap)
+    packed = quantization.packed_bytes if quantization else {}
+    sizes: dict[Tensor, int] = {item: packed.get(item, item.nbytes) for item in model.module.parameters()}
+    if not swap:
+        return sum(sizes.values())
+    by_block, tables = choose_weights(model.module, swap.named_blocks)
+    blocks = [sum(sizes.pop(item) for item in own.values()) for own in by_block]
+    streamed = 0 if swap.asked.resident_embeddings else sum(sizes[item] for item in tables.values())
+    slots = slot_users(len(blocks), swap.asked.prefetch, swap.resident)
+    return sum(sizes.values()) - streamed + sum(max(blocks[index] for index in users) for users in slots)
+
+
+def _of_one_rank(whole: Footprint, dry_run: DryRun) -> Footprint:
     """A pipeline's first rank has a micro-batch under way for each stage, which makes up for its fewer blocks."""
-    by_tokens = 1 / rehearsal.mesh.size("cp")
-    by_width = by_tokens * (_UNSPLIT + (1 - _UNSPLIT) / rehearsal.mesh.size("tp"))
+    by_tokens = 1 / dry_run.mesh.size("cp")
+    by_width = by_tokens * (_UNSPLIT + (1 - _UNSPLIT) / dry_run.mesh.size("tp"))
     return replace(
         whole,
         saved=[round(nbytes * by_width) for nbytes in whole.saved],

@@ -11,11 +11,10 @@ import torch
 
 from recipe_components.callbacks.limits import cgroup_memory
 from recipe_components.planning.disk import Writing, writings
+from recipe_components.planning.dry_run import DryRun
 from recipe_components.planning.memory import Memory, MemoryModel
-from recipe_components.planning.rehearsal import Rehearsal
 from recipe_components.swap.budget import bytes_in_use
-from recipe_engine.config.spec import Recipe
-from recipe_engine.mesh import Mesh
+from recipe_engine import Mesh, Recipe
 
 # What CUDA takes for itself.
 _CONTEXT_BYTES = 2**29
@@ -70,20 +69,20 @@ class Planner:
         self.program: int | None = None
 
     def needs_of(self, recipe: Recipe) -> Needs:
-        rehearsal = Rehearsal(recipe, self.mesh)
+        dry_run = DryRun(recipe, self.mesh)
         if self.program is None:  # Once: this process then has the libraries and the data of a run, and nothing more.
             self.program = bytes_in_use(self.mesh.device)
             self.available = self.available or self._free()
-        model, scheduler = MemoryModel(rehearsal, self.program), rehearsal.run.step_scheduler
+        model, scheduler = MemoryModel(dry_run, self.program), dry_run.run.step_scheduler
         memory = model.estimate()
         return Needs(
             steps=scheduler.total_steps,
-            tokens=rehearsal.tokens(),
+            tokens=dry_run.tokens(),
             largest_micro_batch=model.footprint.tokens,
-            local_batch_size=getattr(scheduler, "local_batch_size", 1),
+            local_batch_size=dry_run.scheduler.local_batch_size if dry_run.scheduler else 1,
             memory=memory,
             available=self.available or 0,
-            writings=list(writings(rehearsal, model.state_per_weight, memory.in_store)),
+            writings=list(writings(dry_run, model.state_per_weight, memory.in_store)),
         )
 
     def _free(self) -> int:

@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from recipe_components.planning.needs import Needs, Planner
-from recipe_engine.config.spec import Recipe
-from recipe_engine.errors import RecipeError
+from recipe_components.traits import ADAPTER, RECOMPUTED
+from recipe_engine import Recipe, RecipeError
 
 Overrides = dict[str, Any]
 
@@ -36,20 +36,20 @@ class Remedies:
         return []
 
     def _exact_ways(self) -> Iterator[tuple[str, list[Overrides]]]:
-        needs, specs = self.needs, self.recipe.specs
+        needs = self.needs
         if needs.fits_memory:
             yield "fewer checkpoints", [{}]
             return
         if needs.memory.least_budget_gib:
             yield "a larger budget", [{"swap.memory": f"{needs.memory.least_budget_gib + 0.02:.2f}GiB"}]
         yield "smaller micro-batches", self._with_smaller_batches({})[1:]
-        if "activation_checkpointing" not in specs and not needs.memory.least_budget_gib:
+        if not self.recipe.provides(RECOMPUTED) and not needs.memory.least_budget_gib:
             yield "blocks are computed twice", self._with_smaller_batches({"activation_checkpointing": True})
         if not needs.memory.least_budget_gib:
             yield "blocks are read as they are needed", self._with_smaller_batches(self._budget())
 
     def _other_ways(self) -> Iterator[tuple[str, list[Overrides]]]:
-        if "peft" not in self.recipe.specs:
+        if not self.recipe.provides(ADAPTER):
             tries = [{"peft": True}, *self._with_smaller_batches({"peft": True} | self._budget())]
             yield "it trains an adapter instead", tries
         if (tokens := self.needs.largest_micro_batch) and "max_length" in self.recipe.specs["dataset"].defaults:

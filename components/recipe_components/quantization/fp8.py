@@ -13,14 +13,12 @@ from torch import Tensor, nn
 
 from recipe_components.models.blocks import replaced_forward
 from recipe_components.models.parts import parts_of
-from recipe_components.quantization.layers import QUANTIZED, conflicts_of, layers_by_block
-from recipe_engine.assemble import keep_trainable_in_fp32
-from recipe_engine.config.spec import Recipe
-from recipe_engine.errors import OptionError, some
+from recipe_components.models.placement import keep_trainable_in_fp32
+from recipe_components.quantization.layers import conflicts_of, layers_by_block
+from recipe_components.traits import ADAPTER, FLOAT8
+from recipe_engine import BaseRecipe, Callback, Mesh, OptionError, Purpose, Recipe, Stage, Transform
+from recipe_engine.errors import some
 from recipe_engine.extras import import_extra
-from recipe_engine.mesh import Mesh
-from recipe_engine.protocols import Callback, Stage, Transform
-from recipe_engine.recipe import BaseRecipe
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +39,9 @@ class FP8(Transform, Callback):
     """
 
     stage = Stage.QUANTIZE
-    provides = (QUANTIZED["FP8"],)
-    conflicts: ClassVar = conflicts_of("FP8")
+    purposes = (Purpose.TRAIN,)  # It rounds only in passing, and the weights that it leaves are plain ones.
+    provides = (FLOAT8,)
+    conflicts: ClassVar = conflicts_of(FLOAT8)
     extra_by_module: ClassVar = {"torchao": "quantization"}
     free_on_resume = ("emulate", "fsdp_all_gather")
 
@@ -62,13 +61,11 @@ class FP8(Transform, Callback):
         if not has_float8 and emulate is None:
             log.warning(f"fp8 is emulated, because {mesh.device} has no float8 matmul: it rounds alike, and is slower.")
         # An adapter's frozen base has no use for it, since its scales never change.
-        is_gathered = (
-            fsdp_all_gather and recipe_name == "tensorwise" and mesh.size("dp_shard") > 1 and "peft" not in recipe.specs
-        )
+        is_of_use = recipe_name == "tensorwise" and mesh.size("dp_shard") > 1 and not recipe.provides(ADAPTER)
         self.config = replace(
             self.library.Float8LinearConfig.from_recipe_name(recipe_name),
             emulate=bool(emulate) or not has_float8,
-            enable_fsdp_float8_all_gather=is_gathered,
+            enable_fsdp_float8_all_gather=fsdp_all_gather and is_of_use,
             pad_inner_dim=True,  # The tokens of a micro-batch are any number.
         )
 
@@ -87,8 +84,15 @@ class FP8(Transform, Callback):
         self.library.convert_to_float8_training(
             model, module_filter_fn=lambda _, name: name in chosen, config=self.config
         )
-        model.unrounded = partial(_unrounded, [model.get_submodule(name) for name in chosen])
+        self.layers = [model.get_submodule(name) for name in chosen]
         return model
+
+    @contextmanager
+    def unrounded(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for layer in self.layers:
+                stack.enter_context(replaced_forward(layer, partial(_plain_product, layer)))
+            yield
 
     def after_step(self, run: BaseRecipe) -> None:
         if self.config.enable_fsdp_float8_all_gather:
@@ -100,14 +104,6 @@ class FP8(Transform, Callback):
             yield OptionError("", "needs whole matrices, which distributed.tp_size cuts. Use dp_shard_size.")
         if recipe.precision == "fp16":
             yield OptionError("", "is made for bf16 or fp32 around it. Set precision to one of those.")
-
-
-@contextmanager
-def _unrounded(layers: list[nn.Module]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for layer in layers:
-            stack.enter_context(replaced_forward(layer, partial(_plain_product, layer)))
-        yield
 
 
 def _plain_product(layer: Any, inputs: Tensor) -> Tensor:

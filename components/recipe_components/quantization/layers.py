@@ -6,14 +6,14 @@ from torch import nn
 
 from recipe_components.models.blocks import find_blocks
 from recipe_components.models.parts import select_in
-from recipe_engine.errors import OptionError
-
-# The trait of all three kinds, which each want the same layers for themselves.
-QUANTIZED = {"QLoRA": "quantized weights", "QAT": "fake quantization", "FP8": "float8 matmuls"}
+from recipe_components.traits import FAKE_QUANTIZED, FLOAT8, QUANTIZED
+from recipe_engine import OptionError
 
 
-def conflicts_of(kind: str) -> dict[str, str]:
-    return {trait: "both would replace the same layers. Keep one." for own, trait in QUANTIZED.items() if own != kind}
+def conflicts_of(trait: str) -> dict[str, str]:
+    """Return the other two kinds of quantization, each of which wants the same layers for itself."""
+    others = (own for own in (QUANTIZED, FAKE_QUANTIZED, FLOAT8) if own != trait)
+    return dict.fromkeys(others, "both would replace the same layers. Keep one.")
 
 
 def layers_by_block(model: nn.Module, exclude: Sequence[str] | None) -> list[dict[str, nn.Linear]]:

@@ -12,12 +12,11 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import nn
 
-from recipe_components.quantization.layers import QUANTIZED, conflicts_of, layers_by_block
-from recipe_engine.config.spec import Recipe
-from recipe_engine.errors import OptionError, RecipeError, some
+from recipe_components.quantization.layers import conflicts_of, layers_by_block
+from recipe_components.traits import ADAPTER, FAKE_QUANTIZED, RESULT
+from recipe_engine import BaseRecipe, Callback, OptionError, Purpose, Recipe, RecipeError, Stage, Transform
+from recipe_engine.errors import some
 from recipe_engine.extras import import_extra
-from recipe_engine.protocols import Callback, Stage, Transform
-from recipe_engine.recipe import BaseRecipe
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +36,12 @@ class QAT(Transform, Callback):
     """
 
     stage = Stage.QUANTIZE
-    provides = (QUANTIZED["QAT"],)
-    conflicts: ClassVar = conflicts_of("QAT")
+    purposes = (Purpose.TRAIN, Purpose.EXPORT)
+    touches_weights = False
+    provides = (FAKE_QUANTIZED,)
+    conflicts: ClassVar = conflicts_of(FAKE_QUANTIZED) | {
+        ADAPTER: "it would not round the adapter, which export must add in. Remove the adapter, or use `quantization`."
+    }
     extra_by_module: ClassVar = {"torchao": "quantization"}
     free_on_resume = ("export_quantized",)
 
@@ -65,16 +68,14 @@ class QAT(Transform, Callback):
         ]
         ao.quantize_(model, qat.QATConfig(self.config, step="prepare"), lambda layer, name: name in layers)
         self.quantizers = [item for item in model.modules() if isinstance(item, qat.FakeQuantizerBase)]
-        model.unrounded = self._unrounded
+        self.kind = type(model)
         self._switch(False)
-        if self.export_quantized:
-            if not hasattr(model, "_get_dtype_plan"):
-                raise OptionError("export_quantized", "needs a transformers model. Set it to false.")
-            self.kind, model.export_steps = type(model), [*getattr(model, "export_steps", ()), self._quantize_folder]
+        if self.export_quantized and not hasattr(model, "_get_dtype_plan"):
+            raise OptionError("export_quantized", "needs a transformers model. Set it to false.")
         return model
 
     @contextmanager
-    def _unrounded(self) -> Iterator[None]:
+    def unrounded(self) -> Iterator[None]:
         was_on = self.is_on
         self._switch(False)
         try:
@@ -93,14 +94,16 @@ class QAT(Transform, Callback):
         self.before_step(run)
 
     def before_step(self, run: BaseRecipe) -> None:
-        """From the step's number alone, so that a resumed run is right. A validation is as the step before it."""
+        """Switch by the step's number alone, so that a resumed run is right. A validation is as the step before it."""
         self._switch(is_on := run.step > self.delay or not self.delay)
         run.metrics.record({"qat/is_on": is_on})
 
-    def _quantize_folder(self, folder: Path) -> None:
-        """By loading it as a user would, so that the files are just those that transformers expects."""
+    def finish_export(self, folder: Path) -> None:
+        """Quantize the folder by loading it as a user would, so that its files are those that transformers expects."""
         from transformers import TorchAoConfig
 
+        if not self.export_quantized:
+            return
         if json.loads((folder / "config.json").read_text(encoding="utf-8")).get("dtype") != "float32":
             raise RecipeError(f"--dtype {_ROUNDED_TWICE}")
         config = TorchAoConfig(self.config, modules_to_not_convert=self.others)
@@ -115,19 +118,14 @@ class QAT(Transform, Callback):
 
     @staticmethod
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
-        if "peft" in recipe.specs:
-            yield OptionError(
-                "", "would not round the adapter, which export must add in. Use --peft null, or `quantization`."
-            )
-        export = recipe.specs["callbacks.export"].options if "callbacks.export" in recipe.specs else {}
-        if options["export_quantized"] and export.get("dtype") not in (None, "fp32"):
+        if options["export_quantized"] and recipe.options_of(RESULT).get("dtype") not in (None, "fp32"):
             yield OptionError("", f"makes a quantized result, and callbacks.export.dtype {_ROUNDED_TWICE}")
         if recipe.axis_sizes["tp_size"] > 1:
             yield OptionError("", "needs whole rows, which distributed.tp_size cuts. Use dp_shard_size.")
 
 
 def quantization_config(scheme: Scheme, group_size: int) -> Any:
-    """Those of torchao's that convert and run on any device."""
+    """Return torchao's config for a scheme, from among those that convert and run on any device."""
     ao = import_extra("torchao.quantization", "quantization")
     kind = ao.IntxWeightOnlyConfig if scheme == "int4_weights" else ao.Int8DynamicActivationIntxWeightConfig
     return kind(torch.int4, ao.PerGroup(group_size))  # type: ignore[attr-defined]

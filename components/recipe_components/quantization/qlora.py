@@ -15,25 +15,24 @@ from torch import Tensor, nn
 
 from recipe_components.models.heap import trim_heap
 from recipe_components.models.names import matches
-from recipe_components.models.placement import value_of
-from recipe_components.models.safetensors_files import index_safetensors, write_safetensors
-from recipe_components.models.tensor_files import StoredTensor, TensorFile, bytes_of
-from recipe_components.models.weights import OWN_SOURCE, Weights
-from recipe_components.quantization.layers import QUANTIZED, conflicts_of, layers_by_block
+from recipe_components.models.placement import place, value_of
+from recipe_components.models.weights import Weights
+from recipe_components.quantization.layers import conflicts_of, layers_by_block
 from recipe_components.quantization.packing import Packing
-from recipe_engine.config.spec import Recipe
+from recipe_components.storage.safetensors_files import index_safetensors, write_safetensors
+from recipe_components.storage.tensor_files import StoredTensor, TensorFile, bytes_of
+from recipe_components.traits import ADAPTER, COMPILED, QUANTIZED, SWAPPED
+from recipe_engine import Mesh, OptionError, Recipe, RecipeError, Stage, Transform
 from recipe_engine.config.traits import SPLIT_MODEL
-from recipe_engine.errors import OptionError, RecipeError
 from recipe_engine.extras import import_extra
 from recipe_engine.files import sync
-from recipe_engine.mesh import Mesh, arithmetic_dtype
-from recipe_engine.protocols import Stage, Transform
+from recipe_engine.mesh import arithmetic_dtype
 
 log = logging.getLogger(__name__)
 
 
 class BitsAndBytes(Transform):
-    """Quantize the linear layers of the blocks, a block at a time and once, into a cache. It needs `peft`.
+    """Quantize the linear layers of the blocks, a block at a time and once, into a cache. Training needs `peft`.
 
     Args:
         quant_type: `int8` has a scale for each row, and leaves the activations as they are.
@@ -43,8 +42,11 @@ class BitsAndBytes(Transform):
     """
 
     stage = Stage.QUANTIZE
-    provides = (QUANTIZED["QLoRA"],)
-    conflicts: ClassVar = conflicts_of("QLoRA") | {SPLIT_MODEL: "a packed weight cannot be cut. Use dp_replicate_size."}
+    touches_weights = False
+    provides = (QUANTIZED,)
+    conflicts: ClassVar = conflicts_of(QUANTIZED) | {
+        SPLIT_MODEL: "a packed weight cannot be cut. Use dp_replicate_size."
+    }
     extra_by_module: ClassVar = {"bitsandbytes": "quantization"}
     free_on_resume = ("cache_dir",)
 
@@ -61,16 +63,16 @@ class BitsAndBytes(Transform):
         self.library_version = import_extra("bitsandbytes", "quantization").__version__
         self.weights, self.mesh, self.exclude = weights, mesh, exclude_modules
         self.packing = Packing(quant_type, double_quant and quant_type != "int8")
-        self.trained_whole = recipe.specs["peft"].options.get("modules_to_save") or ()
+        self.trained_whole = recipe.options_of(ADAPTER).get("modules_to_save") or ()
         usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "recipe-run" / "quantized"
         self.folder = (cache_dir or usual).expanduser()
 
     def apply(self, model: nn.Module) -> nn.Module:
         whole = sum(parameter.numel() for parameter in model.parameters())
-        blocks = self.layers_in(model)
+        blocks = self._layers_in(model)
         count = nbytes = 0
         for layers, packed in zip(
-            blocks, self.mesh.ranks.patiently(lambda: list(map(self._packed, blocks))), strict=True
+            blocks, self.mesh.ranks.without_timeout(lambda: list(map(self._packed, blocks))), strict=True
         ):
             for name, layer in layers.items():
                 model.set_submodule(name, QuantizedLinear(name, layer, self.packing, packed[name]))
@@ -80,8 +82,13 @@ class BitsAndBytes(Transform):
         )
         return model
 
-    def layers_in(self, model: nn.Module) -> list[dict[str, nn.Linear]]:
-        """Those to be quantized, by block."""
+    def dry_run(self, model: nn.Module) -> None:
+        """Work out the bytes that each quantized weight would take."""
+        weights: list[Any] = [layer.weight for layers in self._layers_in(model) for layer in layers.values()]
+        self.packed_bytes: dict[Tensor, int] = {weight: self.packing.nbytes(*weight.shape) for weight in weights}
+
+    def _layers_in(self, model: nn.Module) -> list[dict[str, nn.Linear]]:
+        """Return the layers to be quantized, by block."""
         # A model may cast the inputs of those that it keeps wide to their weight's type, which would be bytes.
         spared = [*self.trained_whole, *(getattr(model, "_keep_in_fp32_modules", None) or ())]
         return [
@@ -114,18 +121,18 @@ class BitsAndBytes(Transform):
 
     @staticmethod
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
-        if "peft" not in recipe.specs:
+        if "optimizer" in recipe.specs and not recipe.provides(ADAPTER):
             yield OptionError("", "makes weights that cannot be trained. Add `peft`, or use `qat` to train them all.")
-        elif recipe.specs["peft"].options.get("use_dora"):
+        elif recipe.options_of(ADAPTER).get("use_dora"):
             yield OptionError("", "packs the rows whose lengths DoRA needs. Remove peft.use_dora.")
-        if "compile" in recipe.specs:
+        if recipe.provides(COMPILED):
             yield OptionError("", "has layers that are not made to be compiled. Use --compile null.")
-        if "swap" in recipe.specs and recipe.specs["swap"].options.get("storage_dtype"):
+        if recipe.options_of(SWAPPED).get("storage_dtype"):
             yield OptionError("", "leaves swap.storage_dtype nothing to round. Remove that.")
 
 
 class QuantizedLinear(nn.Linear):
-    """Its `weight` is the packed bytes, so swap moves just those."""
+    """A linear layer whose `weight` is the packed bytes, so that swap moves just those."""
 
     def __init__(self, name: str, original: nn.Linear, packing: Packing, packed: Tensor | StoredTensor) -> None:
         super().__init__(original.in_features, original.out_features, bias=False, device="meta")
@@ -134,7 +141,7 @@ class QuantizedLinear(nn.Linear):
         value = packed if isinstance(packed, Tensor) else torch.empty(packed.shape, dtype=torch.uint8, device="meta")
         self.weight = nn.Parameter(value, requires_grad=False)
         if is_stored:
-            setattr(self.weight, OWN_SOURCE, packed)
+            place(self.weight, source=packed)
 
     def forward(self, inputs: Tensor) -> Tensor:
         if not inputs.is_floating_point():
@@ -169,7 +176,7 @@ class _Product(torch.autograd.Function):
 
 
 def _identity(weights: Weights, name: str) -> object:
-    """Of a weight in a file, its place there, so that a later start need not read it."""
+    """Identify a weight, if possible by its place in a file, so that a later start need not read it."""
     stored = weights.locate(name)
     if stored and isinstance(stored.file, TensorFile):
         status = os.fstat(stored.file.file.fileno())

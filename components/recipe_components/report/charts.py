@@ -35,7 +35,7 @@ _OTHERS = (
 
 
 def figures(runs: Sequence[Run]) -> list[dict[str, Any]]:
-    """Those that any run has values for."""
+    """Make the charts that any run has values for."""
     names = {name for run in runs for split, log in run.logs.items() if split != "training" for name in log}
     scores = sorted(name for name in names - {"val_loss", "val_perplexity"} if name.startswith("val_"))
     validation = [Chart(name, f"Validation {name.removeprefix('val_')}") for name in ("val_loss", *scores)]

@@ -13,7 +13,7 @@ import numpy as np
 from recipe_components.report.charts import COLORS, figures
 from recipe_components.report.reading import Run, Series, read_runs
 from recipe_components.report.samples import MOST_STEPS, samples_by_prompt
-from recipe_engine.errors import RecipeError
+from recipe_engine import RecipeError
 from recipe_engine.extras import missing_extra
 from recipe_engine.files import write_atomically
 
@@ -46,7 +46,7 @@ def write_report(folders: Sequence[Path], path: Path) -> None:
 
 
 def _overview(run: Run) -> dict[str, Any]:
-    """From the logs, because summary.json lags behind them while a run goes on."""
+    """Sum a run up from its logs, because summary.json lags behind them while it goes on."""
     training = run.logs["training"]
     loss, speed, memory = (training.get(name) for name in ("loss", "tps", "mem"))
     validation = next((log["val_loss"] for log in run.logs.values() if "val_loss" in log), None)

@@ -13,8 +13,8 @@ from typing import Any
 
 import yaml
 
+from recipe_engine import RecipeError
 from recipe_engine.config.dotted import dotted
-from recipe_engine.errors import RecipeError
 
 
 @dataclass
@@ -89,7 +89,7 @@ def _read_series(path: Path) -> dict[str, Series]:
 
 
 def lines_of(path: Path) -> Iterator[dict[str, Any]]:
-    """Those that are whole: the last may be being written."""
+    """Read the whole lines of a log, whose last may still be being written."""
     if not path.is_file():
         return
     try:

@@ -22,7 +22,7 @@ class Card(NamedTuple):
 
 
 def samples_by_prompt(runs: Sequence[Run]) -> dict[str, dict[int, list[Card]]]:
-    """Under each prompt, by the run's number."""
+    """Group the samples by prompt, and within that by the run's number."""
     found: dict[str, dict[int, list[Card]]] = defaultdict(lambda: defaultdict(list))
     for number, run in enumerate(runs):
         lines = list(lines_of(run.folder / "samples.jsonl"))

@@ -9,10 +9,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 from torch.optim import Optimizer
 
-from recipe_engine.config.spec import Recipe
-from recipe_engine.errors import OptionError
-from recipe_engine.protocols import Callback
-from recipe_engine.recipe import BaseRecipe
+from recipe_engine import BaseRecipe, Callback, OptionError, Recipe
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from pydantic import PositiveInt
 
-from recipe_engine.protocols import Span
+from recipe_engine import Span
 
 
 @dataclass(frozen=True)
 class Ramp:
-    """From `start` up to the full batch size, by `increment` at even intervals over the first `samples` examples."""
+    """Raises the batch size from `start` to the full one, by `increment` at even intervals over `samples` examples."""
 
     start: PositiveInt
     increment: PositiveInt

@@ -9,11 +9,23 @@ from typing import Any
 from pydantic import PositiveFloat, PositiveInt
 
 from recipe_components.schedule.step_sizes import Ramp, StepSizes
-from recipe_engine.config.spec import Recipe
-from recipe_engine.errors import OptionError, RecipeError, suggest
-from recipe_engine.mesh import DATA, Mesh
-from recipe_engine.protocols import ENDLESS, Action, Batch, Callback, Filler, Loader, Span
-from recipe_engine.recipe import BaseRecipe
+from recipe_engine import (
+    ENDLESS,
+    BaseRecipe,
+    Batch,
+    Callback,
+    Filler,
+    Loader,
+    Mesh,
+    OptionError,
+    Recipe,
+    RecipeError,
+    Span,
+)
+from recipe_engine.declarations import DatasetInfo, LoaderInfo
+from recipe_engine.errors import suggest
+from recipe_engine.mesh import DATA
+from recipe_engine.protocols import Action
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +42,7 @@ class StepScheduler(Callback):
             intervals to finish at `global_batch_size` after that many examples.
         max_steps: The run's length, repeating the data as needed. With `num_epochs` too, the first reached ends it.
         num_epochs: The run's length in passes over the data. With no limit at all, one.
-        max_tokens: The run's length in taught tokens, rounded up to whole steps. It needs examples of one length.
+        max_tokens: The run's length in label tokens, rounded up to whole steps. It needs examples of one length.
         max_steps_this_run: Save and stop after this many steps of this process, leaving the schedule as it is.
         val_every_steps: Validation also runs before the first step and after the last.
         ckpt_every_steps: A checkpoint is also saved at the end and at a stop.
@@ -104,12 +116,12 @@ class StepScheduler(Callback):
 
     @property
     def epoch(self) -> int:
-        """That of the current step, from 1."""
+        """The epoch of the current step, from 1."""
         return self.sizes.span_of(self.step).epoch if self.step else 0
 
     @property
     def batch_size(self) -> int:
-        """That of the current step, were the epoch not to end within it."""
+        """The batch size of the current step, were the epoch not to end within it."""
         return self.sizes.size_after(self.sizes.seen_by(max(self.step - 1, 0)))
 
     def before_step(self, run: BaseRecipe) -> None:
@@ -232,8 +244,8 @@ class StepScheduler(Callback):
 
 
 def _examples_for(tokens: int, dataloader: Loader) -> int:
-    each = getattr(getattr(dataloader, "dataset", None), "sequence_length", None)
-    if not each or getattr(dataloader, "pack_length", None):
+    loader = LoaderInfo(dataloader)
+    if not (each := DatasetInfo(loader.dataset).sequence_length) or loader.unit == "packs":
         remedy = "Use PretrainingDataset with no pack_length, or set max_steps."
         raise OptionError("max_tokens", f"needs examples that all teach as many tokens. {remedy}")
     return math.ceil(tokens / each)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from recipe_components.models.tensor_files import StoredTensor
+from recipe_components.storage.tensor_files import StoredTensor
 from recipe_components.swap.store import Store
 
 
@@ -29,7 +29,7 @@ class ActivationStore:
         self.seen = WeakIdKeyDictionary()
 
     def around(self, forward: Callable[..., Any]) -> Callable[..., Any]:
-        """Of all that a recomputed block saves, only its inputs reach these hooks."""
+        """Wrap a recomputed block, of whose saved tensors only the inputs reach these hooks."""
 
         def parking(*args: Any, **kwargs: Any) -> Any:
             with torch.autograd.graph.saved_tensors_hooks(self._park, self._fetch):

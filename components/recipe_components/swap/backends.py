@@ -37,7 +37,7 @@ class Backend(Protocol):
 
 
 class InOrderBackend:
-    """For a device that does its work in the order given, as a CPU does, so that there is nothing to wait for."""
+    """Serves a device that does its work in the order given, as a CPU does, so that there is nothing to wait for."""
 
     def __init__(self, is_host: bool) -> None:
         self.is_threadsafe = self.is_host = is_host

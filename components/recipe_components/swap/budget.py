@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from recipe_components.models.heap import trim_heap
 from recipe_components.models.placement import is_offloaded
 from recipe_components.swap.footprint import measure
+from recipe_components.swap.placeholders import Source
 from recipe_components.swap.plan import Costs, Plan, best_within, leanest
-from recipe_components.swap.stand_ins import Source
 from recipe_components.swap.store import size_text
 from recipe_components.swap.updates import state_per_weight, update_bytes
 from recipe_components.swap.window import Window
-from recipe_engine.errors import ABOUT_ONE_RANK, OptionError
-from recipe_engine.recipe import BaseRecipe
+from recipe_engine import BaseRecipe, OptionError
+from recipe_engine.errors import ABOUT_ONE_RANK
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,6 @@
 """Measures what a micro-batch needs of memory, by one forward pass over the run's longest example."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
@@ -9,11 +9,15 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
+from recipe_components.execution.microbatch import prepare
 from recipe_components.models.recompute import recomputation_paused
-from recipe_engine.protocols import Batch, Span
-from recipe_engine.recipe import BaseRecipe
+from recipe_components.schedule import StepScheduler
+from recipe_engine import BaseRecipe, Batch, Span
+from recipe_engine.abilities import SizesMemory
+from recipe_engine.declarations import LoaderInfo
+from recipe_engine.protocols import Stateful
 
 # A backward pass holds the gradient that arrives and up to two that it makes, each the size of a saved tensor.
 _GRADIENTS_AT_ONCE = 3
@@ -23,7 +27,7 @@ _USUAL_WIDENING = 4
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes, for the run's largest micro-batch.
+    """The bytes that the run's largest micro-batch needs.
 
     Attributes:
         saved: What each block keeps for the backward pass.
@@ -59,15 +63,20 @@ def measure(
     spans: Sequence[Span] | None = None,
     in_full: bool = False,
 ) -> Footprint:
-    """Among `spans`, or else all the micro-batches to come.
+    """Measure the largest micro-batch among `spans`, or else among all that are to come.
 
     Args:
         in_full: Pass the whole micro-batch, as training would. Its longest example needs less memory, but scaling
             that up counts the tokens that examples share more than once.
     """
-    scheduler: Any = run.step_scheduler
-    ahead = (lambda: spans) if spans else getattr(scheduler, "spans_ahead", lambda: [Span(1, 0, 1)])
-    is_padded = getattr(run.dataloader, "may_pad", True) or not getattr(run.objective, "attention_per_example", False)
+    scheduler = run.step_scheduler if isinstance(run.step_scheduler, StepScheduler) else None
+    objective = run.objective if isinstance(run.objective, SizesMemory) else None
+    loader = LoaderInfo(run.dataloader)
+    is_padded = loader.may_pad or not (objective and objective.attention_per_example)
+
+    def ahead() -> Iterable[Span]:
+        return spans or (scheduler.spans_ahead() if scheduler else [Span(1, 0, 1)])
+
     known = [*weight_buffers, *run.model.parameters(), *run.model.buffers()]
 
     def tallied(found: _Extremes) -> tuple["_Tally", Batch]:
@@ -77,35 +86,35 @@ def measure(
         tally.scale(1 if in_full or not found.length else found.size / found.length)
         return tally, batch
 
-    extremes = _extremes(run.dataloader, ahead(), is_padded)
+    extremes = _extremes(loader.lengths_in, ahead(), is_padded)
     (tally, batch), tokens = tallied(extremes), extremes.size
     # The longest example may have no image, and so say nothing of a vision tower.
-    if hasattr(getattr(run.dataloader, "dataset", None), "image_counts"):
-        tally.raise_to(tallied(_extremes(run.dataloader, ahead(), False, "image_counts"))[0])
+    if loader.image_counts_in and (fullest := _extremes(loader.image_counts_in, ahead(), False)).size:
+        tally.raise_to(tallied(fullest)[0])
     validation = [
-        _extremes(loader, scheduler.validation_spans(slot, loader), is_padded).size
-        for slot, loader in run.validation_dataloaders.items()
-        if hasattr(scheduler, "validation_spans")
+        _extremes(LoaderInfo(own).lengths_in, scheduler.validation_spans(slot, own), is_padded).size
+        for slot, own in run.validation_dataloaders.items()
+        if scheduler
     ]
-    for_loss = getattr(run.objective, "working_bytes", lambda count: 0)
+    for_loss = objective.working_bytes if objective else lambda tokens: 0
     most_validated = max(validation, default=0)
     validated = most_validated / tokens if tokens else 1
-    taught = run.objective.count(batch) if in_full else tokens or None
+    labelled = run.objective.count(batch) if in_full else tokens or None
     return Footprint(
         tokens=tokens or None,
         saved=tally.saved[:-1],
         inputs=tally.inputs,
         outside=tally.saved[-1],
         in_block=_GRADIENTS_AT_ONCE * max(*tally.largest[:-1], _USUAL_WIDENING * max(tally.inputs)),
-        in_loss=_GRADIENTS_AT_ONCE * tally.largest[-1] + for_loss(taught),
+        in_loss=_GRADIENTS_AT_ONCE * tally.largest[-1] + for_loss(labelled),
         in_validation=max(round(validated * (max(tally.saved) + tally.largest[-1])), for_loss(most_validated)),
     )
 
 
-def _extremes(loader: Any, spans: Iterable[Span], is_padded: bool, *measure: str) -> _Extremes:
+def _extremes(sizes_in: Callable[[Span], list[int] | None] | None, spans: Iterable[Span], is_padded: bool) -> _Extremes:
     found = _Extremes(Span(1, 0, 1), 0, Span(1, 0, 1), 0)
     for span in spans:
-        lengths = loader.lengths_in(span, *measure) if hasattr(loader, "lengths_in") else None
+        lengths = sizes_in(span) if sizes_in else None
         if lengths is None:
             return _Extremes(span, 0, span, 0)
         if (size := max(lengths) * len(lengths) if is_padded else sum(lengths)) > found.size:
@@ -117,7 +126,7 @@ def _extremes(loader: Any, spans: Iterable[Span], is_padded: bool, *measure: str
 
 
 def _peek(loader: Any, span: Span) -> Batch:
-    state = deepcopy(loader.state_dict()) if hasattr(loader, "state_dict") else None
+    state = deepcopy(loader.state_dict()) if isinstance(loader, Stateful) else None
     (batch,) = loader.read([span])
     if state is not None:
         loader.load_state_dict(state)
@@ -131,12 +140,12 @@ def _run_forward(run: BaseRecipe, batch: Batch, tally: "_Tally") -> None:
         for context in (run.generators.preserved(), run.mesh.autocast()):
             stack.enter_context(context)
         # Before the hooks, because it may try the model, with a backward pass.
-        inputs, target = tree_map_only(Tensor, lambda part: part.to(run.mesh.device), run.objective.prepare(batch))
+        item = prepare(run.objective, batch, run.mesh.device)
         for block in tally.indices:
             stack.enter_context(block.register_forward_pre_hook(tally.enter, with_kwargs=True))
             stack.enter_context(block.register_forward_hook(tally.leave))
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(tally.note, lambda nothing: nothing))
-        tally.add_up(run.objective.loss(run.model(**inputs), target))
+        tally.add_up(item.loss(run.objective, run.model(**item.inputs)))
     with torch.no_grad():
         for buffer, value in buffers.items():
             buffer.copy_(value)
@@ -149,7 +158,7 @@ class _Saved:
 
 
 class _Tally:
-    """Bytes by block. The last entry of `saved` and `largest` is for the rest of the model."""
+    """Counts bytes by block. The last entry of `saved` and `largest` is for the rest of the model."""
 
     def __init__(self, blocks: Sequence[nn.Module], known: Iterable[Tensor]) -> None:
         self.indices = {block: index for index, block in enumerate(blocks)}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from recipe_engine.errors import TrainingError
+from recipe_engine import TrainingError
 
 Enter = Callable[[int, int], None]
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -20,18 +21,16 @@ from recipe_components.swap.backends import backend_for
 from recipe_components.swap.budget import Budget
 from recipe_components.swap.hooks import announce_blocks
 from recipe_components.swap.offloading import Offloader, choose_weights
-from recipe_components.swap.plan import Plan
-from recipe_components.swap.stand_ins import Widened
+from recipe_components.swap.placeholders import Source, Widened
+from recipe_components.swap.plan import Plan, for_inference
 from recipe_components.swap.store import Store, size_text
 from recipe_components.swap.trimmer import HeapTrimmer
 from recipe_components.swap.updates import StoredUpdates, state_per_weight, updates_each_alone
 from recipe_components.swap.window import Usage, Window
-from recipe_engine.config.spec import Recipe
+from recipe_components.traits import COMPILED, FROZEN, SWAPPED
+from recipe_engine import BaseRecipe, Callback, Mesh, OptionError, Purpose, Recipe, Stage, Transform
 from recipe_engine.config.traits import SPLIT_MODEL
-from recipe_engine.errors import OptionError
-from recipe_engine.mesh import DTYPES, Mesh
-from recipe_engine.protocols import Callback, Stage, Transform
-from recipe_engine.recipe import BaseRecipe
+from recipe_engine.mesh import DTYPES
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +63,8 @@ class LayerSwap(Transform, Callback):
     """
 
     stage = Stage.PLACE
+    purposes = (Purpose.TRAIN, Purpose.INFER, Purpose.MEASURE)
+    provides = (SWAPPED,)
     conflicts: ClassVar = {
         SPLIT_MODEL: "it swaps whole blocks of a whole model. Use dp_replicate_size, or --swap null."
     }
@@ -87,7 +88,7 @@ class LayerSwap(Transform, Callback):
         working_dir: Path | None = None,
         nvtx: bool = False,
     ) -> None:
-        self.device = mesh.device
+        self.mesh, self.device = mesh, mesh.device
         self.recipe = recipe
         self.memory = memory
         self.asked = Plan(prefetch, frozenset(resident or ()), resident_embeddings, 0, offload_activations)
@@ -98,7 +99,7 @@ class LayerSwap(Transform, Callback):
         self.backend = backend_for(mesh.device, nvtx)
         lossy = _STORAGE_DTYPES[storage_dtype] if storage_dtype else None
         # The compiler cannot see through a weight that is cast at each use.
-        may_widen = "compile" not in recipe.specs
+        may_widen = not recipe.provides(COMPILED)
         self.offloader = Offloader(weights, self.store, self.backend, mesh.device, mesh.trained_dtype, lossy, may_widen)
         self.trimmer = HeapTrimmer() if memory is None and mesh.device.type == "cpu" else None
         self.budget: Budget | None = None
@@ -108,15 +109,14 @@ class LayerSwap(Transform, Callback):
     def apply(self, model: nn.Module) -> nn.Module:
         if self.memory is not None:
             treat_freed_memory("return")
-        blocks = find_blocks(model, self.patterns)
-        by_block, tables = choose_weights(model, blocks)
-        self.blocks = list(blocks.values())
-        self.resident = self.resident_among(len(blocks))
+        self.dry_run(model)
+        by_block, tables = choose_weights(model, self.named_blocks)
+        self.blocks = list(self.named_blocks.values())
         chosen = {name: item for own in (*by_block, tables) for name, item in own.items()}
         self.trained = [parameter for parameter in chosen.values() if parameter.requires_grad]
-        if self.trained and not updates_each_alone(self.recipe.specs["optimizer"].target):
+        if self.trained and _needs_weights_together(self.recipe):
             raise OptionError("", _NOT_ALONE)
-        self.choose_store(chosen.values())
+        self.choose_store(chosen.values(), self.device)
         self.store.require_room(self.offloader.bytes_to_store(chosen), "the weights and their gradients")
         self.tables = [(item, self.offloader.table(name, item)) for name, item in tables.items()]
         self.window = Window([self.offloader.block(own) for own in by_block], self.backend, self.device)
@@ -125,12 +125,17 @@ class LayerSwap(Transform, Callback):
         announce_blocks(self.blocks, self._enter)
         return model
 
-    def choose_store(self, swapped: Iterable[nn.Parameter]) -> None:
+    def dry_run(self, model: nn.Module) -> None:
+        """Only find the blocks, and those that stay. A plan works out what would become of their weights."""
+        self.named_blocks = find_blocks(model, self.patterns)
+        self.resident = self._resident_among(len(self.named_blocks))
+
+    def choose_store(self, swapped: Iterable[nn.Parameter], device: torch.device) -> None:
         whole = sum(item.numel() * (16 if item.requires_grad else item.itemsize) for item in swapped)
-        if self.device.type == "cuda" and not self.is_store_chosen and whole < 0.7 * psutil.virtual_memory().available:
+        if device.type == "cuda" and not self.is_store_chosen and whole < 0.7 * psutil.virtual_memory().available:
             self.store.kind = "host"
 
-    def resident_among(self, count: int) -> frozenset[int]:
+    def _resident_among(self, count: int) -> frozenset[int]:
         listed, (first, last) = self.asked.resident, self.resident_ends
         wanted = {"resident_first": first, "resident_last": last, "resident": max(listed, default=0) + 1}
         for option in (option for option, least in wanted.items() if least > count):
@@ -148,18 +153,14 @@ class LayerSwap(Transform, Callback):
         frozen = [source for parameter, source in self.tables if not parameter.requires_grad]
         is_recomputed = self.asked.offload_activations or all(_is_recomputed(block) for block in self.blocks)
         plan = replace(self.asked, resident=self.resident, recomputed=len(self.blocks) * is_recomputed)
-        with next(spec for spec in self.recipe.specs.values() if spec.target is type(self)).blamed():
-            if self.trained:
-                self._start_updates(run)
-            if self.memory is not None:
-                treat_freed_memory("return")
-                self.budget = Budget(self.memory, run)
-                costs = self.budget.find_costs(self.blocks, self.window, frozen)
-                plan = self.budget.plan(plan, costs)
-        self.plan = plan
-        self.window.arrange(plan.prefetch, plan.resident)
-        for source in frozen if plan.resident_embeddings else ():
-            source.in_memory = source.read()
+        if self.trained:
+            self._start_updates(run)
+        if self.memory is not None:
+            treat_freed_memory("return")
+            self.budget = Budget(self.memory, run)
+            costs = self.budget.find_costs(self.blocks, self.window, frozen)
+            plan = self.budget.plan(plan, costs)
+        self._arrange(plan, frozen)
         # On a CPU, the host's memory is the memory to be saved.
         self.activations = ActivationStore(Store("host" if self.device.type == "cuda" else "disk", self.store.folder))
         for block in self.blocks[: plan.recomputed]:
@@ -167,7 +168,29 @@ class LayerSwap(Transform, Callback):
             block.forward = self.activations.around(recomputed) if plan.offload_activations else recomputed
         log.info(f"swap: {self._described(plan, has_frozen_tables=bool(frozen))}")
 
+    def _arrange(self, plan: Plan, frozen_tables: Iterable[Source]) -> None:
+        self.plan = plan
+        self.window.arrange(plan.prefetch, plan.resident)
+        for source in frozen_tables if plan.resident_embeddings else ():
+            source.in_memory = source.read()
+
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        plan, tables = replace(self.asked, resident=self.resident), [source for _, source in self.tables]
+        if self.memory is not None:
+            # Weights get half of what is left. The rest is for the KV cache, which grows with the conversation.
+            room = max(self.memory - round(self.mesh.peak_memory_gib() * 2**30), 0) // 2
+            room -= sum(source.stored.nbytes for source in tables) if plan.resident_embeddings else 0
+            plan = for_inference(room, plan, [block.nbytes for block in self.window.blocks])
+        self._arrange(plan, tables)
+        try:
+            yield
+        finally:
+            self._close()
+
     def _start_updates(self, run: BaseRecipe) -> None:
+        if not updates_each_alone(type(run.optimizer)):
+            raise OptionError("", _NOT_ALONE)
         nbytes, states = sum(parameter.nbytes for parameter in self.trained), state_per_weight(run.optimizer)
         self.store.require_room(round(nbytes * (1 + states)), "the gradients and the optimizer's state")
         updates = StoredUpdates(self.trained, run.optimizer, self.store, self.offloader.scratch)
@@ -213,17 +236,19 @@ class LayerSwap(Transform, Callback):
             self.budget.check()
 
     def on_close(self, run: BaseRecipe) -> None:
+        self._close()
+
+    def _close(self) -> None:
         self.window.drain()
-        if self.budget:
+        if self.memory is not None:
             treat_freed_memory("usual")
 
     @staticmethod
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
-        if options["storage_dtype"] == "fp8" and "compile" in recipe.specs:
+        if options["storage_dtype"] == "fp8" and recipe.provides(COMPILED):
             yield OptionError("storage_dtype", "cannot be fp8 for compiled blocks. Use bf16, or --compile null.")
-        has_frozen = recipe.provides("frozen weights")
-        optimizer = recipe.specs.get("optimizer")
-        if not has_frozen and optimizer and not updates_each_alone(optimizer.target):
+        has_frozen = recipe.provides(FROZEN)
+        if not has_frozen and _needs_weights_together(recipe):
             yield OptionError("", _NOT_ALONE)
         if not has_frozen and options["storage_dtype"]:
             yield OptionError("storage_dtype", "is for frozen weights, and all are trained. Remove it, or add `peft`.")
@@ -231,3 +256,9 @@ class LayerSwap(Transform, Callback):
 
 def _is_recomputed(block: nn.Module) -> bool:
     return isinstance(block.forward, Recomputed)
+
+
+def _needs_weights_together(recipe: Recipe) -> bool:
+    """Tell whether the optimizer is known to. Of what a factory makes, that may show only when training starts."""
+    kind = recipe.specs["optimizer"].kind if "optimizer" in recipe.specs else None
+    return kind not in (None, torch.optim.Optimizer) and not updates_each_alone(kind)

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from recipe_components.models.blocks import plain_head
 from recipe_components.models.names import stock_name
 from recipe_components.models.placement import offload
-from recipe_components.models.tensor_files import HostMemory, StoredTensor, pieces_of
 from recipe_components.models.weights import Weights, stored_value_of
+from recipe_components.storage.tensor_files import HostMemory, StoredTensor, pieces_of
 from recipe_components.swap.backends import Backend
-from recipe_components.swap.stand_ins import Scratch, Source, Streamed, Widened
+from recipe_components.swap.placeholders import Scratch, Source, Streamed, Widened
 from recipe_components.swap.store import Store
 from recipe_components.swap.window import Block, SwappedWeight, lay_out
 
@@ -23,7 +23,7 @@ Value = Tensor | StoredTensor
 
 
 def choose_weights(model: nn.Module, blocks: Mapping[str, nn.Module]) -> tuple[list[Named], Named]:
-    """Those of each block, and the embedding and the head. A weight that a block shares with anything stays."""
+    """Choose each block's weights to swap, and the embedding and head. One that a block shares with anything stays."""
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     by_block = [
         {name: item for name, item in block.named_parameters(prefix) if uses[item] == 1 and _can_go(name, item)}
@@ -52,7 +52,7 @@ def _is_matrix(name: str, parameter: nn.Parameter) -> bool:
 
 @dataclass
 class Offloader:
-    """Turns parameters into stand-ins for their stored values.
+    """Turns parameters into placeholders for their stored values.
 
     Attributes:
         storage_dtype: What the frozen matrices of blocks are rounded to, if it is not what they have.
@@ -69,7 +69,7 @@ class Offloader:
     scratch: Scratch = field(default_factory=Scratch)
 
     def bytes_to_store(self, parameters: Named) -> int:
-        """At most, and with the gradients of those that are trained."""
+        """Return the most bytes that the store needs for these weights, with the gradients of the trained ones."""
         total = 0
         for name, parameter in parameters.items():
             found = stored_value_of(name, parameter, self.weights) if self.weights and parameter.is_meta else None
@@ -121,7 +121,7 @@ class Offloader:
         return torch.promote_types(parameter.dtype, self.trained_dtype) if parameter.requires_grad else parameter.dtype
 
     def dtypes_of(self, name: str, parameter: nn.Parameter, found: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
-        """For a block's weight whose file has the type `found`: that in the store, and that in a slot."""
+        """Return a block weight's type in the store and its type in a slot, given the type `found` in its file."""
         wanted = self._dtype_in_use(parameter)
         if parameter.requires_grad:
             return wanted, wanted

@@ -21,7 +21,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Costs:
-    """Bytes.
+    """The bytes of all that a plan can trade against each other.
 
     Attributes:
         fixed: What no plan changes: the program, the weights that stay, and their optimizer.
@@ -66,6 +66,13 @@ def best_within(budget: int, asked: Plan, costs: Costs) -> Plan:
         candidates = (replace(plan, **gain) for gain in gains)
         plan = next((candidate for candidate in candidates if costs.peak(candidate) <= budget), plan)
     return plan
+
+
+def for_inference(room: int, asked: Plan, block_bytes: list[int]) -> Plan:
+    """Fill the room with blocks. Every token needs every block, so each that stays saves a read for each token."""
+    spare = max(room // max(*block_bytes, 1) - len(asked.resident), 0)
+    prefetch, others = min(asked.prefetch, spare), sorted(set(range(len(block_bytes))) - asked.resident)
+    return replace(asked, prefetch=prefetch, resident=asked.resident | set(others[: spare - prefetch]))
 
 
 def _gains(asked: Plan, count: int) -> Iterator[list[dict[str, Any]]]:

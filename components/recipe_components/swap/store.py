@@ -9,8 +9,8 @@ from typing import Literal
 import psutil
 import torch
 
-from recipe_components.models.tensor_files import HostMemory, Medium, StoredTensor, working_file
-from recipe_engine.errors import OptionError
+from recipe_components.storage.tensor_files import HostMemory, Medium, StoredTensor, working_file
+from recipe_engine import OptionError
 
 
 def size_text(nbytes: float) -> str:

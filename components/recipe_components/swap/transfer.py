@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from recipe_components.models.tensor_files import StoredTensor, bytes_of
+from recipe_components.storage.tensor_files import StoredTensor, bytes_of
 from recipe_components.swap.backends import Backend
 
 
 class Transfer:
-    """For one thread at a time. While one buffer is copied to the device, the other is read into."""
+    """Serves one thread at a time. While one buffer is copied to the device, the other is read into."""
 
     def __init__(self, backend: Backend, staging_bytes: int | None = None) -> None:
         self.backend = backend

@@ -9,16 +9,28 @@ import torch
 from torch import Tensor, nn
 
 from recipe_components.models.placement import home_of
-from recipe_components.models.tensor_files import PIECE_ELEMENTS, StoredTensor
-from recipe_components.swap.stand_ins import Scratch, Source, Streamed
+from recipe_components.storage.tensor_files import PIECE_ELEMENTS, StoredTensor
+from recipe_components.swap.placeholders import Scratch, Source, Streamed
 from recipe_components.swap.store import Store
+from recipe_engine.declarations import Declarations
+
+
+class OptimizerInfo(Declarations):
+    """What an optimizer's class may declare.
+
+    Attributes:
+        updates_each_parameter_alone: It needs no other parameter to update one. By default, only torch's own do not.
+    """
+
+    updates_each_parameter_alone: bool | None = None
 
 
 def updates_each_alone(optimizer_class: Any) -> bool:
     """Some optimizers take a step size from all parameters together, and would be wrong in silence."""
-    is_torchs = getattr(optimizer_class, "__module__", "").startswith("torch.optim")
-    usual = is_torchs and optimizer_class not in (torch.optim.LBFGS, torch.optim.SparseAdam)
-    return getattr(optimizer_class, "updates_each_parameter_alone", usual)
+    if (declared := OptimizerInfo(optimizer_class).updates_each_parameter_alone) is not None:
+        return declared
+    is_torchs = optimizer_class.__module__.startswith("torch.optim")
+    return is_torchs and optimizer_class not in (torch.optim.LBFGS, torch.optim.SparseAdam)
 
 
 class StoredUpdates:
@@ -77,7 +89,7 @@ class StoredUpdates:
 
 
 def update_bytes(optimizer: Any, swapped: Container[Tensor]) -> int:
-    """For the update of one of these: the weight, its gradient, its state, and two temporary copies."""
+    """Return the bytes for updating a swapped weight: itself, its gradient, its state, and two temporary copies."""
     sizes = [
         min(parameter.nbytes, 4 * PIECE_ELEMENTS) if _works_in_pieces(optimizer, group) else parameter.nbytes
         for group in optimizer.param_groups
@@ -88,7 +100,7 @@ def update_bytes(optimizer: Any, swapped: Container[Tensor]) -> int:
 
 
 def _works_in_pieces(optimizer: Any, group: dict[str, Any]) -> bool:
-    """These kernels round each element the same way wherever it lies in its tensor."""
+    """Tell whether the optimizer's kernel rounds each element the same way wherever it lies in its tensor."""
     return type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and bool(group.get("fused"))
 
 

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from recipe_components.models.tensor_files import StoredTensor
+from recipe_components.storage.tensor_files import StoredTensor
 from recipe_components.swap.backends import Backend
-from recipe_components.swap.stand_ins import Widened
+from recipe_components.swap.placeholders import Widened
 from recipe_components.swap.transfer import Transfer
-from recipe_engine.errors import TrainingError, first_line
+from recipe_engine import TrainingError
+from recipe_engine.errors import first_line
 
 # As torch's own allocators align, because a kernel may round differently on memory that is aligned less.
 _ALIGNMENT = 512
@@ -49,7 +50,7 @@ class SwappedWeight:
 
 @dataclass(frozen=True)
 class Block:
-    """Its `image`, if it has one, is all of its weights in host memory, as they lie in a slot."""
+    """A block's swapped weights. Its `image`, if it has one, is all of them in host memory, as they lie in a slot."""
 
     weights: list[SwappedWeight]
     nbytes: int
@@ -96,7 +97,7 @@ class Window:
         return sum(slot.buffer.nbytes for slot in self.slots)
 
     def arrange(self, prefetch: int, resident: Collection[int]) -> None:
-        """Only between passes, when autograd holds no view of a slot."""
+        """Make the slots anew. Call it only between passes, when autograd holds no view of one."""
         self.forget(range(len(self.blocks)))
         self.slots, self.slot_of, self.prefetch = [], {}, prefetch
         self.ring = [index for index in range(len(self.blocks)) if index not in resident]

@@ -27,7 +27,7 @@ class Start(NamedTuple):
 
 
 class Client(ABC):
-    """Its methods raise on any trouble, and may be called again afterwards.
+    """Calls a tracker's library. Its methods raise on any trouble, and may be called again afterwards.
 
     Attributes:
         warnings: For the user. They are taken after each call.

@@ -39,7 +39,7 @@ def serve(connection: Connection, parent: int) -> None:
 
 
 def _leave_after(parent: int) -> None:
-    """Even from a call that never returns."""
+    """End this process some time after its parent, even from within a call that never returns."""
     while os.getppid() == parent:
         sleep(1)
     sleep(_SECONDS_TO_OUTLIVE)

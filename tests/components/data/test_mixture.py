@@ -60,7 +60,7 @@ def test_the_shares_hold_deep_in_a_huge_epoch():
 @pytest.mark.parametrize(
     "more", [{}, {"objective": {"chunked_logits": False, "attention_per_example": False}}], ids=["shortcuts", "plain"]
 )
-def test_loss_weights_and_the_figures_of_each_set_are_those_of_a_plain_loop(train, saved_model, more):
+def test_loss_weights_and_the_metrics_of_each_set_are_those_of_a_plain_loop(train, saved_model, more):
     ours = train(
         dataset=mixture(MEMBERS, weights={"a": 1, "b": 1}, loss_weights={"b": 0.25}),
         validation_dataset=mixture(MEMBERS),

@@ -1,0 +1,146 @@
+"""A model with its transforms applied, and all that other components ask of it."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Self, TypeVar
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+
+from recipe_components.adapters.merging import merged_weights
+from recipe_components.adapters.switching import adapter_in_use
+from recipe_components.models.info import ModelInfo
+from recipe_components.models.names import stock_name
+from recipe_components.models.placement import home_of
+from recipe_components.models.weights import PackedLayer
+from recipe_components.parallel import Distributed
+from recipe_components.parallel.stages import Stages
+from recipe_components.storage.tensor_files import StoredTensor, on_demand
+from recipe_engine import Mesh, Purpose, RecipeError
+from recipe_engine.abilities import FinishesExport, RoundsArithmetic, ServesInference
+
+T = TypeVar("T")
+# A `StoredTensor` takes no memory until it is read.
+NamedWeights = dict[str, Tensor | StoredTensor]
+
+# Not an attribute of the module, which `copy.deepcopy` would then try to copy with all the transforms.
+_by_module: WeakValueDictionary[int, "BuiltModel"] = WeakValueDictionary()
+
+
+class Source(NamedTuple):
+    """Where the base model came from.
+
+    Attributes:
+        name: Its name on the hub or its folder, or None if its weights were drawn at random.
+        options: The settings of the `model` slot, such as `revision`.
+        file_dtype: The type of the weights in its files, if they say.
+        weight_count: How many weights it has before any transform.
+    """
+
+    name: str | None = None
+    options: Mapping[str, Any] = {}
+    file_dtype: torch.dtype | None = None
+    weight_count: int = 0
+
+
+@dataclass(eq=False)
+class BuiltModel:
+    """Holds the module and answers for it. Use one that is built for inference in a `with` block.
+
+    Attributes:
+        transforms: Those that were applied, in their order and by recipe path.
+    """
+
+    module: nn.Module
+    mesh: Mesh
+    purpose: Purpose = Purpose.INFER
+    source: Source = field(default_factory=Source)
+    transforms: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        _by_module[id(self.module)] = self
+        self._serving = ExitStack()
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "BuiltModel":
+        """Find the built model of a module, such as the `model` that a component is given. Wrap any other as it is."""
+        return _by_module.get(id(module)) or cls(module, Mesh(next(module.parameters()).device, "fp32"))
+
+    def __enter__(self) -> Self:
+        for transform in self.transforms.values() if self.purpose is Purpose.INFER else ():
+            if isinstance(transform, ServesInference):
+                self._serving.enter_context(transform.serving())
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._serving.close()
+
+    def transform(self, kind: type[T]) -> T | None:
+        """Return the applied transform of a class, whichever slot holds it."""
+        return next((transform for transform in self.transforms.values() if isinstance(transform, kind)), None)
+
+    @property
+    def stages(self) -> Stages | None:
+        """The stages of its pipeline, if it is cut into some."""
+        return distributed.stages if (distributed := self.transform(Distributed)) else None
+
+    @property
+    def adapter_configs(self) -> Mapping[str, Any]:
+        """peft's config of each adapter, by name. The one that is trained is "default"."""
+        return getattr(self.module, "peft_config", {})
+
+    def adapter(self, name: str | None) -> AbstractContextManager[None]:
+        """Return a context in which the adapter is off (None), or the one of this name is on."""
+        if (name or "default") not in self.adapter_configs:
+            remedy = "Add one with `peft`, or name a second model under `models`."
+            raise RecipeError(f"The model has no adapter {f'named {name}' if name else 'to turn off'}. {remedy}")
+        return adapter_in_use(self.module, name)
+
+    def named_weights(self, merge: bool = False) -> NamedWeights:
+        """Return the true values by their stock names, wherever they live. Tied names share one object.
+
+        Args:
+            merge: Add the adapter in. Otherwise these are the base's weights, as the adapter was trained against them.
+        """
+        tensors = self.module.state_dict(keep_vars=True).items()
+        is_adapter = re.compile(r"\.(lora_|modules_to_save\.)").search
+        weights = {stock_name(name): home_of(tensor) for name, tensor in tensors if not is_adapter(name)}
+        for name, layer in self.module.named_modules():
+            if isinstance(layer, PackedLayer):
+                shape = layer.out_features, layer.in_features
+                weights[stock_name(f"{name}.weight")] = on_demand(layer.dequantized, torch.float32, shape)
+        return weights | (merged_weights(self.module) if merge else {})
+
+    def adapter_weights(self) -> dict[str, Tensor]:
+        """Return the adapter's weights, by peft's names."""
+        from peft import get_peft_model_state_dict
+
+        return get_peft_model_state_dict(self.module, save_embedding_layers=False)
+
+    def changing_weights(self) -> NamedWeights:
+        """Return what training can change, by the module's own names. A checkpoint reads the rest from the source."""
+        persistent = self.module.state_dict(keep_vars=True).keys()
+        buffers = {name: buffer for name, buffer in self.module.named_buffers() if name in persistent}
+        return {name: home_of(item) for name, item in self.module.named_parameters() if item.requires_grad} | buffers
+
+    @contextmanager
+    def unrounded(self) -> Iterator[None]:
+        """Turn quantized arithmetic off for a while."""
+        with ExitStack() as stack:
+            stack.enter_context(ModelInfo(self.module).unrounded())
+            for transform in self.transforms.values():
+                if isinstance(transform, RoundsArithmetic):
+                    stack.enter_context(transform.unrounded())
+            yield
+
+    def finish_export(self, folder: Path) -> None:
+        """Let the model and its transforms change the folder that has been written of it."""
+        for step in ModelInfo(self.module).export_steps:
+            step(folder)
+        for transform in self.transforms.values():
+            if isinstance(transform, FinishesExport):
+                transform.finish_export(folder)

@@ -1,0 +1,89 @@
+"""A run's checkpoints on the local disk."""
+
+import itertools
+import logging
+import math
+import re
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from recipe_components.callbacks.score import Score
+from recipe_components.checkpoint.manifest import find_damage, read_manifest
+from recipe_engine import RecipeError
+
+log = logging.getLogger(__name__)
+
+
+def name_of(step: int) -> str:
+    return f"step_{step:06d}"
+
+
+def step_of(name: str) -> int | None:
+    return int(found[1]) if (found := re.fullmatch(r"step_(\d+)", name)) else None
+
+
+def logs_in(run_folder: Path) -> list[Path]:
+    return [*run_folder.glob("training.jsonl"), *run_folder.glob("validation*.jsonl")]
+
+
+class CheckpointStore:
+    def __init__(self, run_folder: Path) -> None:
+        self.folder = run_folder / "checkpoints"
+
+    def saved(self) -> list[Path]:
+        """The oldest first."""
+        found = {path: step for path in self.folder.glob("step_*") if (step := step_of(path.name)) is not None}
+        return sorted(found, key=found.__getitem__)
+
+    def ranked(self, score: Score, hashes: Mapping[str, str]) -> dict[Path, float]:
+        """Return the scores of the checkpoints that were validated on the data with these hashes, the best first."""
+        manifests = {path: read_manifest(path) for path in self.saved()}
+        alike = {path: item for path, item in manifests.items() if item.get("validation_hashes", hashes) == hashes}
+        scores = {path: score.of(manifest.get("validation", {})) for path, manifest in alike.items()}
+        return {path: scores[path] for path in sorted(scores, key=scores.__getitem__) if scores[path] < math.inf}
+
+    def newest_whole(self) -> tuple[Path | None, dict[Path, str]]:
+        """Return the newest whole checkpoint, and what is wrong with each that is newer."""
+        damaged: dict[Path, str] = {}
+        for path in reversed(self.saved()):
+            if not (damage := find_damage(path)):
+                return path, damaged
+            damaged[path] = damage
+        return None, damaged
+
+    def set_aside(self, damaged: dict[Path, str], used: Path) -> None:
+        for path, cause in damaged.items():
+            names = (path.with_name(f"damaged_{path.name}_{number}") for number in itertools.count(1))
+            aside = path.rename(next(name for name in names if not name.exists()))
+            log.warning(f"{path} is damaged: {cause}. It is set aside as {aside.name}, and {used.name} is used.")
+
+    def remove(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            # Renamed first, so that a kill cannot leave half a checkpoint under a good name.
+            shutil.rmtree(path.rename(path.with_name(f".{path.name}.pruned")))
+
+    def clear_leftovers(self) -> None:
+        for leftover in self.folder.glob(".step_*"):
+            if leftover.suffix == ".partial":
+                log.warning(f"The save of {leftover.stem[1:]} was cut short, so what there is of it is removed.")
+            shutil.rmtree(leftover)
+
+
+def none_whole(damaged: dict[Path, str]) -> RecipeError:
+    causes = (f"{path} is damaged: {cause}." for path, cause in damaged.items())
+    return RecipeError(*causes, "No checkpoint is whole. Restore one from a copy, or start a new run.")
+
+
+def checkpoint_in(place: Path) -> Path | None:
+    """The checkpoint that is named, or the newest whole one of the run that is. Nothing there is changed."""
+    if step_of(place.name) is not None or (place / "model.json").is_file():
+        if place.is_dir() and (damage := find_damage(place)):
+            raise RecipeError(f"{place} is damaged: {damage}. Name another checkpoint.")
+        return place if place.is_dir() else None
+    path, damaged = CheckpointStore(place.parent if place.name == "checkpoints" else place).newest_whole()
+    if damaged and not path:
+        raise none_whole(damaged)
+    for newer, cause in damaged.items():
+        log.warning(f"{newer} is damaged: {cause}. {path} is used.")
+    return path

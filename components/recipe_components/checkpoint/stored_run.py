@@ -1,0 +1,88 @@
+"""A run's folder, opened to use what it has trained."""
+
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from recipe_components.building.builder import TrainedWeights
+from recipe_components.callbacks.score import Score, validation_hashes
+from recipe_components.checkpoint.encoding import read_shared_state
+from recipe_components.checkpoint.store import CheckpointStore, checkpoint_in, name_of, step_of
+from recipe_engine import Recipe, RecipeError
+from recipe_engine.config.loading import check_recipe, python_overrides
+from recipe_engine.config.slots import GROUPS, SLOTS
+from recipe_engine.config.tree import Findings
+from recipe_engine.errors import some
+
+log = logging.getLogger(__name__)
+
+# Reading these could ask for secrets, or for libraries that only training needs.
+_UNREAD = [
+    *(key for key, slot in SLOTS.items() if slot.only_in_training),
+    *(key for key, group in GROUPS.items() if group.other.only_in_training),
+    *(f"checkpoint.{option}" for option in ("remote", "remote_options", "restore_from", "restore")),
+]
+
+
+class StoredRun:
+    """Opens a run's folder, or one of its checkpoints.
+
+    Attributes:
+        named_checkpoint: The checkpoint, if that is what was named.
+    """
+
+    def __init__(self, path: str | Path) -> None:
+        self.typed, source = path, Path(path).expanduser().resolve()
+        self.named_checkpoint = source if source.parent.name == "checkpoints" else None
+        self.folder = source.parent.parent if self.named_checkpoint else source
+        if not (self.folder / "recipe.yaml").is_file() or not (self.folder / "summary.json").is_file():
+            raise RecipeError(f"{path} is not a run's folder, or a checkpoint in one. Name the run's output_dir.")
+        self.store, self.result = CheckpointStore(self.folder), self.folder / "model"
+        self.recipe = self.recipe_with({})
+
+    def recipe_with(self, overrides: Mapping[str, Any]) -> Recipe:
+        changes = python_overrides({**dict.fromkeys(_UNREAD), **overrides})
+        return check_recipe(self.folder / "recipe.yaml", changes, Findings(), needs_inputs=None)
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return json.loads((self.folder / "summary.json").read_bytes())
+
+    def checkpoint(self, step: str | None) -> Path:
+        """Return the checkpoint of a step's number or of "best". With None, the one named, or else the newest."""
+        if step is not None and self.named_checkpoint:
+            raise RecipeError(
+                f"--step: {self.typed} is a checkpoint already. Name the run's folder, or leave --step out."
+            )
+        if step is None:
+            place = self.named_checkpoint or self.folder
+        else:
+            place = self._best() if step == "best" else self._of_step(step)
+        if not (checkpoint := checkpoint_in(place)):
+            raise RecipeError(f"{place} has no checkpoint. The result of a run with `checkpoint: null` is its model/.")
+        return checkpoint
+
+    def _best(self) -> Path:
+        options = self.recipe.specs["checkpoint"].options if "checkpoint" in self.recipe.specs else {}
+        score = Score(**{key.removeprefix("best_"): item for key, item in options.items() if key.startswith("best_")})
+        if not (ranked := self.store.ranked(score, validation_hashes(self.summary))):
+            raise RecipeError(
+                "--step best: no checkpoint is of a validated step. In a new run, set checkpoint.keep_best."
+            )
+        path, best = next(iter(ranked)), self.summary["best_validation"]
+        if score == Score() and best and best["step"] != step_of(path.name):
+            log.warning(f"Step {best['step']} validated best, but has no checkpoint here. The best that has is used.")
+        return path
+
+    def _of_step(self, step: str) -> Path:
+        path = self.store.folder / (name_of(int(step)) if step.isdigit() else step)
+        if path not in self.store.saved():
+            steps = some((str(step_of(saved.name)) for saved in reversed(self.store.saved())), 10) or "none"
+            raise RecipeError(f"--step: the run has no checkpoint of step {step}. It has {steps}.")
+        return path
+
+
+def weights_in(checkpoint: Path) -> TrainedWeights:
+    return TrainedWeights(checkpoint, lambda model: read_shared_state(checkpoint, "model"))

@@ -1,0 +1,43 @@
+"""What is known of a target that does not declare it: from its slot, its library, or the usual name of an option."""
+
+from collections.abc import Iterator
+
+from recipe_components.traits import ADAPTER, COMPILED, FROZEN, RECOMPUTED, SWAPPED
+from recipe_engine import Recipe
+from recipe_engine.config.spec import Spec
+from recipe_engine.config.traits import COMPENSATED, HOLDS_OUT, LOCAL_STEPS, SPLIT_MODEL
+
+_OF_SLOTS = {"peft": ADAPTER, "activation_checkpointing": RECOMPUTED, "compile": COMPILED, "swap": SWAPPED}
+_OF_OPTIONS = {"kahan_sum": COMPENSATED, "validation_fraction": HOLDS_OUT, "validation_tokens": HOLDS_OUT}
+_NEED_WHOLE_WEIGHTS = ("bitsandbytes", "pytorch_optimizer")
+
+
+def traits_of(spec: Spec) -> Iterator[str]:
+    yield from (trait for slot, trait in _OF_SLOTS.items() if spec.path == slot)
+    yield from (trait for option, trait in _OF_OPTIONS.items() if spec.options.get(option))
+    if spec.path.startswith("models."):
+        yield FROZEN
+
+
+def conflicts_of(spec: Spec) -> dict[str, str]:
+    library = str(getattr(spec.kind, "__module__", "")).partition(".")[0]
+    reason = f"the optimizers of {library} need all weights whole. Use dp_replicate_size."
+    return {SPLIT_MODEL: reason} if library in _NEED_WHOLE_WEIGHTS else {}
+
+
+def round_length(recipe: Recipe) -> int | None:
+    """Return how many steps the replicas take apart, if they do."""
+    return recipe.options_of(LOCAL_STEPS).get("inner_steps")
+
+
+def memory_remedies(recipe: Recipe) -> Iterator[str]:
+    """Yield the settings under which a run that has run out of memory would need less."""
+    if recipe.options_of(SWAPPED).get("memory"):
+        yield "a lower --swap.memory"
+    else:
+        yield "--swap.memory SIZE, such as 4GiB: it finds settings that fit, or names the smallest size that can"
+    if recipe.specs["step_scheduler"].options.get("local_batch_size", 1) > 1:
+        yield "--step_scheduler.local_batch_size 1"
+    if not recipe.provides(RECOMPUTED):
+        yield "--activation_checkpointing true"
+    yield "in a new run, a lower --dataset.max_length" + ("" if recipe.provides(ADAPTER) else ", or --peft true")

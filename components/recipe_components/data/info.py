@@ -1,0 +1,33 @@
+"""What our own loader asks of some data sets, beyond `DatasetInfo`."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol, runtime_checkable
+
+from recipe_components.data.examples import Origin
+from recipe_engine import Span
+from recipe_engine.declarations import Declarations
+
+
+class TokenDatasetInfo(Declarations):
+    """What a data set of tokens may have.
+
+    Attributes:
+        image_counts: The images of each example, if any has some. Such examples get a padded row each.
+        kept: All of its examples on the device, with a method `batch(indices)`.
+    """
+
+    image_counts: Sequence[int] | None = None
+    kept: Any = None
+
+
+@runtime_checkable
+class Interleaves(Protocol):
+    """A data set of several others, which chooses the order of an epoch's `epoch_length` examples itself."""
+
+    epoch_length: int
+
+    def drawn(self, span: Span, shuffle_seed: int | None) -> list[int]:
+        """Return the indices of the examples at these positions of an epoch."""
+
+    def origin_of(self, index: int) -> Origin | None:
+        """Return the data set that an example is from, if the objective takes that."""

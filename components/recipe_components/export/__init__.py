@@ -1,0 +1,1 @@
+"""Turns a model into the files that other libraries load."""

@@ -1,0 +1,197 @@
+"""Prompts a stored run's model, once or in a chat."""
+
+import json
+import logging
+import secrets
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from recipe_components.building import BuiltModel
+from recipe_components.checkpoint.manifest import read_manifest
+from recipe_components.checkpoint.store import step_of
+from recipe_components.checkpoint.stored_run import StoredRun
+from recipe_components.data.examples import BadRow
+from recipe_components.generation.decoding import Decoder, context_of
+from recipe_components.generation.labelling import check_labelling, label_of
+from recipe_components.generation.loading import RunModels
+from recipe_components.generation.prompting import Message, Prompter, read_image
+from recipe_components.kernels.kernels import threads_within_quota
+from recipe_components.lm import GenerationSettings
+from recipe_components.traits import CLASSIFIER, DENOISER, SEES_IMAGES
+from recipe_engine import Recipe, RecipeError, TrainingError
+from recipe_engine.errors import first_line
+from recipe_engine.mesh import choose_mesh
+from recipe_engine.out_of_memory import is_out_of_memory
+from recipe_engine.rng import Generators
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The command's arguments."""
+
+    run: Path
+    prompt: str | None
+    system: str | None
+    image: Sequence[Path]
+    plain: bool
+    base: bool
+    max_new_tokens: int
+    temperature: float
+    seed: int | None
+    step: str | None
+    device: str | None
+
+
+@dataclass
+class _Speaker:
+    """One model's side of the conversation. Each goes on from its own replies."""
+
+    name: str
+    decoder: Decoder
+    history: list[Message]
+    turn: Callable[[], AbstractContextManager[Any]] = field(default=nullcontext)
+
+
+def generate(request: Request) -> None:
+    named = request.run.expanduser().resolve()
+    is_result = named.name == "model" and (named.parent / "summary.json").is_file()
+    run = StoredRun(named.parent if is_result else request.run)
+    recipe = run.recipe
+    _check(request, recipe)
+    checkpoint = _checkpoint(request, run)
+    mesh = choose_mesh(request.device or recipe.device, recipe.precision)
+    torch.set_num_threads(threads_within_quota())
+    with ExitStack() as stack, _explained(), Generators(mesh.device).preserved():
+        images = [read_image(path.expanduser()) for path in request.image]
+        models = RunModels(run, mesh, stack)
+        if models.tokenizer is None:
+            raise RecipeError(f"{request.run} has no tokenizer, so it takes no text. Load its model/ in Python.")
+        if recipe.provides(CLASSIFIER):
+            model = models.trained(checkpoint)
+            for prompt in _prompts(request, "Type a text to label"):
+                print(label_of(prompt, model, models), flush=True)
+        else:
+            _converse(request, models, checkpoint, images)
+
+
+def _check(request: Request, recipe: Recipe) -> None:
+    if recipe.provides(DENOISER):
+        raise RecipeError(
+            f"{request.run} trained a diffusion model, which writes no text. Load its model/ with diffusers, "
+            "or have it draw while it trains, with callbacks.sample_images."
+        )
+    if request.image and not recipe.provides(SEES_IMAGES):
+        raise RecipeError(f"--image: the model of {request.run} sees no images. Leave it out.")
+    if recipe.provides(CLASSIFIER):
+        check_labelling(recipe, [flag for flag in ("system", "base", "temperature") if getattr(request, flag)])
+
+
+def _checkpoint(request: Request, run: StoredRun) -> Path | None:
+    """Return the checkpoint to use, or None for the result in model/."""
+    if request.step is not None or run.named_checkpoint:
+        return run.checkpoint(request.step)
+    saved, status = run.store.saved(), run.summary.get("status")
+    if run.result.is_dir():
+        if saved and status in ("running", "failed"):
+            log.warning(f"model/ is from an earlier stop. For the newest weights: --step {step_of(saved[-1].name)}")
+        return None
+    if saved:
+        remedy = f"Try its newest checkpoint with --step {step_of(saved[-1].name)}."
+    else:
+        remedy = f"Let it finish, or train it with: recipe-run {request.run / 'recipe.yaml'}"
+    raise RecipeError(f"{request.run} has no result yet: model/ is written when a run finishes or stops. {remedy}")
+
+
+def _converse(request: Request, models: RunModels, checkpoint: Path | None, images: Sequence[Any]) -> None:
+    prompter = Prompter(models.recipe, models.tokenizer, models.processor, request.plain)
+    if request.system is not None and prompter.is_plain:
+        raise RecipeError("--system has no place in plain text, which is what this model is given. Leave it out.")
+    speakers = _speakers(request, models, checkpoint)
+    seed = secrets.randbits(63) if request.seed is None else request.seed
+    invitation = "Type a text to continue" if prompter.is_plain else "Type a message"
+    for number, prompt in enumerate(_prompts(request, invitation)):
+        for speaker in speakers:
+            messages = [*speaker.history, {"role": "user", "content": prompt}]
+            inputs = prompter.inputs(messages, images)
+            if request.base:
+                print(f"--- {speaker.name}", flush=True)
+            Generators(models.mesh.device).seed(seed + number)
+            with speaker.turn():
+                reply = speaker.decoder.reply(inputs, prompter.is_plain, partial(print, end="", flush=True))
+            print(flush=True)
+            if not prompter.is_plain:
+                speaker.history = [*messages, {"role": "assistant", "content": reply.text}]
+                if reply.is_cut:
+                    log.info(f"The reply was cut off. --max-new-tokens is {request.max_new_tokens}.")
+
+
+def _speakers(request: Request, models: RunModels, checkpoint: Path | None) -> list[_Speaker]:
+    opening = [] if request.system is None else [{"role": "system", "content": request.system}]
+    stops, context = _stop_tokens(models.run, checkpoint), context_of(models.recipe)
+    settings = GenerationSettings(request.max_new_tokens, request.temperature, stops, context=context)
+
+    def speaker(name: str, model: Any) -> _Speaker:
+        return _Speaker(name, Decoder(model, models.tokenizer, models.mesh, settings), opening)
+
+    trained = speaker("trained", model := models.trained(checkpoint))
+    if not request.base:
+        return [trained]
+    if not (built := BuiltModel.of(model)).adapter_configs:
+        return [trained, speaker("base", models.base())]
+    return [trained, _Speaker("base", trained.decoder, opening, partial(built.adapter, None))]
+
+
+def _stop_tokens(run: StoredRun, checkpoint: Path | None) -> list[int]:
+    """A checkpoint lists the stop tokens of the data, and so does the result if its model is one of transformers'."""
+    tokens = [
+        token
+        for path in ([checkpoint] if checkpoint else run.store.saved()[-1:])
+        for token in read_manifest(path).get("stop_tokens", ())
+    ]
+    path = run.result / "generation_config.json"
+    try:
+        own = json.loads(path.read_text(encoding="utf-8")).get("eos_token_id") if path.is_file() else None
+    except (OSError, ValueError) as error:
+        raise RecipeError(f"{path} cannot be read: {first_line(error)}. Restore or delete it.") from error
+    return tokens + ([own] if isinstance(own, int) else own or [])
+
+
+def _prompts(request: Request, invitation: str) -> Iterator[str]:
+    if request.prompt is not None:
+        yield request.prompt
+        return
+    if is_typed := sys.stdin.isatty():
+        log.info(f"{invitation}, and press Enter. Ctrl-D ends.")
+    while True:
+        print("> " * is_typed, end="", file=sys.stderr, flush=True)
+        try:
+            line = sys.stdin.readline()
+        except UnicodeDecodeError as error:
+            raise BadRow("the text is not valid Unicode. Give it as UTF-8.") from error
+        if not line:
+            print(end="\n" * is_typed, file=sys.stderr)
+            return
+        if line.strip():
+            yield line.rstrip("\r\n")
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except BadRow as error:
+        raise RecipeError(f"The prompt cannot be used: {error}") from error
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        remedy = "Shorten the conversation, lower --max-new-tokens, or choose another --device."
+        raise TrainingError(f"Memory ran out: {first_line(error)[:200]}. {remedy}") from error

@@ -1,0 +1,120 @@
+"""Attention within each example, offered to transformers models through their own extension point."""
+
+import inspect
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from weakref import WeakSet
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from recipe_components.lm.blockwise_attention import Rule, blockwise_attention
+from recipe_components.lm.layout import Layout
+from recipe_components.parallel.collectives import gathered
+from recipe_engine.mesh import arithmetic_dtype
+
+_NAME = "recipe_run_per_example"
+_HARMLESS_TENSORS = ("position_ids", "cache_position")
+_offered_to: WeakSet[nn.Module] = WeakSet()
+
+
+class Unsupported(Exception):
+    """The model asks more of attention than a `Rule` can say."""
+
+
+@dataclass(frozen=True)
+class _Mask:
+    """Travels through the model in place of a mask."""
+
+    window: int | None
+    is_plain: bool
+
+
+def offer_attention(model: nn.Module) -> bool:
+    """Have each later call with an `example_layout` use our attention, and any other call the model's own."""
+    if not (hasattr(model, "_can_set_attn_implementation") and model._can_set_attn_implementation()):  # type: ignore[operator]
+        return False
+    if model in _offered_to:
+        return True
+    from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+    _offered_to.add(model)
+    AttentionInterface.register(_NAME, _attend)
+    AttentionMaskInterface.register(_NAME, _describe_mask)
+    parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    for module in parts:
+        # Also those of the models inside it, for which it may make the masks.
+        usual = [(own.config, own.config._attn_implementation) for own in module.modules() if own in parts]
+        module.register_forward_pre_hook(partial(_choose, usual), with_kwargs=True)
+    return True
+
+
+def _choose(usual: list[tuple[Any, str]], module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    # Not undone after the call, because recomputation runs the blocks again during the backward pass.
+    for config, own in usual:
+        config._attn_implementation_internal = _NAME if "example_layout" in kwargs else own
+
+
+def _describe_mask(config: Any, local_size: int | None = None, use_vmap: bool = False, **ignored: Any) -> _Mask:
+    """transformers asks for vmap when the model adds a rule of its own, and gives a size for windows and chunks."""
+    is_chunked = local_size is not None and getattr(config, "attention_chunk_size", None) is not None
+    return _Mask(local_size, getattr(config, "is_causal", True) and not use_vmap and not is_chunked)
+
+
+@torch.compiler.disable
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    example_layout: Layout | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    extras = [name for name, item in others.items() if isinstance(item, Tensor) and name not in _HARMLESS_TENSORS]
+    if extras or example_layout is None or not (isinstance(attention_mask, _Mask) and attention_mask.is_plain):
+        raise Unsupported(f"it uses {extras[0]}" if extras else "it has a mask of its own")
+    rule = Rule(query.shape[-1] ** -0.5 if scaling is None else scaling, attention_mask.window, softcap, dropout)
+    dtype = arithmetic_dtype(query)
+    query, key, value = (part.squeeze(0).to(dtype) for part in (query, key, value))
+    if example_layout.group:
+        both = gathered(torch.cat([key, value], 2), example_layout.group).transpose(0, 1).flatten(1, 2)
+        key, value = both.split([key.shape[2], value.shape[2]], 2)
+    if example_layout.shares_tokens:
+        key, value = (part.index_select(1, example_layout.paths) for part in (key, value))
+    kernel = _flash_attention if _suits_flash(query, value, rule) else blockwise_attention
+    return kernel(query, key, value, example_layout, rule).unsqueeze(0), None
+
+
+def _suits_flash(query: Tensor, value: Tensor, rule: Rule) -> bool:
+    if not query.is_cuda or query.dtype is torch.float32 or rule.softcap or rule.dropout:
+        return False
+    width = query.shape[-1]
+    return width == value.shape[-1] <= 256 and width % 8 == 0 and torch.cuda.get_device_capability() >= (8, 0)
+
+
+def _flash_attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn
+
+    longest = max(segment.example_length for segment in layout.segments)
+    is_windowed = rule.window is not None and rule.window < longest
+    if len(layout.segments) == 1 and not (
+        is_windowed or layout.shares_tokens
+    ):  # Here torch may choose cuDNN, which is faster still.
+        parts = query[None], key[None], value[None]
+        return F.scaled_dot_product_attention(*parts, is_causal=True, scale=rule.scale, enable_gqa=True)[0].transpose(
+            0, 1
+        )
+    options: dict[str, Any] = {"scale": rule.scale, "window_size": ((rule.window or 0) * is_windowed - 1, 0)}
+    if "enable_gqa" in inspect.signature(varlen_attn).parameters:
+        options["enable_gqa"] = True
+    else:
+        key, value = (part.repeat_interleave(len(query) // len(part), dim=0) for part in (key, value))
+    query, key, value = (part.transpose(0, 1).contiguous() for part in (query, key, value))
+    in_row, in_paths = layout.boundaries
+    return varlen_attn(query, key, value, in_row, in_paths, longest, longest, **options)  # type: ignore[return-value]

@@ -1,0 +1,189 @@
+"""Cross-entropy from hidden states, with only a bounded number of logits in memory at a time."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from recipe_engine.mesh import arithmetic_dtype
+
+# Whether the gradient is wanted for the hidden states, for the head's weight, and for its bias.
+Wanted = Sequence[bool]
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The head is used a tile of rows at a time, which on a CPU stays in the cache, and which swap can read alone."""
+
+    rows: int
+    logits: int
+
+
+def tiling_on(device: torch.device) -> Tiling:
+    return Tiling(rows=2048, logits=2**25) if device.type == "cpu" else Tiling(rows=16384, logits=2**27)
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a model does to its head's output."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def in_place(self, logits: Tensor) -> Tensor:
+        if self.cap:
+            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
+
+    def slope(self, transformed: Tensor) -> Tensor | float:
+        return self.scale * (1 - (transformed / self.cap).square()) if self.cap else self.scale
+
+
+class Targets(NamedTuple):
+    """The label tokens.
+
+    Attributes:
+        weights: The weight of each one's loss, unless all are 1.
+        z_coefficient: The factor of the square of each one's log of the sum of exp(logits), which is added to its loss.
+    """
+
+    tokens: Tensor
+    weights: Tensor | None = None
+    z_coefficient: float = 0.0
+
+
+class TokenLosses(NamedTuple):
+    """The weighted sum that is to be differentiated. For the logs, each token's cross-entropy and z-loss."""
+
+    total: Tensor
+    cross_entropy: Tensor
+    z_loss: Tensor
+
+
+def losses_from_logits(logits: Tensor, targets: Targets) -> TokenLosses:
+    each = F.cross_entropy(logits, targets.tokens, reduction="none")
+    z_loss = targets.z_coefficient * logits.logsumexp(1).square() if targets.z_coefficient else torch.zeros_like(each)
+    return TokenLosses(weighted_sum(each + z_loss, targets), each.detach(), z_loss.detach())
+
+
+def weighted_sum(losses: Tensor, targets: Targets) -> Tensor:
+    return (losses if targets.weights is None else losses * targets.weights).sum()
+
+
+def losses_from_states(
+    hidden: Tensor, head: nn.Linear, targets: Targets, logit_transform: LogitTransform
+) -> TokenLosses:
+    inputs = hidden.to(arithmetic_dtype(hidden)), head.weight, head.bias
+    wanted = [torch.is_grad_enabled() and part is not None and part.requires_grad for part in inputs]
+    with torch.autocast(hidden.device.type, enabled=False):
+        return TokenLosses(*_CrossEntropy.apply(*inputs, targets, logit_transform, wanted))
+
+
+def logprobs_from_states(hidden: Tensor, head: nn.Linear, tokens: Tensor, logit_transform: LogitTransform) -> Tensor:
+    return _LogProbs.apply(hidden.to(arithmetic_dtype(hidden)), head.weight, head.bias, tokens, logit_transform)
+
+
+def working_bytes(head: nn.Linear, tokens: int | None, device: torch.device) -> int:
+    """Count, in fp32, a chunk of logits, two tiles each of the head and its logits, and three copies of the states."""
+    tiling = tiling_on(device)
+    most = max(tiling.logits // head.out_features, 1)
+    tokens = most if tokens is None else tokens
+    chunk, rows = min(tokens, most), min(tiling.rows, head.out_features)
+    return 4 * (chunk * head.out_features + 2 * rows * (head.in_features + chunk) + 3 * tokens * head.in_features)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """The gradients are made in the forward pass, while the logits are at hand, so no logit is computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Targets, transform: LogitTransform, wanted: Wanted
+    ) -> tuple[Tensor, ...]:
+        each, z_loss, ctx.gradients = _through_tiles(hidden, weight, bias, targets, transform, wanted)
+        ctx.mark_non_differentiable(each, z_loss)
+        return weighted_sum(each + z_loss, targets), each, z_loss
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, factor: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
+        # Handed over, so that autograd can keep the head's gradient without copying it.
+        gradients = vars(ctx).pop("gradients")
+        return *(None if part is None else part.mul_(factor) for part in gradients), None, None, None
+
+
+class _LogProbs(torch.autograd.Function):
+    """Each token's weight in the loss is known only in the backward pass, so that makes the logits again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, tokens: Tensor, transform: LogitTransform
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, weight, bias, tokens)
+        ctx.transform = transform
+        with torch.autocast(hidden.device.type, enabled=False):
+            return -_through_tiles(hidden, weight, bias, Targets(tokens), transform, [False] * 3)[0]
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, tokens = ctx.saved_tensors
+        targets, wanted = Targets(tokens, -gradient), ctx.needs_input_grad[:3]
+        return *_through_tiles(hidden, weight, bias, targets, ctx.transform, wanted)[2], None, None
+
+
+def _through_tiles(
+    hidden: Tensor, weight: Tensor, bias: Any, targets: Targets, logit_transform: LogitTransform, wanted: Wanted
+) -> tuple[Tensor, Tensor, list[Tensor | None]]:
+    """Return each token's cross-entropy and z-loss, and the wanted gradients of their weighted sum."""
+    tiling = tiling_on(hidden.device)
+    tiles = [slice(start, start + tiling.rows) for start in range(0, len(weight), tiling.rows)]
+    gradients = to_hidden, to_weight, to_bias = [
+        torch.zeros(part.shape, device=hidden.device) if is_wanted else None
+        for part, is_wanted in zip((hidden, weight, bias), wanted, strict=True)
+    ]
+    chunks = max(math.ceil(len(hidden) * len(weight) / tiling.logits), 1)
+    size = max(math.ceil(len(hidden) / chunks), 1)
+    each, z_loss = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
+    for start in range(0, len(hidden), size):
+        chunk = slice(start, start + size)
+        states, dtype = hidden[chunk], hidden.dtype
+        logits, partial_sums = [], []
+        for tile in tiles:
+            raw = F.linear(states, weight[tile].to(dtype), None if bias is None else bias[tile].to(dtype))
+            logits.append(logit_transform.in_place(raw.float()))
+            partial_sums.append(logits[-1].logsumexp(1, keepdim=True))
+        log_sum = torch.cat(partial_sums, 1).logsumexp(1, keepdim=True)
+        z_loss[chunk] = targets.z_coefficient * log_sum[:, 0].square()
+        for tile in reversed(tiles):
+            own, columns = logits.pop(), targets.tokens[chunk, None] - tile.start
+            is_here = (columns >= 0) & (columns < own.shape[1])
+            columns = columns * is_here
+            each[chunk] += ((log_sum - own.gather(1, columns)) * is_here)[:, 0]
+            if not any(wanted):
+                continue
+            slope = logit_transform.slope(own)
+            to_logits = own.sub_(log_sum).exp_()
+            if targets.z_coefficient:
+                to_logits *= 1 + 2 * targets.z_coefficient * log_sum
+            to_logits.scatter_add_(1, columns, -is_here.float())
+            if targets.weights is not None:
+                to_logits *= targets.weights[chunk, None]
+            to_logits = (to_logits if logit_transform == LogitTransform() else to_logits.mul_(slope)).to(dtype)
+            if to_hidden is not None:
+                _add_product(to_hidden[chunk], to_logits, weight[tile].to(dtype))
+            if to_weight is not None:
+                _add_product(to_weight[tile], to_logits.T, states)
+            if to_bias is not None:
+                to_bias[tile] += to_logits.sum(0)
+    return each, z_loss, gradients
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype is total.dtype:
+        total.addmm_(left, right)
+    else:
+        total += left @ right

@@ -1,0 +1,176 @@
+"""Token log-probabilities, hidden states and generation, on which objectives and commands are written."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from recipe_components.building import BuiltModel
+from recipe_components.lm.arranging import Arranger
+from recipe_components.lm.batches import TokenBatch, check_length, check_tokens, lengths_of
+from recipe_components.lm.chunked_loss import Targets, TokenLosses, losses_from_logits, working_bytes
+from recipe_components.lm.generation import Completion, GenerationSettings, Prompt, generate
+from recipe_components.lm.head import HEAD_REQUEST, HeadRequest, PerToken, intercept_head
+from recipe_components.lm.layout import Arranged
+from recipe_components.lm.probe import Probe
+from recipe_components.models.info import ModelInfo, head_of, position_limit, text_config
+from recipe_engine import Mesh, Purpose, RecipeError
+from recipe_engine.mesh import moved_to
+
+
+class Reading(NamedTuple):
+    """Tells how to read the model's output. It goes to the device with the inputs.
+
+    Attributes:
+        is_narrowed: The model was asked for the logits of `request.sources` alone.
+        order: Sorts the results by example, after which `counts` cuts them into examples.
+    """
+
+    request: HeadRequest
+    is_narrowed: bool
+    order: Tensor | None = None
+    counts: Sequence[int] = ()
+
+
+class LanguageModel:
+    """Runs a causal language model on batches of examples that never see each other.
+
+    A batch has `input_ids` and `labels` of one shape, unshifted, with -100 at each token that is no label. If it has
+    `example_lengths`, its one row is several examples end to end. If it has `highest_token`, every token is a label
+    and none is higher, so its values need not be read. Any key of your own goes to the model.
+
+    An objective leaves the call of the trained model to the executor: its `prepare` returns a `request_...`, and its
+    `loss` takes the result with `by_example`. With several ranks, all must make this object at the same point.
+
+    Args:
+        mesh: By default, that of the model's run.
+        attention_per_example: As for `NextToken`, and so are the next two.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        mesh: Mesh | None = None,
+        attention_per_example: bool = True,
+        share_prefixes: bool = True,
+        chunked_logits: bool = True,
+    ) -> None:
+        self.model, self.built = model, BuiltModel.of(model)
+        self.mesh = mesh or self.built.mesh
+        self.arguments = inspect.signature(model.forward).parameters
+        self.fixed_arguments = self._fixed_arguments()
+        probe = Probe(self.built, self.mesh, self.fixed_arguments) if ModelInfo(model).get_input_embeddings else None
+        self.logit_transform = probe.logit_transform if chunked_logits and probe and probe.finds_head_plain() else None
+        self.head = probe.head if probe else None
+        # Fake tensors show no leak between examples, but a convolution along the sequence has one.
+        would_leak = self.built.purpose is Purpose.MEASURE and any(
+            isinstance(own, nn.Conv1d) for own in model.modules()
+        )
+        may_pack = "position_ids" in self.arguments and not would_leak
+        per_example = attention_per_example and not self.built.source.options.get("attn_implementation")
+        self.arranger = Arranger(model, self.mesh, probe if may_pack else None, per_example, share_prefixes)
+        if self.logit_transform:
+            intercept_head(model)
+
+    def _fixed_arguments(self) -> dict[str, Any]:
+        # With its KV cache on, a transformers model lets packed examples see each other.
+        takes_any = "kwargs" in self.arguments and hasattr(text_config(self.model), "use_cache")
+        fixed = {"use_cache": False} if takes_any or "use_cache" in self.arguments else {}
+        if getattr(ModelInfo(self.model).config, "output_router_logits", False):
+            fixed["output_router_logits"] = False
+        return fixed
+
+    def token_logprobs(self, batch: TokenBatch) -> list[Tensor]:
+        """Return the log-probability of each label token, by example. They are differentiable."""
+        return self._run(*self.request_logprobs(batch))
+
+    def hidden_states(self, batch: TokenBatch) -> list[Tensor]:
+        """Return what the head would get at each token, by example. They are differentiable."""
+        return self._run(*self.request_hidden_states(batch))
+
+    def generate(self, prompts: Sequence[Prompt], settings: GenerationSettings | None = None) -> list[Completion]:
+        """Continue each prompt's tokens, in batches and with a KV cache."""
+        self._require_whole_rows("generate")
+        return generate(self.model, self.mesh, prompts, settings or GenerationSettings())
+
+    def _run(self, inputs: dict[str, Any], reading: Reading) -> list[Tensor]:
+        self._require_whole_rows("be called directly")
+        inputs, reading = moved_to((inputs, reading), self.mesh.device)
+        with self.mesh.autocast():
+            return self.by_example(self.model(**inputs), reading)
+
+    def _require_whole_rows(self, wish: str) -> None:
+        if self.built.stages or self.mesh.size("cp") > 1:
+            axis = "pp_size" if self.built.stages else "cp_size"
+            raise RecipeError(f"Under distributed.{axis}, a rank's model cannot {wish}. Use dp_shard_size.")
+
+    def request_logprobs(self, batch: TokenBatch) -> tuple[dict[str, Any], Reading]:
+        """Return the model's arguments for `token_logprobs`, and how to read its output."""
+        arranged = self.arrange(batch)
+        inputs, reading = self.request_loss(arranged, Targets(arranged.targets), is_summed=False)
+        return inputs, _by_owner(reading, arranged, batch)
+
+    def request_hidden_states(self, batch: TokenBatch) -> tuple[dict[str, Any], Reading]:
+        """Return the model's arguments for `hidden_states`, and how to read its output."""
+        if head_of(self.model) is None:
+            raise RecipeError(f"{type(self.model).__name__} names no head. Give it a get_output_embeddings method.")
+        intercept_head(self.model)
+        arranged = self._checked(self.arranger.every_token(batch), batch)
+        request = HeadRequest(arranged.sources)
+        inputs = arranged.inputs | self.fixed_arguments | {HEAD_REQUEST: request}
+        return inputs, _by_owner(Reading(request, False), arranged, batch)
+
+    def by_example(self, output: Any, reading: Reading) -> list[Tensor]:
+        """Return what was requested, for each example in the batch's order."""
+        if isinstance(output, PerToken):
+            values = output.values
+        elif reading.request.targets is None:
+            raise RecipeError(f"{type(self.model).__name__} does not call its head, so its input cannot be read.")
+        else:
+            values = -F.cross_entropy(_logits_in(output, reading), reading.request.targets.tokens, reduction="none")
+        return list(values[reading.order].split(list(reading.counts)))
+
+    def arrange(self, batch: TokenBatch, keeps_tokens: bool = False) -> Arranged:
+        """Lay a batch out for the model. With `keeps_tokens`, each token of each example stands in it once."""
+        head_size = self.head.out_features if self.head else None
+        check_tokens(batch, getattr(text_config(self.model), "vocab_size", None) or head_size)
+        return self._checked(self.arranger.arranged(batch, keeps_tokens), batch)
+
+    def _checked(self, arranged: Arranged, batch: TokenBatch) -> Arranged:
+        check_length(arranged.inputs, max(lengths_of(batch)), position_limit(self.model))
+        return arranged
+
+    def request_loss(
+        self, arranged: Arranged, targets: Targets, is_summed: bool = True
+    ) -> tuple[dict[str, Any], Reading]:
+        """Return the model's arguments for a sum of cross-entropies, for which no logit is computed twice."""
+        request = HeadRequest(arranged.sources, targets, self.logit_transform, is_summed)
+        inputs = arranged.inputs | self.fixed_arguments
+        if self.logit_transform:
+            return inputs | {HEAD_REQUEST: request}, Reading(request, False)
+        is_narrowed = "logits_to_keep" in self.arguments and len(inputs["input_ids"]) == 1
+        return inputs | ({"logits_to_keep": arranged.sources} if is_narrowed else {}), Reading(request, is_narrowed)
+
+    def token_losses(self, output: Any, reading: Reading) -> TokenLosses:
+        """Return the result of `request_loss`."""
+        assert reading.request.targets
+        if isinstance(output, TokenLosses):
+            return output
+        return losses_from_logits(_logits_in(output, reading), reading.request.targets)
+
+    def working_bytes(self, tokens: int | None) -> int:
+        """Return the memory that the tiled head needs besides what autograd sees, for at most this many tokens."""
+        return working_bytes(self.head, tokens, self.mesh.device) if self.head and self.logit_transform else 0
+
+
+def _by_owner(reading: Reading, arranged: Arranged, batch: TokenBatch) -> Reading:
+    counts = torch.bincount(arranged.owners, minlength=len(lengths_of(batch))).tolist()
+    return reading._replace(order=arranged.owners.argsort(stable=True), counts=counts)
+
+
+def _logits_in(output: Any, reading: Reading) -> Tensor:
+    logits, sources = getattr(output, "logits", output).flatten(0, 1), reading.request.sources
+    return (logits if reading.is_narrowed and len(logits) == len(sources) else logits.index_select(0, sources)).float()

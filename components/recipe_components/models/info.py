@@ -1,0 +1,70 @@
+"""The optional attributes of a model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from recipe_engine.declarations import Declarations
+
+
+class ModelInfo(Declarations):
+    """What an `nn.Module` may have. The last five are named as in transformers, whose models all have them.
+
+    Attributes:
+        new_modules: The names of modules that no file has, which LoRA trains in full.
+        export_steps: Functions that are called with the result's folder once it is written.
+        unrounded: Gives a context without quantized arithmetic, in which shortcuts are tried.
+        block_patterns: Patterns that name its blocks, if those are not the members of its large lists of modules.
+        tp_plan: For tensor parallelism, the style of each pattern of layers.
+        name_or_path: Where its weights came from. Empty if they were drawn at random.
+    """
+
+    new_modules: Sequence[str] = ()
+    export_steps: Sequence[Callable[[Path], None]] = ()
+    unrounded: Callable[..., AbstractContextManager[Any]] = nullcontext
+    block_patterns: Sequence[str] | None = None
+    tp_plan: Mapping[str, str] = {}
+    name_or_path: str = ""
+    config: Any = None
+    generation_config: Any = None
+    get_input_embeddings: Callable[[], nn.Module] | None = None
+    get_output_embeddings: Callable[[], nn.Module | None] | None = None
+
+
+class DeferredModelInfo(Declarations):
+    """What a model on the meta device may have besides `module`, `weights` and `load`.
+
+    Attributes:
+        file_dtype: The type of the weights in its files, if it has files and they say.
+    """
+
+    file_dtype: torch.dtype | None = None
+
+
+def head_of(model: nn.Module) -> nn.Module | None:
+    """Return the layer that makes the logits, if the model names one."""
+    find = ModelInfo(model).get_output_embeddings
+    return find() if find else None
+
+
+def text_config(model: nn.Module) -> Any:
+    """Return the config of the language model, which in a model that sees images is a part of the whole."""
+    config = ModelInfo(model).config
+    return config.get_text_config() if hasattr(config, "get_text_config") else config
+
+
+def position_limit(model: nn.Module) -> int | None:
+    """Return the length of a table of learned positions. Rotary positions go on past the trained length."""
+    config = text_config(model)
+    positions = getattr(config, "max_position_embeddings", None) or 0
+    return positions if positions > 0 and not getattr(config, "rope_parameters", None) else None
+
+
+def has_fixed_rotation(model: nn.Module) -> bool:
+    """Tell whether RoPE is the same at any length of input, which it is not with dynamic scaling or LongRoPE."""
+    rotation = str(getattr(text_config(model), "rope_parameters", ""))
+    return "dynamic" not in rotation and "longrope" not in rotation

@@ -1,0 +1,5 @@
+"""Turns a recipe of NeMo AutoModel's into one of ours. Nothing else in the engine knows of that format."""
+
+from recipe_components.nemo.translation import is_nemo, translated
+
+__all__ = ["is_nemo", "translated"]

@@ -1,0 +1,1 @@
+"""Tensors in files, which are read by position and written as a stream."""

@@ -1,0 +1,32 @@
+"""The traits that components ask each other about, so that no check depends on which slot holds a feature."""
+
+# Of transforms.
+FROZEN = "frozen weights"
+ADAPTER = "an adapter"
+QUANTIZED = "quantized weights"
+FAKE_QUANTIZED = "fake quantization"
+FLOAT8 = "float8 matmuls"
+RECOMPUTED = "activation checkpointing"
+COMPILED = "compiled blocks"
+SWAPPED = "swapped weights"
+
+# Of models.
+SEES_IMAGES = "a model that sees images"
+CLASSIFIER = "a classifier"
+DENOISER = "a diffusion model"
+
+# Of data sets and loaders.
+IMAGES = "examples with images"
+LABELS = "labelled texts"
+LATENTS = "cached latents"
+BUCKETS = "batches of one shape"
+
+# Of objectives.
+CLASSIFYING = "a classifying objective"
+DENOISING = "a denoising objective"
+LOSS_WEIGHTS = "loss weights"
+SHARED_TOKENS = "tokens shared among ranks"
+
+# Of executors and callbacks.
+PIPELINE_SCHEDULES = "pipeline schedules"
+RESULT = "an exported result"

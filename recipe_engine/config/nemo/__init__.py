@@ -1,5 +1,0 @@
-"""Turns a recipe of NeMo AutoModel's into one of ours. Nothing else in the engine knows of that format."""
-
-from recipe_engine.config.nemo.translation import is_nemo, translated
-
-__all__ = ["is_nemo", "translated"]

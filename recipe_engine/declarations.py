@@ -1,0 +1,95 @@
+"""The optional attributes of a component, each with its type, its meaning and its default.
+
+A component has any of them or none, and needs no base class. `DatasetInfo(dataset).lengths` reads one.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from recipe_engine.errors import OptionError
+from recipe_engine.protocols import Batch, Purpose, Span
+
+
+class Declarations:
+    """A view of a component. Where it lacks an attribute that a subclass lists, the subclass's value stands."""
+
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
+
+    def __getattribute__(self, name: str) -> Any:
+        own = super().__getattribute__(name)
+        return own if name.startswith("_") else getattr(self._owner, name, own)
+
+
+class TargetInfo(Declarations):
+    """What the class or function of a `_target_` declares, so that `check` need not build it.
+
+    Attributes:
+        provides: The traits that other components ask about, or a static method that gives them from the options.
+        needs: Traits that some component must provide, each with the reason that the user sees.
+        conflicts: Traits that no other component may provide, each with the reason.
+        check_options: A static method of the options and the recipe, which yields each problem.
+        free_on_resume: The options that may change when a run resumes.
+        extra_by_module: The optional libraries that it imports, each with the extra that installs it.
+    """
+
+    provides: Sequence[str] | Callable[[Mapping[str, Any]], Sequence[str]] = ()
+    needs: Mapping[str, str] = {}
+    conflicts: Mapping[str, str] = {}
+    check_options: Callable[..., Iterable[OptionError]] | None = None
+    free_on_resume: Sequence[str] = ()
+    extra_by_module: Mapping[str, str] = {}
+
+
+class TransformInfo(Declarations):
+    """What a transform declares to the builder.
+
+    Attributes:
+        purposes: Those that it is applied for. By default, those of its slot's default target, or else all.
+        touches_weights: Whether it may read or set a base weight in place, so that an export must load them all.
+    """
+
+    purposes: Collection[Purpose] | None = None
+    touches_weights: bool = True
+
+
+class DatasetInfo(Declarations):
+    """What a data set may have besides `__len__` and `__getitem__`.
+
+    Attributes:
+        fingerprint: A hash of the examples. A resume on other data is then refused.
+        lengths: The tokens of each example, so that packing and planning need not read them all.
+        summary: A line that is shown before training.
+        warnings: Further lines that are shown as warnings.
+        sequence_length: The number of label tokens, if every example has the same.
+        stop_tokens: The tokens that its replies end with.
+        held_out: A data set to validate on.
+        collate: Makes a batch from a list of examples, if the recipe names no `collate_fn`.
+    """
+
+    fingerprint: object = None
+    lengths: Sequence[int] | None = None
+    summary: str | None = None
+    warnings: Sequence[str] = ()
+    sequence_length: int | None = None
+    stop_tokens: Sequence[int] = ()
+    held_out: Any = None
+    collate: Callable[[list[Any]], Batch] | None = None
+
+
+class LoaderInfo(Declarations):
+    """What a data loader may have besides `__len__` and `read`.
+
+    Attributes:
+        dataset: The data set that it reads.
+        unit: What its length and the batch sizes count.
+        may_pad: Whether a micro-batch may be as large as its longest example times their number.
+        lengths_in: Gives the tokens of each of a span's examples, or None if they are not known.
+        image_counts_in: Gives their images in the same way.
+    """
+
+    dataset: Any = None
+    unit: str = "examples"
+    may_pad: bool = True
+    lengths_in: Callable[[Span], list[int] | None] | None = None
+    image_counts_in: Callable[[Span], list[int] | None] | None = None

@@ -1,0 +1,166 @@
+"""Components that act differently on each rank."""
+
+import os
+import signal
+import time
+from pathlib import Path
+from typing import ClassVar, Literal
+
+import torch
+from torch.distributed import distributed_c10d
+
+from recipe_components.objectives import NextToken
+from recipe_components.storage.tensor_files import TensorFile
+from recipe_engine import Callback, Stage, Transform
+from recipe_engine.mesh import local_part
+
+
+class OnOneRank(Callback):
+    """With `once`, it leaves that file behind and does nothing if it is there."""
+
+    def __init__(
+        self, does: Literal["stop", "save", "signal", "die", "raise", "hang"], step: int = 2, once: Path | None = None
+    ):
+        self.does, self.step, self.once = does, step, once
+
+    def before_step(self, run):
+        if run.step != self.step or run.mesh.ranks.rank != 1 or (self.once and self.once.exists()):
+            return
+        if self.once:
+            self.once.touch()
+        {
+            "stop": lambda: run.step_scheduler.stop("rank 1 has had enough"),
+            "save": lambda: run.step_scheduler.request("save"),
+            "signal": lambda: os.kill(os.getpid(), signal.SIGUSR1),
+            "die": lambda: os.kill(os.getpid(), signal.SIGKILL),
+            "raise": lambda: 1 / 0,
+            "hang": lambda: time.sleep(300),
+        }[self.does]()
+
+
+class StopsLate(Callback):
+    def before_save(self, run):
+        if run.mesh.ranks.rank == 1:
+            run.step_scheduler.stop("a signal came just now")
+
+
+class Draws(NextToken):
+    """Counts the micro-batches for which the ranks have drawn different numbers."""
+
+    def prepare(self, batch):
+        inputs, target = super().prepare(batch)
+        draws = self.mesh.ranks.gather(float(torch.rand(())))
+        return inputs, target | {"differ": len(set(draws)) - 1}
+
+    def loss(self, output, target):
+        loss, sums = super().loss(output, target)
+        return loss, sums | {"num_differing": target["differ"]}
+
+
+class OwnState(Callback):
+    """Logs a figure that every rank adds its own draws to."""
+
+    total = 0.0
+
+    def after_step(self, run):
+        self.total += float(torch.rand(()))
+        run.metrics.record({"own/totals": str(run.mesh.ranks.gather(self.total))})
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
+
+
+class Accounts(Transform, Callback):
+    """Puts in the summary what each rank has read of the model's files, and the bytes of weights that it holds."""
+
+    stage = Stage.PLACE
+    read = 0
+
+    def apply(self, model):
+        self.usual = TensorFile.read_into
+
+        def counted(file, offset, buffer):
+            self.read += len(buffer)
+            self.usual(file, offset, buffer)
+
+        TensorFile.read_into = counted
+        return model
+
+    def after_load(self, model):
+        TensorFile.read_into = self.usual
+
+    def on_start(self, run):
+        held = sum(local_part(parameter).nbytes for parameter in run.model.parameters())
+        run.summary["read"], run.summary["held"] = zip(*run.mesh.ranks.gather((self.read, held)), strict=True)
+
+
+class Traffic(Callback):
+    """Counts the sums of gradients in each step."""
+
+    def before_step(self, run):
+        self.profile = torch.profiler.profile().__enter__()
+
+    def after_step(self, run):
+        self.profile.__exit__(None, None, None)
+        names = [event.name for event in self.profile.events()]
+        sums = sum(name.startswith("c10d::") and "reduce" in name for name in names)
+        run.summary.setdefault("sums", []).append(sums)
+
+
+class Exchanges(Callback):
+    """Lists the steps in or after which any process group has been used, by gloo's own count."""
+
+    step = 0
+
+    def before_step(self, run):
+        self.on_close(run)
+        self.step = run.step
+
+    def on_close(self, run):
+        count = sum(group._get_sequence_number_for_group() for group in distributed_c10d._world.pg_map)
+        if self.step and count != self.count:
+            run.summary.setdefault("exchanges", []).append(self.step)
+        self.count = count
+
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = torch.nn.Linear(8, 12), torch.nn.Linear(12, 8)
+
+    def forward(self, hidden):
+        return hidden + self.down(self.up(hidden).tanh())
+
+
+class Planned(torch.nn.Module):
+    """A user's model with a plan of its own, a layer that nothing uses, and two that only some examples do."""
+
+    tp_plan: ClassVar = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = torch.nn.Embedding(259, 8), torch.nn.Linear(8, 259)
+        self.blocks = torch.nn.Sequential(Block(), Block())
+        self.unused = torch.nn.Linear(3, 3)
+        self.either = torch.nn.ModuleDict({key: torch.nn.Linear(8, 8) for key in "01"})
+
+    def forward(self, input_ids):
+        hidden = self.either[str(input_ids.shape[1] % 2)](self.embedding(input_ids))
+        return self.head(self.blocks(hidden))
+
+
+class BreaksTrials(Transform):
+    """Outside training, a backward pass fails halfway."""
+
+    stage = Stage.PLACE
+
+    def apply(self, model):
+        def watch(block, args, output):
+            if not block.training and output.requires_grad:
+                output.register_hook(lambda gradient: 1 / 0)
+
+        model.model.layers[1].register_forward_hook(watch)
+        return model

@@ -1,0 +1,406 @@
+"""Real ranks on gloo, all in one launch, against a single process."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+import recipe_engine
+from recipe_components.checkpoint import export_checkpoint
+from tests import preferences
+from tests.components.parallel.launching import outcome, run_cases
+from tests.helpers import ROOT, assert_identical, kept_steps, mixture, read_jsonl, target
+
+REPLICATE, SHARD = {"dp_replicate_size": 2}, {"dp_shard_size": 2}
+TENSOR, PIPELINE, CONTEXT, EXPERT = ({axis: 2} for axis in ("tp_size", "pp_size", "cp_size", "ep_size"))
+SEQUENCE, INTERLEAVED = TENSOR | {"sequence_parallel": True}, PIPELINE | {"pp_schedule": "interleaved"}
+LORA, RECOMPUTED = {"peft": {"rank": 3}}, {"activation_checkpointing": True}
+BALANCED = {"architecture": "mixtral", "objective__aux_loss_coef": 0.5}
+BIASED = {
+    "architecture": "deepseek_v3",
+    "objective__aux_loss_coef": 0.1,
+    "callbacks__expert_load": {"bias_update_rate": 0.02},
+}
+OWN_MODEL = {
+    "model__pretrained_model_name_or_path": None,
+    "model": {"_target_": "tests.components.parallel.parts.Planned"},
+    "step_scheduler__local_batch_size": 1,
+}
+STREAM = {
+    "dataset": {"_target_": "recipe_components.data.HubDataset", "path": None, "name": "${bundled:examples/data}"},
+    "dataset__streaming": True,
+    "dataloader__shuffle_buffer": 4,
+}
+GROUPS = {"param_groups": {"last": {"patterns": ["layers.3"], "lr": 0.1}, "head": {"patterns": ["lm_head"], "lr": 0.2}}}
+
+MIXED = {
+    "dataset": mixture(
+        {
+            name: {"_target_": "tests.parts.Rows", "rows": [[7, 8, *range(9, 10 + n)] for n in range(size)]}
+            for name, size in (("a", 5), ("b", 2))
+        },
+        weights={"a": 1, "b": 1},
+        loss_weights={"b": 0.3},
+    ),
+    "step_scheduler__batch_size_ramp": {"start": 1, "increment": 2, "samples": 4},
+    "objective__z_loss_coef": 0.01,
+}
+WATCHED = {
+    "callbacks": {name: {"steps": [1]} for name in ("parameter_stats", "activation_stats", "flops", "step_times")}
+}
+# With two to a step, one rank has an image and the other none, then both have, and then neither has.
+SEEING = {"step_scheduler__global_batch_size": 2, "dataloader__shuffle": False, "validation_dataset": None}
+
+# Where weights are rounded, the least difference in one step can tip a code in the next.
+ONE_STEP = {"step_scheduler__max_steps": 1, "lr_scheduler": None, "validation_dataset": None}
+
+DIFFUSION = {"swap": None, "optimizer.eps": 0.1, "step_scheduler": {"global_batch_size": 3, "max_steps": 2}}
+
+
+def orthonormal(name, **options):
+    """With AdamW beside it, because Lion's sign would make much of a rounding error."""
+    own = {"_target_": f"recipe_components.optim.{name}", "lr": 0.01, "scalar_optimizer": "adamw", "eps": 1e-4}
+    return {"optimizer": own | options}
+
+
+def generic(**options):
+    return {"optimizer": target("GenericOptim", lr=0.1, eps=0.1, rank=3, update_proj_gap=2, **options)}
+
+
+SAME_RESULT = {
+    "replicate_muon": (REPLICATE, orthonormal("Muon")),
+    "shard_normuon": (SHARD, orthonormal("NorMuon")),
+    "shard_dion2": (SHARD, orthonormal("Dion2")),
+    "tensor_dion": (TENSOR, orthonormal("Dion", rank_fraction=0.25)),
+    "pipeline_muon": (PIPELINE, orthonormal("Muon")),
+    "expert_muon": (EXPERT, orthonormal("Muon") | {"architecture": "mixtral"}),
+    "shard_automagic": (SHARD, {"optimizer": target("Automagic", lr=1e-3, lr_bump=1e-9, eps=1e-4)}),
+    "tensor_generic": (TENSOR, generic(second_moment_type="factored", momentum_type="sm", proj_type="topk")),
+    "shard_generic": (SHARD, generic(second_moment_type="sn", momentum_type="sm", proj_type="uniform")),
+    "replicate_mixed": (REPLICATE, MIXED),
+    "context_mixed": (CONTEXT, MIXED),
+    "pipeline_mixed": (PIPELINE, MIXED),
+    "replicate": (REPLICATE, {}),
+    "shard": (SHARD, {}),
+    "tensor": (TENSOR, {}),
+    "pipeline": (PIPELINE, {}),
+    "context": (CONTEXT, {}),
+    "expert": (EXPERT | REPLICATE, BALANCED),
+    "replicate_swap": (REPLICATE, {"swap": True}),
+    "replicate_swap_lora": ({}, LORA | {"swap__memory": "8GiB"}),
+    "replicate_qlora": ({}, LORA | {"quantization": True, "swap": True}),
+    "shard_qat": (SHARD, {"qat": {"group_size": 16, "export_quantized": False}} | ONE_STEP),
+    "shard_broken_trial": (SHARD, {"transforms__breaks": {"_target_": "tests.components.parallel.parts.BreaksTrials"}}),
+    "pipeline_plain_logits": (PIPELINE, {"objective": {"_target_": "tests.parts.TakesLogits"}}),
+    "replicate_own_model": (REPLICATE, OWN_MODEL),
+    "replicate_stream": (REPLICATE, STREAM),
+    "shard_options": (
+        SHARD | {"reshard_after_forward": False, "cpu_offload": True, "defer_gradient_sync": False},
+        RECOMPUTED,
+    ),
+    "shard_dora": (SHARD, LORA | {"peft__use_dora": True, "peft__modules_to_save": ["norm"]}),
+    "shard_own_model": (SHARD, OWN_MODEL),
+    "shard_own_attention": (SHARD, {"architecture": "gpt_oss", "checkpoint": None}),
+    "shard_mixture_lora": (SHARD, BALANCED | LORA),
+    "tensor_norms_per_head": (TENSOR, {"architecture": "qwen3"}),
+    "tensor_lora": (TENSOR, LORA),
+    "tensor_own_model": (TENSOR, OWN_MODEL),
+    "sequence": (SEQUENCE, {"architecture": "qwen2"} | RECOMPUTED),
+    "sequence_lora": (SEQUENCE, LORA),
+    "pipeline_given_split": (
+        PIPELINE | {"pp_split": [1, 3]},
+        {"architecture": "gemma2", "step_scheduler__local_batch_size": 1},
+    ),
+    "pipeline_lora": (PIPELINE, LORA | {"architecture": "qwen3", "objective__chunked_logits": False}),
+    "pipeline_mixture": (PIPELINE, BALANCED),
+    "interleaved": (INTERLEAVED, RECOMPUTED | GROUPS | {"step_scheduler__local_batch_size": 1}),
+    "context_packs_and_window": (CONTEXT, {"architecture": "mistral", "dataloader__pack_length": 130} | RECOMPUTED),
+    "context_mixture": (CONTEXT | EXPERT, BALANCED),
+    "expert_router_bias": (EXPERT | SHARD, BIASED | RECOMPUTED),
+}
+# In 16 bits the order of summation shows.
+NEAR_RESULT = {
+    "shard_bf16": (SHARD | {"mixed_precision": True}, {"precision": "bf16"}),
+    "pipeline_fp16": (PIPELINE, {"precision": "fp16"}),
+}
+REFUSED = {
+    "does not divide the model's num_key_value_heads (1)": (TENSOR, {"architecture": "one_key_head"}),
+    "GPT2LMHeadModel has none": (TENSOR, {"architecture": "gpt2"}),
+    "does not know `mla_kv_a_proj`": (TENSOR, {"architecture": "deepseek_v3"}),
+    "cannot train model.layers.0.mlp.act_fn": (TENSOR, {"architecture": "apertus"}),
+    "cannot follow mlp": (SEQUENCE, {"architecture": "mixtral"}),
+    "BloomForCausalLM is not one": (PIPELINE, {"architecture": "bloom"}),
+    "adds up to 5, and the model has 4 blocks": (PIPELINE | {"pp_split": [2, 3]}, {}),
+    "leaves its rank 0 nothing to train": (PIPELINE, {"peft__target_modules": ["layers.3"]}),
+    "needs objective.attention_per_example": (CONTEXT, {"architecture": "lfm2"}),
+    "LlamaForCausalLM has none": (EXPERT, {}),
+    "experts that have an adapter": (EXPERT, {"architecture": "mixtral", "peft": True}),
+}
+RESHARDED = {"shard": SHARD, "tensor": TENSOR, "pipeline": PIPELINE, "expert": EXPERT, "dion": SHARD}
+STOP = {"step_scheduler__max_steps_this_run": 1}
+NOISY = {
+    "model__config__attention_dropout": 0.2,
+    "callbacks__own": {"_target_": "tests.components.parallel.parts.OwnState"},
+}
+SAMPLED = {"replicate": REPLICATE, "shard": SHARD, "tensor": TENSOR}
+PREFERRING = {
+    "shard": {"distributed": SHARD},
+    "swap": {"distributed": REPLICATE, "swap": True, "models.reference.swap": True},
+    "pipeline": {"distributed": PIPELINE},
+}
+
+
+def sampling(prompt="Why?"):
+    return STOP | {"callbacks__sample_text": {"prompts": [prompt], "max_new_tokens": 4, "temperature": 0.5}}
+
+
+def sampling_an_image(seeing):
+    image = str(ROOT / "examples/shapes/train_00a.png")
+    return seeing() | SEEING | sampling({"text": "What?", "image": image})
+
+
+def on_one_rank(does):
+    return {"callbacks__one": {"_target_": "tests.components.parallel.parts.OnOneRank", "does": does}}
+
+
+def resharded(name):
+    return {"expert": BIASED, "dion": orthonormal("Dion", rank_fraction=0.25)}.get(name, {})
+
+
+@pytest.fixture(scope="module")
+def launched(recipe, settings, seeing, alone, saved_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two")
+    refused = {f"refused_{number}": case for number, case in enumerate(REFUSED.values())}
+    cases = SAME_RESULT | NEAR_RESULT | refused
+    for name, layout in RESHARDED.items():
+        recipe_engine.run(recipe, settings(output_dir=folder / f"to_{name}", **resharded(name), **STOP))
+        cases |= {f"to_{name}": (layout, resharded(name)), f"from_{name}": (layout, resharded(name) | STOP)}
+    background = {"checkpoint": {"background": True, "keep_last": 1, "remote": str(folder / "copy")}}
+    accounts = {"transforms__accounts": {"_target_": "tests.components.parallel.parts.Accounts"}}
+    traffic = {
+        "callbacks__traffic": {"_target_": "tests.components.parallel.parts.Traffic"},
+        "step_scheduler__local_batch_size": 1,
+    }
+    started = {"peft__adapter_path": str(alone(settings(**LORA)) / "model")}
+    cases |= {
+        "unbroken": (SHARD, NOISY),
+        "stopped": (SHARD, NOISY | on_one_rank("stop") | background | {"step_scheduler__ckpt_every_steps": 1}),
+        "fetched": (SHARD, NOISY | background),
+        "saved": (REPLICATE, on_one_rank("save")),
+        "late": (
+            SHARD,
+            {
+                "checkpoint__background": True,
+                "step_scheduler__ckpt_every_steps": 2,
+                "callbacks__late": {"_target_": "tests.components.parallel.parts.StopsLate"},
+            },
+        ),
+        "draws": (PIPELINE, {"objective": {"_target_": "tests.components.parallel.parts.Draws"}}),
+        "signalled": (PIPELINE, on_one_rank("signal")),
+        "relaid": (SHARD, NOISY | STOP),
+        "relaid_again": (TENSOR, NOISY | {"output_dir": "relaid"}),
+        "spoilt": (SHARD, {"objective": {"_target_": "tests.parts.Scripted", "spoilt": [2]}}),
+        **{f"accounts_{name}": (RESHARDED[name], accounts | STOP) for name in ("shard", "tensor", "pipeline")},
+        "traffic_replicate": (REPLICATE, traffic),
+        "traffic_deferred": (SHARD, traffic),
+        "traffic_each": (SHARD | {"defer_gradient_sync": False}, traffic),
+        **{f"watched_{name}": (RESHARDED[name], WATCHED) for name in ("shard", "tensor", "pipeline")},
+        **{
+            f"seeing_{name}": (layout, seeing() | SEEING)
+            for name, layout in (("shard", SHARD), ("replicate", REPLICATE))
+        },
+        "seeing_lora": (SHARD, seeing() | SEEING | LORA),
+        **{f"sampled_{name}": (layout, sampling()) for name, layout in SAMPLED.items()},
+        "sampled_image": (SHARD, sampling_an_image(seeing)),
+        "fp8_gathered": (SHARD, {"fp8": True}),
+        "fp8_plain": (SHARD, {"fp8__fsdp_all_gather": False}),
+        "adapter_tensor": (TENSOR, started),
+        "adapter_pipeline": (PIPELINE, started),
+    }
+    overrides = {name: settings(distributed=case[0], **case[1]) for name, case in cases.items()}
+    preferring = preferences.overrides(saved_model(), folder) | {"recipe_path": preferences.RECIPE, "device": "cpu"}
+    overrides |= {f"preference_{name}": preferring | more for name, more in PREFERRING.items()}
+    run_cases(2, recipe, overrides | {"diffusion": {"recipe_path": "smoke/diffusion_lora", **DIFFUSION}}, folder)
+    return folder
+
+
+def summary_of(launched, name):
+    outcome(launched, name)
+    return json.loads((launched / name / "summary.json").read_text())
+
+
+@pytest.mark.parametrize("name", SAME_RESULT)
+def test_a_layout_gives_the_weights_and_logs_of_one_process(launched, settings, alone, assert_same_result, name):
+    layout, options = SAME_RESULT[name]
+    assert_same_result(launched / name, alone(settings(**options)))
+    sizes = summary_of(launched, name)["distributed"]
+    assert all(sizes[axis] == size for axis, size in layout.items() if axis in sizes)
+
+
+@pytest.mark.parametrize("name", PREFERRING)
+def test_the_examples_preference_loss_gives_the_weights_of_a_plain_loop(launched, saved_model, name):
+    assert outcome(launched, f"preference_{name}")["error"] is None
+    ours = load_file(launched / f"preference_{name}/model/model.safetensors")
+    torch.testing.assert_close(ours, preferences.plain_loop(saved_model()), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", [*SAMPLED, "image"])
+def test_ranks_give_the_samples_and_the_result_of_one_process(launched, settings, seeing, alone, name):
+    assert outcome(launched, f"sampled_{name}")["error"] is None
+    folders = (
+        launched / f"sampled_{name}",
+        alone(settings(**sampling_an_image(seeing) if name == "image" else sampling())),
+    )
+    ours, theirs = ([line["text"] for line in read_jsonl(folder / "samples.jsonl")] for folder in folders)
+    assert ours == theirs and all(ours)
+    torch.testing.assert_close(*(stock_weights(folder) for folder in folders), rtol=0, atol=1e-5)
+
+
+def stock_weights(folder):
+    kind = AutoModelForImageTextToText if (folder / "model/processor_config.json").exists() else AutoModelForCausalLM
+    return kind.from_pretrained(folder / "model").state_dict()
+
+
+def test_weights_gathered_in_float8_give_the_same_result(launched, assert_same_result):
+    assert_same_result(launched / "fp8_gathered", launched / "fp8_plain")
+
+
+@pytest.mark.parametrize("name", NEAR_RESULT)
+def test_16_bits_give_nearly_those(launched, settings, alone, assert_same_result, name):
+    assert_same_result(launched / name, alone(settings(**NEAR_RESULT[name][1])), tolerance=1e-2)
+
+
+def test_the_compared_runs_clip_and_move_their_weights_far_more_than_the_tolerance(settings, alone, saved_model):
+    folder = alone(settings())
+    assert {line["grad_norm"] > 6 for line in read_jsonl(folder / "training.jsonl")} == {True, False}
+    before, after = (load_file(place / "model.safetensors") for place in (saved_model(), folder / "model"))
+    assert min((after[name] - before[name]).abs().max() for name in before) > 1e-3
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_a_model_that_does_not_suit_the_layout_is_refused(launched, reason):
+    name = f"refused_{list(REFUSED).index(reason)}"
+    error = outcome(launched, name)["error"]
+    assert error.startswith("RecipeError") and reason in error and not (launched / name).exists()
+
+
+@pytest.mark.parametrize("name", RESHARDED)
+def test_a_run_goes_on_from_one_rank_to_two_and_from_two_to_one(
+    launched, recipe, settings, alone, assert_same_result, name
+):
+    unbroken = alone(settings(**resharded(name)))
+    assert_same_result(launched / f"to_{name}", unbroken)
+    assert summary_of(launched, f"from_{name}")["step"] == 1
+    recipe_engine.run(recipe, settings(output_dir=launched / f"from_{name}", **resharded(name)))
+    assert_same_result(launched / f"from_{name}", unbroken)
+
+
+def test_a_checkpoint_of_several_ranks_exports_to_one_stock_folder(launched, settings, alone, tmp_path):
+    outcome(launched, "tensor_lora")
+    for source, name in ((launched / "tensor_lora", "ours"), (alone(settings(**LORA)), "alone")):
+        export_checkpoint(source, tmp_path / name, merge=True)
+    ours, theirs = (load_file(tmp_path / name / "model.safetensors") for name in ("ours", "alone"))
+    assert ours.keys() == theirs.keys() and max((ours[key] - theirs[key]).abs().max() for key in ours) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["adapter_tensor", "adapter_pipeline"])
+def test_training_starts_from_a_stock_adapter(launched, settings, alone, assert_same_result, name):
+    assert_same_result(launched / name, alone(settings(peft__adapter_path=str(alone(settings(**LORA)) / "model"))))
+
+
+def test_a_stop_on_one_rank_stops_all_and_the_same_layout_resumes_bit_for_bit(launched):
+    stopped = summary_of(launched, "stopped")
+    assert (stopped["step"], stopped["reason"], kept_steps(launched / "stopped")) == (2, "rank 1 has had enough", [2])
+    assert stopped["resume_command"].endswith("--nproc-per-node 2")
+    assert summary_of(launched, "fetched")["status"] == "finished"
+    assert_identical(*(load_file(launched / name / "model/model.safetensors") for name in ("fetched", "unbroken")))
+    ours, theirs = (read_jsonl(launched / name / "training.jsonl") for name in ("fetched", "unbroken"))
+    assert [line["own/totals"] for line in ours] == [line["own/totals"] for line in theirs]
+    assert len(set(json.loads(ours[-1]["own/totals"]))) == 2, "the ranks draw differently"
+
+
+def test_a_request_or_a_signal_on_one_rank_holds_for_all(launched):
+    assert outcome(launched, "signalled")["error"] == "Signalled: 138"
+    assert (kept_steps(launched / "saved"), kept_steps(launched / "signalled")) == ([2, 3], [2])
+
+
+def test_a_stop_that_reaches_one_rank_as_a_background_save_begins_is_no_deadlock(launched):
+    assert (summary_of(launched, "late")["status"], kept_steps(launched / "late")) == ("stopped", [2])
+
+
+def test_a_pipelines_ranks_draw_alike_when_they_prepare_a_micro_batch(launched):
+    outcome(launched, "draws")
+    assert [line["num_differing"] for line in read_jsonl(launched / "draws/training.jsonl")] == [0, 0, 0]
+
+
+def test_state_that_cannot_follow_a_new_layout_is_named(launched):
+    said = outcome(launched, "relaid_again")
+    assert said["error"] is None and any("callbacks.own differed between" in line for line in said["warnings"])
+
+
+def test_all_ranks_skip_a_step_that_is_not_finite(launched):
+    assert summary_of(launched, "spoilt")["skipped_steps"] == 1
+
+
+def test_each_rank_reads_and_holds_only_its_share(launched, saved_model):
+    sizes = {name: tensor.nbytes for name, tensor in load_file(saved_model() / "model.safetensors").items()}
+    whole, embedding = sum(sizes.values()), sizes["model.embed_tokens.weight"]
+    matrices = sum(size for name, size in sizes.items() if "proj" in name)
+    for name, together in (("shard", whole), ("tensor", 2 * whole - matrices), ("pipeline", whole + embedding)):
+        summary = summary_of(launched, f"accounts_{name}")
+        assert summary["read"] == summary["held"] and sum(summary["held"]) == together
+        assert max(summary["held"]) < whole
+
+
+def test_gradients_travel_once_a_step_however_many_micro_batches_it_has(launched):
+    """The first step has three micro-batches on each rank, and the second one."""
+    sharded_units = 5
+    for name, more in (("replicate", 0), ("deferred", 0), ("each", 2 * sharded_units)):
+        first, second, _ = summary_of(launched, f"traffic_{name}")["sums"]
+        assert first - more == second > 0
+
+
+@pytest.mark.parametrize("name", ["seeing_shard", "seeing_replicate"])
+def test_a_rank_may_have_no_image_while_another_has(launched, settings, seeing, alone, name):
+    assert outcome(launched, name)["error"] is None
+    folders = launched / name, alone(settings(**seeing() | SEEING))
+    ours, theirs = (AutoModelForImageTextToText.from_pretrained(folder / "model").state_dict() for folder in folders)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
+
+
+def test_it_may_also_under_an_adapter_whose_embedding_is_frozen(launched, settings, seeing, alone):
+    assert outcome(launched, "seeing_lora")["error"] is None
+    folders = launched / "seeing_lora", alone(settings(**seeing() | SEEING | LORA))
+    torch.testing.assert_close(
+        *(load_file(item / "model/adapter_model.safetensors") for item in folders), rtol=0, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("name", ["shard", "tensor", "pipeline"])
+def test_diagnostics_of_a_split_model_are_those_of_one_process(launched, settings, alone, name):
+    assert outcome(launched, f"watched_{name}")["error"] is None
+    folders = launched / f"watched_{name}/diagnostics", alone(settings(**WATCHED)) / "diagnostics"
+    ours, theirs = (read_jsonl(folder / "parameters.jsonl")[0]["parameters"] for folder in folders)
+    assert ours == {
+        key: {kind: pytest.approx(item, rel=1e-3, abs=1e-7) for kind, item in own.items()}
+        for key, own in theirs.items()
+    }
+    # How many positions there are depends on which examples share their beginnings in a micro-batch.
+    ours, theirs = (read_jsonl(folder / "activations.jsonl")[0]["modules"] for folder in folders)
+    assert {key: own["max_abs"] for key, own in ours.items()} == pytest.approx(
+        {key: own["max_abs"] for key, own in theirs.items()}, rel=1e-4
+    )
+    ours, theirs = (read_jsonl(folder / "flops.jsonl")[0]["flops"] for folder in folders)
+    assert ours == pytest.approx(theirs, rel=0.1 * (name == "shard"))
+    (times,) = read_jsonl(folders[0] / "times_rank_1.jsonl")
+    assert 0 < times["communication_s"] < times["step_s"]
+
+
+def test_a_sharded_denoiser_gives_the_adapter_of_one_process(launched):
+    assert outcome(launched, "diffusion")["error"] is None
+    folders = launched / "diffusion", recipe_engine.run("smoke/diffusion_lora", DIFFUSION).output_dir
+    ours, theirs = (load_file(folder / "model/pytorch_lora_weights.safetensors") for folder in folders)
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-7)
+    assert (folders[0] / "samples/step_000002_1.png").exists()

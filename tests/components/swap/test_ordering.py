@@ -1,0 +1,102 @@
+"""The order of transfers and arithmetic, on a simulated asynchronous device that the real scheduler drives."""
+
+from contextlib import suppress
+
+import pytest
+import torch
+
+from recipe_components.storage.tensor_files import HostMemory, TensorFile
+from recipe_components.swap import layer_swap
+from recipe_engine.errors import TrainingError
+from tests.helpers import assert_identical
+from tests.simulated_device import SimulatedDevice
+
+
+@pytest.fixture
+def settings(saved_model):
+    model = {"pretrained_model_name_or_path": saved_model("llama", torch.bfloat16)}
+    # With no trial passes, a planted bug is met in training.
+    plain = {"attention_per_example": False, "chunked_logits": False}
+    steps = {"max_steps": 2, "global_batch_size": 1}
+    return {"model": model, "objective": plain, "step_scheduler": steps, "checkpoint": None}
+
+
+@pytest.fixture
+def train_on(train, settings, monkeypatch):
+    def run(device, **overrides):
+        read, write = TensorFile.read_into, HostMemory.write
+        with monkeypatch.context() as patch, device:
+            patch.setattr(layer_swap, "backend_for", lambda *_: device)
+            patch.setattr(TensorFile, "read_into", lambda *args: device.host_writes(args[2]) or read(*args))
+            patch.setattr(
+                HostMemory,
+                "write",
+                lambda own, at, data: device.host_writes(own.view[at : at + len(data)]) or write(own, at, data),
+            )
+            return train(**settings, **overrides)
+
+    return run
+
+
+@pytest.mark.parametrize("peft", [{"rank": 2}, None], ids=["lora", "full"])
+@pytest.mark.parametrize("store", ["disk", "host"])
+def test_no_access_races_and_the_result_is_exact(train, train_on, settings, peft, store):
+    resident = train(**settings, peft=peft)
+    variants = {"prefetch": 0}, {"prefetch": 1, "offload_activations": True}, {"prefetch": 1, "resident": [1]}, {}
+    for seed, swap in enumerate(variants):
+        device = SimulatedDevice(seed)
+        assert_identical(train_on(device, peft=peft, swap={"store": store, **swap}).weights, resident.weights)
+        assert device.accesses and not device.races
+
+
+class ComputeDoesNotWaitForTheCopy(SimulatedDevice):
+    race = "copy", "compute"
+
+    def wait(self, stream, event):
+        if stream != "compute":
+            super().wait(stream, event)
+
+
+class CopyDoesNotWaitForTheSlot(SimulatedDevice):
+    race = "compute", "copy"
+
+    def wait(self, stream, event):
+        if stream != "copy":
+            super().wait(stream, event)
+
+
+class HostReusesTheStagingBufferEarly(SimulatedDevice):
+    race = "copy", "reader"
+
+    def host_wait(self, event):
+        pass
+
+
+class FreeIsRecordedBeforeTheCompute(SimulatedDevice):
+    race = "compute", "copy"
+    at_last_arrival = None
+
+    def wait(self, stream, event):
+        super().wait(stream, event)
+        if stream == "compute":
+            self.at_last_arrival = super().record("compute")
+
+    def record(self, stream):
+        return (stream == "compute" and self.at_last_arrival) or super().record(stream)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "bug",
+    [
+        ComputeDoesNotWaitForTheCopy,
+        CopyDoesNotWaitForTheSlot,
+        HostReusesTheStagingBufferEarly,
+        FreeIsRecordedBeforeTheCompute,
+    ],
+)
+def test_each_planted_ordering_bug_is_caught(train_on, bug, seed):
+    device = bug(seed)
+    with suppress(TrainingError):  # The wrong weights may make the loss NaN.
+        train_on(device, peft={"rank": 2}, swap__prefetch=1)
+    assert bug.race in device.races
