@@ -53,6 +53,16 @@ class TransformInfo(Declarations):
     touches_weights: bool = True
 
 
+class ObjectiveInfo(Declarations):
+    """What an objective may declare.
+
+    Attributes:
+        keeps_examples_apart: Its inputs tell packed examples apart, so the executor is to pass them on as they are.
+    """
+
+    keeps_examples_apart: bool = False
+
+
 class DatasetInfo(Declarations):
     """What a data set may have besides `__len__` and `__getitem__`.
 
@@ -93,3 +103,13 @@ class LoaderInfo(Declarations):
     may_pad: bool = True
     lengths_in: Callable[[Span], list[int] | None] | None = None
     image_counts_in: Callable[[Span], list[int] | None] | None = None
+
+
+class CheckpointerInfo(Declarations):
+    """What a checkpointer may have besides `save` and `restore`.
+
+    Attributes:
+        run_id: Stays the same when the run resumes, and differs in a run that only starts from it.
+    """
+
+    run_id: str | None = None

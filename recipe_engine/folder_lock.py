@@ -70,7 +70,7 @@ def _new_folder(name: str) -> Path:
 
 
 def require_shared(path: Path, ranks: Ranks) -> None:
-    """Each rank writes its own part of a checkpoint, and reads any part."""
+    """Require a folder that all ranks share, since each writes its own part of a checkpoint and reads any part."""
     if local_rank_count() == ranks.count:
         return
     with ExitStack() as stack:

@@ -64,7 +64,7 @@ class Mesh:
         return math.prod(self.axis_sizes[f"{axis}_size"] for axis in axes)
 
     def index(self, *axes: str) -> int:
-        """This rank's place along the axes."""
+        """Return this rank's place along the axes."""
         return next(line.index(self.ranks.rank) for line in self.lines(*axes) if self.ranks.rank in line)
 
     def lines(self, *axes: str) -> list[list[int]]:
@@ -74,7 +74,7 @@ class Mesh:
         return np.moveaxis(grid, along, range(-len(along), 0)).reshape(-1, self.size(*axes)).tolist()
 
     def group(self, *axes: str) -> Any:
-        """This rank's process group along the axes. All ranks must ask for it the first time."""
+        """Return this rank's process group along the axes. All ranks must ask for it the first time."""
         return self.ranks.group_among(self.lines(*axes))
 
     def own_seed(self, seed: int, step: int = 0) -> int:
@@ -101,12 +101,12 @@ class Mesh:
 
 
 def is_sharded(tensor: object) -> bool:
-    """Whether it is a DTensor, without the second that it takes to import those."""
+    """Tell whether it is a DTensor, without the second that it takes to import those."""
     return hasattr(tensor, "device_mesh")
 
 
 def local_part(tensor: Any) -> torch.Tensor:
-    """What this rank holds of a tensor, in the same memory."""
+    """Return what this rank holds of a tensor, in the same memory."""
     if not is_sharded(tensor):
         return tensor.detach()
     local = tensor.detach().to_local()

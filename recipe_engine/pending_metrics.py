@@ -26,7 +26,7 @@ class PendingMetrics:
         self.entries.append(_Entry(step, perf_counter() - metrics.started, plain))
 
     def settled(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Each step, with the metrics of all ranks."""
+        """Yield each waiting step with the metrics of all ranks."""
         own, self.entries = self.entries, []
         is_apart = self.mesh.round_length is not None
         peaks, everyones = zip(*self.mesh.ranks.gather((self.mesh.peak_memory_gib(), own * is_apart)), strict=True)

@@ -229,12 +229,24 @@ class TakesLogits:
     def prepare(self, batch):
         tokens, labels = batch["input_ids"], batch["labels"]
         positions = torch.cat([torch.arange(length) for length in batch["example_lengths"]])[None]
+        mask = torch.block_diag(*(torch.ones(length, length).tril() for length in batch["example_lengths"]))
+        mask = mask.bool()[None, None]
         further = {
             "whole": {},
             "without the last token": {"input_ids": tokens[:, :-1]},
             "with a mask of ones": {"attention_mask": torch.ones_like(tokens)},
             "with positions and a cache": {"position_ids": positions},
             "with positions and no cache": {"position_ids": positions, "use_cache": False},
+            "with positions, no cache and a mask of ones": {
+                "position_ids": positions,
+                "use_cache": False,
+                "attention_mask": torch.ones_like(tokens),
+            },
+            "with a full mask": {"position_ids": positions, "attention_mask": mask},
+            "with a full mask by kind of layer": {
+                "position_ids": positions,
+                "attention_mask": {"full_attention": mask},
+            },
             "with logits to keep": {"logits_to_keep": torch.arange(tokens.shape[1] - 1)},
             "with the model's own loss": {"labels": labels},
         }

@@ -44,7 +44,7 @@ def read_file(path: Path, findings: Findings) -> Node:
 
 
 def read_value(text: str, origin: str, findings: Findings) -> Node:
-    """One value from the command line."""
+    """Read one value from the command line."""
     if not text.strip():
         return Node(text, origin, quoted=True)
     try:

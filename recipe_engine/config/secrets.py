@@ -17,7 +17,7 @@ _LOGIN = re.compile(r"(://[^/:@\s]*:|https?://(?=[^/:@\s]{16,}@))([^/\s]+)@")
 
 
 def find_secrets(typed: Node, resolved: Node) -> dict[str, str]:
-    """Each secret, with the environment variable that it came from or that a saved recipe will ask for."""
+    """Find each secret, with the environment variable that it came from or that a saved recipe will ask for."""
     secrets: dict[str, str] = {}
     for key, node in typed.walk():
         for variable in re.findall(r"\$\{oc\.env:\s*(\w+)", node.value) if isinstance(node.value, str) else ():

@@ -204,7 +204,7 @@ SLOTS: dict[str, Slot] = {
 
 GROUPS: dict[str, Group] = {
     "models": Group(
-        replace(SLOTS["model"], purpose="is a further, frozen model", presence="optional", only_in_training=True),
+        replace(SLOTS["model"], purpose="is a further, frozen model", presence="optional"),
         inner_slots=("peft", "quantization", "swap"),
     ),
     "transforms": Group(

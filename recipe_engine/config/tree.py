@@ -19,7 +19,7 @@ Key = tuple[str, ...]
 
 
 def parse_plain(text: str) -> Any:
-    """What unquoted text means when nothing says which type is expected. Unlike YAML 1.1: no octal, no base 60."""
+    """Read unquoted text where no type is expected. Unlike YAML 1.1, this knows no octal and no base 60."""
     if text in NULLS or text in NONES:
         return None
     if text.lower() in _BOOLEANS:

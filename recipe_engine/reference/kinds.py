@@ -33,7 +33,7 @@ _SCALARS: list[tuple[type, Schema]] = [
 
 
 def kinds_of(annotation: Any) -> list[Schema]:
-    """One for each member of a union but None. Their own items are such lists too, and an empty one allows anything."""
+    """Return a schema for each member of a union but None. Items are such lists too, and an empty one allows all."""
     kinds = list(_members(annotation, {}))
     return [] if {} in kinds else kinds
 

@@ -104,7 +104,7 @@ class _Builder:
         for path in (path for path in self.transforms if path not in placing):
             self._apply(path)
         values = self._trained_values()
-        with self._frozen_unless_trained():
+        with self._frozen_for_inference():
             if placing:
                 self._put_in(values)
             for path in placing:
@@ -117,13 +117,10 @@ class _Builder:
                 transform.after_load(self.module)
         self._put_in(values)  # Again, because `after_load` may have drawn new values.
         self._check(values)
+        is_for_training = self.purpose in (Purpose.TRAIN, Purpose.MEASURE)
         self.parts.transform_paths = list(self.transforms)
-        self.parts.built["model"] = self.parts.injected["model"] = self.module.train(self._is_for_training)
+        self.parts.built["model"] = self.parts.injected["model"] = self.module.train(is_for_training)
         return BuiltModel(self.module, self.mesh, self.purpose, self.source, self.transforms)
-
-    @property
-    def _is_for_training(self) -> bool:
-        return self.purpose in (Purpose.TRAIN, Purpose.MEASURE)
 
     def _apply(self, path: str) -> None:
         transform = self.transforms[path]
@@ -132,11 +129,13 @@ class _Builder:
                 transform.dry_run(self.module)
             else:
                 self.module = transform.apply(self.module)
+        if not isinstance(self.module, nn.Module):
+            raise self.parts.refusal(path, f"must return the model from `apply`, and not {self.module!r}.")
 
     @contextmanager
-    def _frozen_unless_trained(self) -> Iterator[None]:
+    def _frozen_for_inference(self) -> Iterator[None]:
         """A frozen weight keeps the run's precision, and swap reads it from its own file and makes no copy."""
-        thawed = [] if self._is_for_training else [item for item in self.module.parameters() if item.requires_grad]
+        thawed = [item for item in self.module.parameters() if item.requires_grad and self.purpose is Purpose.INFER]
         for parameter in thawed:
             parameter.requires_grad_(False)
         yield

@@ -121,6 +121,14 @@ class BuiltModel:
 
         return get_peft_model_state_dict(self.module, save_embedding_layers=False)
 
+    def trained_beside_adapter(self) -> list[str]:
+        """Return the names of the trained parameters for which the adapter's file has no place."""
+        if not (config := self.adapter_configs.get("default")):
+            return []
+        saves_biases = getattr(config, "bias", "none") != "none"
+        trained = (name for name, parameter in self.module.named_parameters() if parameter.requires_grad)
+        return [name for name in trained if ".default" not in name and not (saves_biases and name.endswith("bias"))]
+
     def changing_weights(self) -> NamedWeights:
         """Return what training can change, by the module's own names. A checkpoint reads the rest from the source."""
         persistent = self.module.state_dict(keep_vars=True).keys()

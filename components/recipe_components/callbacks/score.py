@@ -22,7 +22,7 @@ class Score:
     split: str | None = None
 
     def of(self, results: Results) -> float:
-        """Lower is better in either mode. A metric that is absent or not finite is the worst."""
+        """Return a validation's score, which is lower the better it is. An absent or non-finite metric is the worst."""
         value = self._metrics(results).get(self.metric)
         if not isinstance(value, int | float) or not math.isfinite(value):
             return math.inf

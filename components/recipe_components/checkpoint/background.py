@@ -32,7 +32,7 @@ class Background:
         self.thread.start()
 
     def wait(self) -> None:
-        """Raises what the job raised."""
+        """Wait for the job, and raise what it raised."""
         if self.thread:
             self.thread.join()
         error, self.thread, self.error = self.error, None, None

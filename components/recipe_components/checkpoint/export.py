@@ -1,5 +1,6 @@
 """The run's result."""
 
+import logging
 import shutil
 import threading
 from typing import Literal
@@ -12,7 +13,10 @@ from recipe_components.data.examples import stop_tokens_of
 from recipe_components.export.hugging_face import HuggingFaceExport
 from recipe_components.traits import RESULT
 from recipe_engine import BaseRecipe, Callback
+from recipe_engine.errors import some
 from recipe_engine.mesh import DTYPES
+
+log = logging.getLogger(__name__)
 
 
 class ModelExport(Callback):
@@ -29,6 +33,11 @@ class ModelExport(Callback):
 
     def on_start(self, run: BaseRecipe) -> None:
         self.first_step = run.step
+        if left_out := BuiltModel.of(run.model).trained_beside_adapter():
+            log.warning(
+                f"These are trained, but model/ will hold only the adapter: {some(left_out)}. Checkpoints have them, "
+                "and so will `recipe-run export --merge`. Or name their modules in peft.modules_to_save."
+            )
 
     def on_close(self, run: BaseRecipe) -> None:
         # A result with no checkpoint beside it would keep the run from being started again.

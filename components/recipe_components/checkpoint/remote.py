@@ -71,7 +71,7 @@ class Remote:
         return f"{self.label}/checkpoints/{name}"
 
     def upload(self, checkpoint: Path, logs: list[Path]) -> None:
-        """Each file is read back and compared before the manifest follows."""
+        """Upload a checkpoint. Each file is read back and compared before the manifest follows."""
         name, manifest = checkpoint.name, read_manifest(checkpoint)
         if not manifest:
             raise OSError(f"its {MANIFEST} is damaged")

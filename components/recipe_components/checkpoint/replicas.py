@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def read_optimizer_state(path: Path, mesh: Mesh) -> dict[str, Any]:
-    """This replica's own. If their number has changed, the mean of all."""
+    """Read this replica's optimizer state, or the mean of all replicas' if their number has changed."""
     manifest = read_manifest(path)
     if not manifest.get("optimizer_per_replica"):
         return read_shared_state(path, "optimizer")

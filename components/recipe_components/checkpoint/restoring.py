@@ -42,7 +42,7 @@ _RATES = ("lr", "weight_decay", "initial_lr", "max_lr", "min_lr")
 
 
 def resume(run: BaseRecipe, path: Path, place: object) -> list[Change]:
-    """Returns what has changed since this checkpoint, which may be older than the run's recipe.yaml."""
+    """Resume, and return what has changed since this checkpoint, which may be older than the run's recipe.yaml."""
     changes = _changes_since(path, run)
     refuse_unsafe(changes, place)
     refuse_other_data(read_manifest(path).get("data_hash"), run.summary["data_hashes"].get("dataset"), place)

@@ -96,7 +96,7 @@ class ChatMasks:
                 raise BadRow(f"the chat template writes a call's arguments as Python, not as JSON. {_OTHER_TEMPLATE}")
 
     def _around(self, messages: list[Message], index: int, tools: list[Any] | None) -> tuple[str, str]:
-        """What the template writes before and after a plain reply in this place."""
+        """Find what the template writes before and after a plain reply in this place."""
         marked = [*messages[:index], {"role": "assistant", "content": _MARK}]
         try:
             pieces = self._render([*marked, *messages[index + 1 :]], tools).split(_MARK)
@@ -108,7 +108,7 @@ class ChatMasks:
         return pieces[0], pieces[1]
 
     def _start(self, text: str, head: str, earlier: list[Message], tools: list[Any] | None) -> int:
-        """Where the model takes over: after the prompt that it is given in use, or else after the role's header."""
+        """Find where the model takes over: after the prompt that it gets in use, or else the role's header."""
         prompt = self._render(earlier, tools, for_reply=True) if earlier else head
         if prompt == head and text.startswith(head):
             return len(head)

@@ -44,7 +44,7 @@ class RowEncoder:
         self.template_variables = template_variables
 
     def content_key(self) -> Any:
-        """All that the tokens depend on, besides the rows."""
+        """Return all that the tokens depend on, besides the rows."""
         options: list[Any] = [
             self.shapes.columns,
             self.shapes.formats,

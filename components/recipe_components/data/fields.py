@@ -13,6 +13,12 @@ from recipe_components.data.examples import MAX_NESTING, BadRow, too_deep
 from recipe_engine.errors import suggest
 
 
+class WrittenNumber(float):
+    """A number that remembers its spelling, so that an answer of 1.10 is not read as 1.1."""
+
+    text: str
+
+
 def folded(name: Any) -> str:
     return str(name).strip().lower()
 
@@ -37,7 +43,7 @@ def as_text(value: Any, what: str) -> str:
     if isinstance(value, bool):
         return json.dumps(value)
     if isinstance(value, int | float | decimal.Decimal | datetime.date):
-        return getattr(value, "text", str(value))
+        return value.text if isinstance(value, WrittenNumber) else str(value)
     kind = "an object" if isinstance(value, dict) else f"a {type(value).__name__}"
     raise BadRow(f"{what} must be text, not {kind}. Write it as a string, or pick a part of it with `columns`.")
 

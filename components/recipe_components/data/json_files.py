@@ -7,17 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from recipe_components.data.examples import MAX_ROW_CHARACTERS, BadRow, too_deep, too_large
+from recipe_components.data.fields import WrittenNumber
 from recipe_components.data.text_files import numbered
 from recipe_engine import RecipeError
 
 _SPACE = re.compile(r"\s*")
 _READ_AHEAD = 2**16
-
-
-class WrittenNumber(float):
-    """A number that remembers its spelling, so that an answer of 1.10 is not read as 1.1."""
-
-    text: str
 
 
 def _written_number(text: str) -> WrittenNumber:

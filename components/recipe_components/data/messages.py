@@ -28,7 +28,7 @@ def as_list(value: Any, what: str) -> list[Any]:
 
 
 def read_messages(value: Any, what: str) -> list[Message]:
-    """Each has a standard `role`, text as its `content`, and a `weight` of 0 or 1."""
+    """Return messages that each have a standard `role`, text as their `content`, and a `weight` of 0 or 1."""
     turns = as_list(value, what)
     if len(turns) > MAX_MESSAGES:
         raise BadRow(f"{what} has {len(turns):,} messages, over the limit of {MAX_MESSAGES:,}. Split it.")

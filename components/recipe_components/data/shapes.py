@@ -152,7 +152,7 @@ class ShapeReader:
         }
 
     def is_row(self, value: Any) -> bool:
-        """Whether a value is a row, and not a title, a message or an object that holds the rows."""
+        """Tell whether a value is a row, and not a title, a message or an object that holds the rows."""
         if not isinstance(value, dict):
             return False
         names = {folded(name) for name in value}

@@ -46,7 +46,7 @@ class Diagnostic(Callback):
         return nullcontext()
 
     def inspect_gradients(self, run: BaseRecipe) -> None:
-        """They are as the optimizer is about to get them."""
+        """Look at the gradients as the optimizer is about to get them."""
 
     def metrics(self, run: BaseRecipe) -> Mapping[str, Any] | None:
         """Return the line for this rank to write after a measured step."""

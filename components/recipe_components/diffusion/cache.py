@@ -40,7 +40,7 @@ class LatentCache:
 
     @contextmanager
     def filling(self, name: str) -> Iterator[None]:
-        """One process fills it for a data set. Any others on this file system wait here, and then find it whole."""
+        """Let one process fill the cache for a data set. Others on this file system wait, and then find it whole."""
         try:
             self.root.mkdir(parents=True, exist_ok=True)
             with FileLock(self.root / f"{name}.lock"):
@@ -72,7 +72,7 @@ class LatentCache:
         self._publish(self._path(key, ".json"), lambda draft: draft.write_text(json.dumps(value), encoding="utf-8"))
 
     def about(self, path: Path, find: Callable[[Path], Any] = hash_file, anew: bool = False) -> Any:
-        """What is found out about a file is kept for as long as its size and its time stay the same."""
+        """Return a fact about a file, which is kept for as long as its size and its time stay the same."""
         status = path.stat()
         key = key_of(path.resolve(), status.st_size, status.st_mtime_ns, find.__name__)
         if anew or (found := self.note(key)) is None:

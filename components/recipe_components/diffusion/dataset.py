@@ -163,7 +163,7 @@ class MediaDataset:
             yield {"file": clip.path, "caption": clip.caption, **clip.bucket._asdict(), "mask": clip.mask_path}
 
     def decode_to(self, folder: Path) -> int:
-        """What the model is really trained on, after the crop and the VAE, with each caption beside it."""
+        """Write what the model is really trained on, after the crop and the VAE, with each caption beside it."""
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise RecipeError(
                 f"--decode: {folder} exists and is not an empty folder, so it is left alone. Name a new one."

@@ -35,7 +35,7 @@ class Encoders:
         self.vae_device = mesh.device
 
     def files_for(self, kind: str) -> list[Path]:
-        """All that the results of that kind depend on."""
+        """List the files that the results of that kind depend on."""
         found: list[Path | None] = []
         for part in self.family.parts_for(kind):
             found += (self.family.files.file(part, name) for name in _SMALL_FILES)

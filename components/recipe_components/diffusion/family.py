@@ -86,7 +86,7 @@ class Family(ABC):
         return output
 
     def normalization(self, vae: Any, latents: Tensor) -> tuple[Tensor | float, Tensor | float]:
-        """What is taken from the VAE's latents, and what they are then multiplied by."""
+        """Return what is subtracted from the VAE's latents, and what they are then multiplied by."""
         return vae.config.get("shift_factor") or 0.0, vae.config.scaling_factor
 
     def size_limit_passed(self, height: int, width: int) -> str | None:
@@ -94,7 +94,7 @@ class Family(ABC):
         return None
 
     def adapt(self, denoiser: nn.Module) -> None:
-        """Any change that it needs to be trained."""
+        """Make any change that the denoiser needs in order to be trained."""
         return None
 
     @cached_property

@@ -146,7 +146,7 @@ class HiDream(Family):
         return own
 
     def size_limit_passed(self, height: int, width: int) -> str | None:
-        """It pads any latent but a square one to a fixed number of tokens."""
+        """Check the size, since this model pads any latent but a square one to a fixed number of tokens."""
         rows, columns = (size * self.compression[1] for size in self.config["max_resolution"])
         is_over = height != width and height * width > rows * columns
         return f"the area of {columns} x {rows} in a picture that is not square" if is_over else None

@@ -42,7 +42,7 @@ class Media(NamedTuple):
     frame_rate: float
 
     def measure(self, path: Path) -> Extent:
-        """It reads the whole file, so that a damaged one is found before any encoder loads."""
+        """Measure a file by reading all of it, so that a damaged one is found before any encoder loads."""
         if path.suffix.lower() not in VIDEO_SUFFIXES:
             image = self.images.read(path)
             return Extent(image.height, image.width, None)

@@ -53,7 +53,7 @@ class Preparation:
     anew: bool
 
     def clips_of(self, item: Captioned, prefix: str) -> Iterator[Clip]:
-        """One for each resolution."""
+        """Return a file's clip for each resolution."""
         family, (extent, content) = self.encoders.family, self._about(item.path)
         mask, mask_content = self._about(item.mask) if item.mask else (extent, None)
         if abs(mask.width * extent.height / (mask.height * extent.width) - 1) > 0.02:

@@ -145,7 +145,7 @@ class Cosmos(Family):
         return mean, spread / deviation
 
     def adapt(self, denoiser: Any) -> None:
-        """It would need torchvision only to shrink a mask of zeros, so that channel is added here."""
+        """Add the mask's channel of zeros here, since the model would need torchvision only to shrink it."""
         if self.config["concat_padding_mask"]:
             denoiser.register_to_config(concat_padding_mask=False)
             denoiser.register_forward_pre_hook(_with_channel_of_zeros, with_kwargs=True)

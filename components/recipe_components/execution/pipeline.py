@@ -102,7 +102,7 @@ class PipelineExecutor(SequentialExecutor):
         return Schedule1F1B(stages[0], count, **options)
 
     def run_stage(self, index: int, received: Tensor, number: int) -> Tensor:
-        """What is sent on, or from the last stage the weighted loss."""
+        """Run a stage, and return the states to send on, or from the last stage the weighted loss."""
         is_last = index == self.stages.count - 1
         if number >= len(self.prepared):
             result = (received[:1] * 0).expand(1 if is_last else self.size).clone()

@@ -13,14 +13,14 @@ from torch import nn
 from recipe_components.adapters.files import load_adapter_weights
 from recipe_components.building.builder import TrainedWeights, Values, build_model
 from recipe_components.checkpoint.stored_run import StoredRun, weights_in
-from recipe_components.models import CausalLM, Processor, Tokenizer
+from recipe_components.models import CausalLM, Freeze, Processor, Tokenizer
 from recipe_components.models.names import stock_name
 from recipe_components.storage.safetensors_files import index_safetensors
 from recipe_components.storage.tensor_files import on_demand
 from recipe_components.traits import ADAPTER, FAKE_QUANTIZED, SWAPPED
 from recipe_engine import Mesh, OptionError, Purpose, RecipeError
 from recipe_engine.assemble import Assembler
-from recipe_engine.declarations import TransformInfo
+from recipe_engine.config.interpolation import escape
 from recipe_engine.errors import some
 
 _NAME = "pretrained_model_name_or_path"
@@ -44,7 +44,9 @@ class RunModels:
         if self.recipe.provides(FAKE_QUANTIZED) and "quantization_config" in self._saved_config():
             return self._quantized_result()
         if self._is_stock:  # Then the base model's files need not be there any more.
-            return self._built(None, {"model": {_NAME: str(self.result), "config": None, "revision": None}})
+            options = self.recipe.specs["model"].options
+            unset = {option: None for option in ("config", "revision") if option in options}
+            return self._built(None, {"model": unset | self._named_result})
         return self._built(TrainedWeights(self.result, partial(_values_in_result, self.result)))
 
     def base(self) -> nn.Module:
@@ -71,7 +73,7 @@ class RunModels:
         runs_code = any(spec.options.get("trust_remote_code") for spec in (model, tokenizer))
         if runs_code or tokenizer.target is not Tokenizer or not (self.result / "tokenizer_config.json").is_file():
             return {}
-        here, unset = {_NAME: str(self.result)}, dict.fromkeys(tokenizer.options)
+        here, unset = self._named_result, dict.fromkeys(tokenizer.options)
         if not any(self.result.glob("*processor_config.json")):
             return {"tokenizer": unset | here}
         if processor.target is not Processor:
@@ -79,14 +81,15 @@ class RunModels:
         return {"processor": dict.fromkeys(processor.options) | here, "tokenizer": unset}
 
     @property
+    def _named_result(self) -> dict[str, str]:
+        return {_NAME: escape(str(self.result))}
+
+    @property
     def _is_stock(self) -> bool:
         """Whether model/ is a model like any that the recipe could have started from."""
-        model, own = (
-            self.recipe.specs["model"],
-            (spec for path, spec in self.recipe.specs.items() if "transforms." in path),
-        )
-        is_changed = any(TransformInfo(spec.kind).touches_weights for spec in own)
-        is_ours = isinstance(model.target, type) and issubclass(model.target, CausalLM)
+        model, specs = self.recipe.specs["model"], self.recipe.specs.values()
+        is_changed = any(spec.path.startswith("transforms.") and spec.kind is not Freeze for spec in specs)
+        is_ours = isinstance(model.target, type) and issubclass(model.target, CausalLM) and _NAME in model.settings
         return is_ours and not (is_changed or self.recipe.provides(ADAPTER) or model.options.get("trust_remote_code"))
 
     def _saved_config(self) -> dict[str, Any]:

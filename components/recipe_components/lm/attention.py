@@ -2,7 +2,6 @@
 
 import inspect
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -46,15 +45,30 @@ def offer_attention(model: nn.Module) -> bool:
     parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     for module in parts:
         # Also those of the models inside it, for which it may make the masks.
-        usual = [(own.config, own.config._attn_implementation) for own in module.modules() if own in parts]
-        module.register_forward_pre_hook(partial(_choose, usual), with_kwargs=True)
+        switch = _Switch([own.config for own in module.modules() if own in parts])
+        module.register_forward_pre_hook(switch.choose, with_kwargs=True)
+        module.register_forward_hook(switch.put_back)
     return True
 
 
-def _choose(usual: list[tuple[Any, str]], module: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    # Not undone after the call, because recomputation runs the blocks again during the backward pass.
-    for config, own in usual:
-        config._attn_implementation_internal = _NAME if "example_layout" in kwargs else own
+class _Switch:
+    """Leaves the choice as the last call with gradients made it, since recomputation runs its blocks again."""
+
+    def __init__(self, configs: list[Any]) -> None:
+        self.configs = configs
+        self.usual = self.before = [config._attn_implementation for config in configs]
+
+    def choose(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        self.before = [config._attn_implementation for config in self.configs]
+        self._set([_NAME] * len(self.configs) if "example_layout" in kwargs else self.usual)
+
+    def put_back(self, module: nn.Module, args: Any, output: Any) -> None:
+        if not torch.is_grad_enabled():
+            self._set(self.before)
+
+    def _set(self, names: list[str]) -> None:
+        for config, name in zip(self.configs, names, strict=True):
+            config._attn_implementation_internal = name
 
 
 def _describe_mask(config: Any, local_size: int | None = None, use_vmap: bool = False, **ignored: Any) -> _Mask:

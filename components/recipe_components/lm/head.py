@@ -38,9 +38,10 @@ class HeadRequest(NamedTuple):
 
 
 class PerToken(NamedTuple):
-    """The hidden state or the log-probability at each position that was asked for."""
+    """The hidden state at each position that was asked for, and the log-probability of its target if it has one."""
 
-    values: Tensor
+    states: Tensor
+    logprobs: Tensor | None = None
 
 
 def intercept_head(model: nn.Module) -> None:
@@ -76,7 +77,7 @@ class _Interception:
         elif is_summed:
             self.result = losses_from_states(states, head, targets, logit_transform)
         else:
-            self.result = PerToken(logprobs_from_states(states, head, targets.tokens, logit_transform))
+            self.result = PerToken(states, logprobs_from_states(states, head, targets.tokens, logit_transform))
         return hidden.new_empty(len(hidden), 0, head.out_features)
 
     def _give_result(self, model: nn.Module, args: Any, output: Any) -> TokenLosses | PerToken | None:

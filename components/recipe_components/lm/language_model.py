@@ -34,6 +34,9 @@ class Reading(NamedTuple):
     order: Tensor | None = None
     counts: Sequence[int] = ()
 
+    def cut(self, values: Tensor) -> list[Tensor]:
+        return list(values[self.order].split(list(self.counts)))
+
 
 class LanguageModel:
     """Runs a causal language model on batches of examples that never see each other.
@@ -125,13 +128,18 @@ class LanguageModel:
 
     def by_example(self, output: Any, reading: Reading) -> list[Tensor]:
         """Return what was requested, for each example in the batch's order."""
-        if isinstance(output, PerToken):
-            values = output.values
-        elif reading.request.targets is None:
-            raise RecipeError(f"{type(self.model).__name__} does not call its head, so its input cannot be read.")
-        else:
-            values = -F.cross_entropy(_logits_in(output, reading), reading.request.targets.tokens, reduction="none")
-        return list(values[reading.order].split(list(reading.counts)))
+        if (targets := reading.request.targets) is None:
+            return self.states_by_example(output, reading)
+        if isinstance(output, PerToken) and output.logprobs is not None:
+            return reading.cut(output.logprobs)
+        return reading.cut(-F.cross_entropy(_logits_in(output, reading), targets.tokens, reduction="none"))
+
+    def states_by_example(self, output: Any, reading: Reading) -> list[Tensor]:
+        """Return the hidden states of a request. Those of `request_logprobs` are the ones that predict its tokens."""
+        if not isinstance(output, PerToken):
+            problem = f"The head of this {type(self.model).__name__} is not called as a plain linear layer"
+            raise RecipeError(f"{problem}, so its input was not kept. Take any adapter or hook off it.")
+        return reading.cut(output.states)
 
     def arrange(self, batch: TokenBatch, keeps_tokens: bool = False) -> Arranged:
         """Lay a batch out for the model. With `keeps_tokens`, each token of each example stands in it once."""

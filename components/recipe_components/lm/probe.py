@@ -14,7 +14,7 @@ from recipe_components.lm.head import find_logit_transform
 from recipe_components.lm.layout import Arranged, Examples, padded
 from recipe_components.models.blocks import plain_head, replaced_forward
 from recipe_components.models.info import text_config
-from recipe_engine import Mesh, RecipeError, TrainingError
+from recipe_engine import Mesh, Purpose, RecipeError, TrainingError
 from recipe_engine.errors import first_line
 from recipe_engine.mesh import moved_to
 from recipe_engine.rng import Generators
@@ -49,7 +49,7 @@ class Probe:
         return self.head is not None and self.expected is not None and self.logit_transform is not None
 
     def objection_to(self, arrange: Callable[[Examples], Arranged]) -> str | None:
-        """Why examples cannot be arranged that way for this model. A pipeline's ranks each try their own blocks."""
+        """Say why examples cannot be arranged that way, if so. A pipeline's ranks each try their own blocks."""
         return next(filter(None, self.mesh.ranks.gather(self._own_objection_to(arrange))), None)
 
     def _own_objection_to(self, arrange: Callable[[Examples], Arranged]) -> str | None:
@@ -69,6 +69,8 @@ class Probe:
             # After a broken backward pass, FSDP2 would leave out part of the next step's gradients.
             getattr(self.model, "reset_iter_state", lambda: None)()
             return first_line(error)
+        if self.built.purpose is Purpose.MEASURE:  # The values of fake tensors mean nothing.
+            return None
         # A leak shows as a gradient that is not exactly zero, however small it is and whatever the precision.
         is_other = torch.isin(arranged.inputs["input_ids"].flatten(), torch.tensor(_OTHERS))
         if influence.flatten(0, 1).cpu()[is_other].any():
@@ -77,7 +79,7 @@ class Probe:
         return None if (outcome - expected).norm() <= tolerance * expected.norm() else "the result would differ"
 
     def _outcome(self, arranged: Arranged) -> Tensor:
-        """What goes into a plain head, which is left unread because it may be large and on disk. Else the logits."""
+        """Return the input of a plain head, which may be large and on disk and is left unread, or else the logits."""
         inputs = moved_to(arranged.inputs, self.mesh.device)
         calls: list[tuple[Tensor, Tensor]] = []
 

@@ -20,6 +20,7 @@ from recipe_components.tracking.client import Handle, Row, Start, Status
 from recipe_engine import BaseRecipe, Callback, OptionError, Recipe, Sample
 from recipe_engine.config.secrets import without_secrets
 from recipe_engine.config.writer import to_yaml
+from recipe_engine.declarations import CheckpointerInfo
 from recipe_engine.errors import first_line
 from recipe_engine.extras import first_missing, missing_extra
 from recipe_engine.files import write_atomically
@@ -70,7 +71,7 @@ class Tracker(Callback):
 
     def on_start(self, run: BaseRecipe) -> None:
         # A run that starts from another's checkpoint gets its state, but is not that run.
-        self.identity = [self.key, getattr(run.checkpointer, "run_id", None)]
+        self.identity = [self.key, CheckpointerInfo(run.checkpointer).run_id]
         restored = self.restored.get("handle") if self.restored.get("identity") == self.identity else None
         self.handle = self._handles().get(self.key) or restored
         # Settings that have worked are not waited for: a job that is requeued in an outage must go on.

@@ -67,14 +67,14 @@ def plain_head(model: nn.Module) -> nn.Linear | None:
 
 
 def weight_counts(model: nn.Module) -> dict[Tensor, int]:
-    """How many weights each parameter stands for. That of a quantized layer holds bytes."""
+    """Count the weights that each parameter stands for. That of a quantized layer holds bytes."""
     layers = (module for module in model.modules() if isinstance(module, nn.Linear))
     packed = {own.weight: own.in_features * own.out_features for own in layers if own.weight.dtype is torch.uint8}
     return {parameter: packed.get(parameter, parameter.numel()) for parameter in model.parameters()}
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether something watches or changes the module's calls, so that no shortcut may go around it."""
+    """Tell whether something watches or changes the module's calls, so that no shortcut may go around it."""
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 

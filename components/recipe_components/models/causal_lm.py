@@ -79,7 +79,7 @@ class CausalLM:
 
     @staticmethod
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
-        name, config = options[_NAME], options["config"]
+        name, config = options.get(_NAME), options.get("config")  # A subclass may lack either.
         if name is None and config is None:
             yield OptionError("", f"needs {_NAME}, or a config for random weights.")
         elif name is not None and isinstance(config, str):

@@ -16,7 +16,7 @@ def stock_name(name: str) -> str:
 
 
 def matches(pattern: str, name: str) -> bool:
-    """Whether the pattern covers whole, consecutive parts of the dotted name. So `layers.1` misses `layers.10`."""
+    """Tell whether the pattern covers whole, consecutive parts of the name. So `layers.1` misses `layers.10`."""
     return fnmatchcase(f".{stock_name(name)}.", f"*.{pattern}.*")
 
 

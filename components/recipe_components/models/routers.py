@@ -17,5 +17,5 @@ def find_routers(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def bias_of(router: nn.Module) -> Tensor | None:
-    """What is added to the scores only to choose by, as in DeepSeek-V3. No gradient reaches it."""
+    """Return what is added to the scores only to choose by, as in DeepSeek-V3. No gradient reaches it."""
     return router._buffers.get("e_score_correction_bias")

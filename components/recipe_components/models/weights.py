@@ -20,7 +20,7 @@ class Weights(Protocol):
     def read(self, name: str) -> Tensor: ...
 
     def locate(self, name: str) -> StoredTensor | None:
-        """Where the value lies in a file, if it lies there as it is."""
+        """Return where the value lies in a file, if it lies there as it is."""
 
 
 def stored_value_of(name: str, parameter: Tensor, weights: Weights) -> StoredTensor | None:

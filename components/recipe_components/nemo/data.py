@@ -59,7 +59,7 @@ def _located(section: Section, key: str, otherwise: str | None = None) -> Option
     """Return where a data set's rows are, with the options that NeMo's data sets share."""
     options = section.carry(max_rows="limit_dataset_samples") | section.carry(max_rows="num_samples_limit")
     section.adapt(_NO_PADDING, "padding", "pad_to_max_length")
-    if getattr(section.take("truncation"), "plain", False) not in (False, "do_not_truncate"):
+    if (truncation := section.take("truncation")) and truncation.plain not in (False, "do_not_truncate"):
         options |= section.carry(max_length="seq_length")
     section.adapt("without truncation it only pads, and nothing is padded", "seq_length")
     if (place := section.take(key, otherwise and Node(otherwise, section.node.origin))) is None:
@@ -152,7 +152,7 @@ def _read_loader(loader: Section) -> None:
     if (target := loader.target()) and not target.endswith("DataLoader"):
         loader.refuse_target(target, "loader")
     loader.adapt("it changes no result", "pin_memory", "persistent_workers", "prefetch_factor")
-    if isinstance(getattr(loader.unread.get("collate_fn"), "value", None), dict):
+    if isinstance(loader.peek("collate_fn"), dict):
         collater = loader.section("collate_fn")
         name = collater.target()
         collater.adapt(_NO_PADDING, "pad_seq_len_divisible")

@@ -35,7 +35,7 @@ def layout_slots(root: Section, slots: Options, rank_count: int | None) -> Optio
     pipeline = section.section("pipeline")
     if sizes["pp_size"] > 1:
         result |= pipeline.carry(local_batch_size="pp_microbatch_size")
-        if getattr(pipeline.unread.get("pp_schedule"), "value", None) in _SCHEDULES:
+        if pipeline.peek("pp_schedule") in _SCHEDULES:
             options["pp_schedule"] = _SCHEDULES[pipeline.take("pp_schedule").value]
     pipeline.adapt_rest(_MEMORY if sizes["pp_size"] > 1 else "there is no pipeline")
     return result

@@ -48,7 +48,7 @@ def _model(model: Section) -> Options:
     else:
         options["config"] = options.pop(NAME, None) or source or changes
     # Where our own attention does not suit a model, `eager` may be what keeps its soft caps or sinks.
-    if getattr(model.unread.get("attn_implementation"), "value", None) == "eager":
+    if model.peek("attn_implementation") == "eager":
         options |= model.carry("attn_implementation")
     model.adapt(KERNELS, "attn_implementation", *_KERNEL_KEYS)
     model.lack(

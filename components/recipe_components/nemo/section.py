@@ -46,6 +46,10 @@ class Section:
         """Mark a key as read, and return its node."""
         return self.unread.pop(name, otherwise)
 
+    def peek(self, name: str) -> Any:
+        """Return a key's meaning and leave it unread, or None if it is not there."""
+        return self.unread[name].plain if name in self.unread else None
+
     def value(self, name: str, kind: type, otherwise: Any = None) -> Any:
         """Take a key and return its meaning, for the translation to act on."""
         if (node := self.take(name)) is None or node.broken:

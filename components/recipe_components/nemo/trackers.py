@@ -15,7 +15,7 @@ def tracker_slots(root: Section, interval: Options) -> Options:
         if not (section := root.section(name)):
             continue
         switches = [section.value(switch, bool, True) for switch in ("enable", "enabled")]
-        if not all(switches) or getattr(section.unread.get("mode"), "plain", None) == "disabled":
+        if not all(switches) or section.peek("mode") == "disabled":
             section.unread = {}
             root.say(name, "it is off")
             continue

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from recipe_components.nemo.section import KERNELS, Options, Section
+from recipe_engine.config.tree import Node
 
 _LOSSES = ("MaskedCrossEntropy", "FusedLinearCrossEntropy", "ChunkedCrossEntropy", "TEParallelCrossEntropy")
 _ADAM_OPTIONS = ("lr", "betas", "eps", "weight_decay")
@@ -61,7 +62,7 @@ def _optimizer(section: Section) -> Options:
 
 
 def _schedule(section: Section, optimizer: Options) -> Options:
-    rate = getattr(optimizer.get("lr"), "plain", 1e-3)
+    rate = node.plain if isinstance(node := optimizer.get("lr"), Node) else 1e-3
     rate = rate if isinstance(rate, int | float) else 0  # The optimizer's own check names a wrong one.
     optimizer |= section.carry(lr="max_lr")
     style = section.value("lr_decay_style", str, "cosine").lower()

@@ -26,7 +26,7 @@ class Adaptive(UpdateRule):
 
     @abstractmethod
     def change(self, parameter: Tensor, gradient: Tensor, group: Group) -> Tensor:
-        """What is added to this rank's part of the weight, from its part of the gradient in fp32."""
+        """Return the change to this rank's part of the weight, from its part of the gradient in fp32."""
 
     def update(self) -> None:
         for parameter, group in self.members():

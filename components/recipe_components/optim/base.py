@@ -41,7 +41,7 @@ class UpdateRule(torch.optim.Optimizer, ABC):
         return ((parameter, group) for group in self.param_groups for parameter in group["params"])
 
     def per_weight(self, parameter: Tensor, key: str, dtype: torch.dtype = torch.float32, first: float = 0) -> Tensor:
-        """This rank's part of a state of the parameter's shape."""
+        """Return this rank's part of a state of the parameter's shape."""
         if key not in self.state[parameter]:
             self.state[parameter][key] = torch.full_like(parameter, first, dtype=dtype)
         return local_part(self.state[parameter][key])

@@ -37,7 +37,7 @@ class Muon(Orthonormal):
         **options: Any,
     ) -> None:
         own = {"momentum": momentum, "nesterov": nesterov, "orthogonalizer": orthogonalizer, "precision": precision}
-        self.own_options = getattr(self, "own_options", {}) | own
+        self.own_options = {**self.own_options, **own}
         super().__init__(params, **options)
 
     def advance(self, momentum: Tensor, gradient: Tensor, group: Group) -> Tensor:
@@ -93,8 +93,8 @@ class Dion2(Orthonormal):
         precision: Precision = "auto",
         **options: Any,
     ) -> None:
-        self.own_options = {"fraction": fraction, "ef_decay": ef_decay}
-        self.own_options |= {"orthogonalizer": orthogonalizer, "precision": precision}
+        own = {"fraction": fraction, "ef_decay": ef_decay}
+        self.own_options = own | {"orthogonalizer": orthogonalizer, "precision": precision}
         super().__init__(params, **options)
 
     def solve(self, matrices: Tensor, kept: list[Tensor], group: Group, step: int) -> Solved:

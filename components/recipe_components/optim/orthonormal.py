@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import torch
@@ -41,7 +41,7 @@ class Orthonormal(UpdateRule):
     # How many results of `solve` have the weight's shape: the update, and perhaps the momentum that is left.
     dense_results = 1
     # The subclass's options that a parameter group may set, by name.
-    own_options: dict[str, Any]
+    own_options: Mapping[str, Any] = {}
 
     def __init__(
         self,

@@ -91,7 +91,7 @@ class KahanSummation(PerParameter):
         return (COMPENSATED,)
 
     def _make(self, inner: OptimizerMaker, parameter: Tensor, group: dict[str, Any]) -> Optimizer:
-        """Some make their state at once, in the weight's type."""
+        """Make the inner optimizer on an fp32 weight, since some make their state at once, in the weight's type."""
         weight, parameter.data = parameter.data, parameter.data.float()
         try:
             return super()._make(inner, parameter, group)

@@ -8,13 +8,14 @@ from typing import Any
 
 from torch import nn
 
+from recipe_components.models.info import ModelInfo
 from recipe_components.optim.wrapping import as_groups
 
 log = logging.getLogger(__name__)
 
 
 def grouped_by_role(given: Iterable[Any], model: Any, scalar_options: dict[str, Any]) -> list[dict[str, Any]]:
-    """Each of an optimizer's groups in up to four, with `is_hidden` set. What a group sets for itself stays.
+    """Split each of an optimizer's groups in up to four, with `is_hidden` set. What a group sets for itself stays.
 
     Args:
         scalar_options: For all but the hidden matrices. The head's `lr` is divided by the root of the model's width.
@@ -40,19 +41,17 @@ def grouped_by_role(given: Iterable[Any], model: Any, scalar_options: dict[str, 
 
 def _tables_of(model: Any) -> tuple[set[nn.Parameter], set[nn.Parameter]]:
     embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    if not hasattr(model, "get_output_embeddings"):
+    info = ModelInfo(model)
+    if not info.get_output_embeddings:
         log.warning(f"{type(model).__name__} has no get_output_embeddings, so any head is taken for a hidden matrix.")
         return {parameter for module in embeddings for parameter in module.parameters()}, set()
-    inputs = [model.get_input_embeddings()] if hasattr(model, "get_input_embeddings") else []
+    inputs = [info.get_input_embeddings()] if info.get_input_embeddings else []
     # By the config, because a pipeline's first rank has the tied weight but not the head.
-    heads = [
-        model.get_output_embeddings(),
-        *inputs * getattr(getattr(model, "config", None), "tie_word_embeddings", False),
-    ]
+    heads = [info.get_output_embeddings(), *(inputs if getattr(info.config, "tie_word_embeddings", False) else ())]
     found = ({item for module in own if module for item in module.parameters()} for own in (embeddings + inputs, heads))
     return next(found), next(found)
 
 
 def _width_of(model: Any, head: nn.Parameter) -> int:
     """Return the model's width, and not the weight's own, which may be an adapter's rank."""
-    return getattr(getattr(model, "config", None), "hidden_size", None) or head.shape[1]
+    return getattr(ModelInfo(model).config, "hidden_size", None) or head.shape[1]

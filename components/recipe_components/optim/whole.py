@@ -36,7 +36,7 @@ class Whole:
         return self._reduced(part.max() if part.numel() else part.sum(), dist.ReduceOp.MAX)
 
     def own(self, whole: Tensor) -> Tensor:
-        """What lines up with this rank's part, of a result of `sum`."""
+        """Cut from a result of `sum` what lines up with this rank's part."""
         return whole[
             tuple(cut if size > 1 else slice(None) for cut, size in zip(self.region, whole.shape, strict=True))
         ]

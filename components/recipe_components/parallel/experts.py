@@ -18,7 +18,7 @@ from recipe_engine import Mesh, OptionError
 
 
 def share_experts(model: nn.Module, mesh: Mesh) -> list[str]:
-    """Returns the names of the parameters that are now cut up."""
+    """Share the experts out among the ranks, and return the names of the parameters that are now cut up."""
     found: dict[str, Any] = {name: module for name, module in model.named_modules() if _holds_experts(module)}
     if mesh.ranks.all(not found):
         raise OptionError("ep_size", f"needs experts in transformers' fused form, and {type(model).__name__} has none.")
@@ -39,7 +39,7 @@ def share_experts(model: nn.Module, mesh: Mesh) -> list[str]:
 
 
 def _holds_experts(module: nn.Module) -> bool:
-    """One row of each parameter for each expert, and a call with the states, the choices and their weights."""
+    """Look for a row of each parameter for each expert, and a call with the states, the choices and their weights."""
     lengths = {None if item is None else len(item) for item in module._parameters.values() if item is None or item.ndim}
     is_fused = lengths == {getattr(module, "num_experts", 0)} and any(item.ndim == 3 for item in module.parameters())
     return is_fused and len(inspect.signature(module.forward).parameters) == 3

@@ -13,7 +13,7 @@ from recipe_engine import OptionError, TrainingError
 def share_tokens(
     runs: Sequence[Sequence[nn.Module]], last_layers: Sequence[nn.Module], mesh: DeviceMesh
 ) -> list[nn.Module]:
-    """Returns the modules that now see only some tokens.
+    """Share the tokens out among the ranks, and return the modules that now see only some.
 
     Args:
         runs: Blocks that follow each other. The tokens are shared out before each run, and gathered after it.

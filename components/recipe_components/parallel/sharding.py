@@ -73,7 +73,7 @@ class Sharding:
         model.register_forward_hook(self._after_forward, always_call=True)
 
     def _new_shards(self, unit: nn.Module, ignored: set[nn.Parameter]) -> list[tuple[nn.Module, str]]:
-        """Where the trained parameters are that this unit has just cut up."""
+        """Find the trained parameters that this unit has just cut up."""
         found = {
             (module, key): parameter
             for module in unit.modules()

@@ -141,7 +141,7 @@ class MemoryModel:
         return self.dry_run.packed.get(parameter) or parameter.nbytes
 
     def _own_bytes(self, parameter: Tensor) -> int:
-        """This rank's share. The fullest rank of a pipeline is taken to have all that lies outside the blocks."""
+        """Return this rank's share. A pipeline's fullest rank is taken to have all that lies outside the blocks."""
         is_in_block = any(parameter in own for own in self.in_blocks)
         shares = self.mesh.size("ep") if is_in_block and parameter.ndim == 3 else 1
         shares = max(

@@ -70,7 +70,7 @@ def _figure(series: Series | None, reduce: Any, style: str) -> str:
 
 
 def _differences(runs: Sequence[Run]) -> dict[str, list[str | None]]:
-    """Each run's value, for the keys on which those with a readable recipe disagree."""
+    """Return each run's value for the keys on which the runs with a readable recipe disagree."""
     keys = dict.fromkeys(key for run in runs for key in run.settings if key != "output_dir")
     differing = (key for key in keys if len({run.settings.get(key) for run in runs if run.settings}) > 1)
     return {key: [run.settings.get(key) for run in runs] for key in sorted(differing)}

@@ -194,7 +194,7 @@ class StepScheduler(Callback):
         return self._own(self.sizes.span_of(step), self.local_batch_size)
 
     def _own(self, span: Span, size: int) -> list[Span]:
-        """This rank's micro-batches. Every rank gets as many, because ranks that share a model work in step."""
+        """Cut out this rank's micro-batches. Every rank gets as many, because ranks that share a model work in step."""
         start, stop = (
             span.start + math.ceil((span.stop - span.start) * share / self.shares)
             for share in (self.share, self.share + 1)

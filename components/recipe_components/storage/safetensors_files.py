@@ -28,7 +28,7 @@ _LARGEST_HEADER = 100_000_000
 
 
 def index_safetensors(path: Path) -> dict[str, StoredTensor]:
-    """Where each tensor lies. The file is opened for reading only."""
+    """Find where each tensor lies in a file, which is opened for reading only."""
     try:
         file = TensorFile(FileIO(path), str(path))
         header_size = int.from_bytes(file.file.read(8), "little")
@@ -51,9 +51,9 @@ def index_safetensors(path: Path) -> dict[str, StoredTensor]:
 def write_safetensors(
     tensors: Mapping[str, Tensor | StoredTensor], path: Path, casts: Mapping[str, torch.dtype] | None = None
 ) -> None:
-    """Each tensor in its own type, unless `casts` gives it another."""
-    own = {name: torch.bfloat16 if getattr(item, "scale", None) else item.dtype for name, item in tensors.items()}
-    dtypes = own | dict(casts or {})
+    """Write each tensor in its own type, unless `casts` gives it another."""
+    scaled = {name: torch.bfloat16 for name, item in tensors.items() if isinstance(item, StoredTensor) and item.scale}
+    dtypes = {name: item.dtype for name, item in tensors.items()} | scaled | dict(casts or {})
     # Widest first, so that every tensor is aligned for readers that map the file.
     names = sorted(tensors, key=lambda name: -dtypes[name].itemsize)
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}

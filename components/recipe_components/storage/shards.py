@@ -29,7 +29,7 @@ def region_of(tensor: Any) -> Region:
 
 
 def sharded_like(model_tensor: Tensor, value: Tensor | StoredTensor, **form: Any) -> Tensor:
-    """This rank's part of a whole value, laid out as that tensor is."""
+    """Return this rank's part of a whole value, laid out as that tensor is."""
     tensor = torch.empty_like(model_tensor, **form)
     local_part(tensor).copy_(read_region(value, region_of(tensor)))
     return tensor

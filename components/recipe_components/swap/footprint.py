@@ -134,7 +134,7 @@ def _peek(loader: Any, span: Span) -> Batch:
 
 
 def _run_forward(run: BaseRecipe, batch: Batch, tally: "_Tally") -> None:
-    """It leaves no trace, and keeps nothing for a backward pass."""
+    """Run a forward pass that leaves no trace, and keeps nothing for a backward pass."""
     buffers = {buffer: buffer.clone() for buffer in run.model.buffers()}
     with ExitStack() as stack:
         for context in (run.generators.preserved(), run.mesh.autocast()):
@@ -176,8 +176,8 @@ class _Tally:
             sizes[:] = (round(nbytes * factor) for nbytes in sizes)
 
     def raise_to(self, other: "_Tally") -> None:
-        for name in ("inputs", "saved", "largest"):
-            setattr(self, name, list(map(max, getattr(self, name), getattr(other, name))))
+        for own, others in ((self.inputs, other.inputs), (self.saved, other.saved), (self.largest, other.largest)):
+            own[:] = map(max, own, others)
 
     def enter(self, block: nn.Module, args: Any, kwargs: Any) -> None:
         self.current = self.indices[block]

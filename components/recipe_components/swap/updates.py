@@ -55,7 +55,7 @@ class StoredUpdates:
             parameter.grad = Streamed(Source(self.homes[parameter], parameter.device, self.scratch), parameter.dtype)
 
     def step(self) -> None:
-        """It takes the gradients away, so the optimizer's own step then passes over these parameters."""
+        """Update the swapped weights and take their gradients away, so that the optimizer's step skips them."""
         for group in self.optimizer.param_groups:
             for parameter in group["params"]:
                 if parameter in self.homes and parameter.grad is not None:

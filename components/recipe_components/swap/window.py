@@ -23,7 +23,7 @@ _ALIGNMENT = 512
 
 
 def lay_out(sizes: Sequence[int]) -> tuple[list[int], int]:
-    """Where each weight starts in its slot, and the bytes that they need together."""
+    """Return where each weight starts in its slot, and the bytes that they need together."""
     *offsets, end = accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0)
     return offsets, end
 

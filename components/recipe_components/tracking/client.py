@@ -48,7 +48,7 @@ class Client(ABC):
 
     @abstractmethod
     def samples(self, step: int, samples: Sequence[tuple[str, str | None, Path | None]]) -> None:
-        """Each is a prompt, and the reply or else a file."""
+        """Record samples, each of which is a prompt with the reply or else a file."""
 
     @abstractmethod
     def end(self, status: Status, reason: str) -> None: ...

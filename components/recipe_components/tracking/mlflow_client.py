@@ -117,7 +117,7 @@ class MLflowClient(Client):
 
 
 def _key(name: str) -> str:
-    """One that MLflow accepts, since a single bad key loses its whole batch."""
+    """Make a name into a key that MLflow accepts, since a single bad key loses its whole batch."""
     parts = re.sub(r"[^\w./ -]", "_", name).split("/")
     key = "/".join(re.sub(r"^\.+|^$", "_", part) for part in parts)
     if len(key) <= _LONGEST_KEY:

@@ -1,5 +1,6 @@
 """One builder for every purpose, checks by trait, and factory functions as targets."""
 
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -10,8 +11,13 @@ from transformers import AutoModelForCausalLM
 
 from recipe_components.adapters import LoRA
 from recipe_components.building import BuiltModel, build_model
+from recipe_components.checkpoint.stored_run import StoredRun
+from recipe_components.generation.loading import RunModels
+from recipe_components.models import CausalLM
+from recipe_components.objectives import NextToken
 from recipe_components.swap import LayerSwap
 from recipe_engine import Purpose, RecipeError, Stage, Transform, load_recipe
+from recipe_engine.mesh import choose_mesh
 from tests.helpers import assert_identical
 
 LORA = {"_target_": "recipe_components.adapters.LoRA", "rank": 2}
@@ -102,3 +108,90 @@ def test_factory_functions_train_export_generate_and_are_planned(train, cli, slo
     assert cli("export", "run", "--to", "exported").status == cli("plan", "run/recipe.yaml").status == 0
     assert_identical(load_file("exported/model.safetensors"), load_file(Path("run/model/model.safetensors")))
     assert cli("generate", "run", "--step", 3, "--prompt", "Hi", "--max-new-tokens", 2).status == 0
+
+
+def narrow_model(path: str):
+    return AutoModelForCausalLM.from_pretrained(path, dtype=torch.bfloat16)
+
+
+def test_an_export_does_not_round_the_trained_weights_of_a_model_that_starts_in_16_bits(train, cli, saved_model):
+    model = {"_target_": narrow_model, "pretrained_model_name_or_path": None, "path": str(saved_model())}
+    ours = train(model=model, output_dir="run")
+    assert cli("export", "run", "--to", "exported").status == 0
+    assert_identical(load_file("exported/model.safetensors"), ours.weights)
+
+
+class Gate(Transform):
+    """It adds a trained parameter, and leaves the base's alone."""
+
+    stage = Stage.ADAPT
+    touches_weights = False
+
+    def apply(self, model):
+        model.model.norm.gate = torch.nn.Parameter(torch.zeros(32))
+        model.model.norm.register_forward_hook(lambda norm, args, output: output + norm.gate)
+        return model
+
+
+class Narrowed(CausalLM):
+    def __init__(self, mesh, seed, pretrained_model_name_or_path: str):
+        super().__init__(mesh, seed, pretrained_model_name_or_path)
+
+
+@pytest.mark.parametrize(
+    "own", [{"transforms.gate._target_": Gate}, {"model._target_": Narrowed}], ids=["gate", "subclass"]
+)
+def test_a_runs_result_is_loaded_whole_from_any_folder(train, own):
+    ours = train(**own)
+    with ExitStack() as stack:
+        stored = StoredRun(ours.folder.rename("a ${name}"))
+        model = RunModels(stored, choose_mesh("cpu", "fp32"), stack).trained(None)
+        assert_identical({name: weight.detach() for name, weight in model.named_parameters()}, ours.weights)
+
+
+class AddsLayer(Notes):
+    def __init__(self, stage: str):
+        self.stage = Stage[stage]
+
+    def apply(self, model):
+        norm = model.model.norm
+        norm.extra = torch.nn.Linear(32, 32)
+        norm.register_forward_hook(lambda norm, args, output: norm.extra(output))
+        return model
+
+
+@pytest.mark.parametrize(("stage", "saved"), [("ADAPT", None), ("QUANTIZE", ["extra"])])
+def test_a_layer_that_is_trained_beside_an_adapter_is_saved_with_it_or_warned_of(train, caplog, stage, saved):
+    peft = {"target_modules": ["q_proj"], "modules_to_save": saved}
+    ours = train(peft=peft, transforms__own={"_target_": AddsLayer, "stage": stage})
+    is_saved = any("extra" in name for name in load_file(ours.folder / "model/adapter_model.safetensors"))
+    assert is_saved == bool(saved) and any("extra" in name for name in ours.weights)
+    assert ("only the adapter: model.norm.extra.weight" in caplog.text) != is_saved
+
+
+class ReturnsNothing(Notes):
+    def apply(self, model):
+        pass
+
+
+class Unsummed(NextToken):
+    def loss(self, output, target):
+        return output.cross_entropy, {}
+
+
+class WithoutSums(NextToken):
+    def loss(self, output, target):
+        return output.total
+
+
+@pytest.mark.parametrize(
+    ("slot", "target", "message"),
+    [
+        ("transforms.own", ReturnsNothing, "transforms.own must return the model from `apply`"),
+        ("objective", Unsummed, "Unsummed.loss must return the loss summed to one number"),
+        ("objective", WithoutSums, "WithoutSums.loss must return the loss summed to one number, and a dict"),
+    ],
+)
+def test_a_newcomers_slip_is_named(train, slot, target, message):
+    with pytest.raises(RecipeError, match=message):
+        train(**{slot: {"_target_": target}})

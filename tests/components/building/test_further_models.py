@@ -1,6 +1,7 @@
 """The `models` slot."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,8 @@ from transformers import AutoModelForCausalLM
 
 from recipe_components.building import BuiltModel
 from recipe_components.models.placement import is_offloaded
-from recipe_engine import Callback, RecipeError, load_recipe
+from recipe_components.objectives import NextToken
+from recipe_engine import Callback, OptionError, RecipeError, load_recipe
 from tests.helpers import assert_identical
 
 NAME = "pretrained_model_name_or_path"
@@ -101,3 +103,17 @@ def test_a_fault_is_refused_with_its_place(cli, text, message):
 def test_a_component_that_needs_one_says_so(train):
     with pytest.raises(RecipeError, match=r"callbacks\.own needs `models`, and the recipe has none"):
         train(callbacks__own={"_target_": Listens})
+
+
+class NeedsTeacher(NextToken):
+    @staticmethod
+    def check_options(options, recipe):
+        if "teacher" not in recipe.models:
+            yield OptionError("", "needs models.teacher.")
+
+
+def test_a_run_whose_objective_needs_one_is_exported_after_that_model_is_gone(train, cli, saved_model):
+    shutil.copytree(saved_model("qwen3"), "teacher")
+    train(output_dir="run", objective={"_target_": NeedsTeacher}, models__teacher={NAME: "teacher"})
+    shutil.rmtree("teacher")
+    assert cli("export", "run", "--to", "exported").status == 0

@@ -8,8 +8,9 @@ from transformers import AutoModelForCausalLM
 from recipe_components.building import BuiltModel, build_model
 from recipe_components.lm import GenerationSettings, LanguageModel, chunked_loss, packed
 from recipe_components.models import GPTModule
+from recipe_components.objectives import NextToken
 from recipe_engine import Purpose, RecipeError, load_recipe
-from tests.helpers import gradients_of
+from tests.helpers import assert_identical, gradients_of
 from tests.parts import pad_batch
 
 ARCHITECTURES = ["llama", "gemma2", "gpt2", "bloom", "lfm2"]
@@ -115,3 +116,22 @@ def test_batched_greedy_replies_are_those_of_stock_generate_on_each_prompt(recip
     expected = [alone(prompt, stops) for prompt in prompts]
     assert ours == [(tokens, tokens[-1] not in stops) for tokens in expected]
     assert {own.is_cut for own in ours} == {True, False} and len(calls) < sum(map(len, expected))
+
+
+class GeneratesInItsLoss(NextToken):
+    def loss(self, output, target):
+        self.lm.generate([[5, 6, 7]], GenerationSettings(2))
+        return super().loss(output, target)
+
+
+def test_a_call_between_the_two_passes_does_not_disturb_recomputation(train):
+    ours = train(objective={"_target_": GeneratesInItsLoss}, activation_checkpointing=True)
+    assert_identical(ours.gradients, train().gradients)
+
+
+def test_one_pass_gives_the_logprobs_and_the_states_that_predict_them(models, examples, batch):
+    model, stock = models("llama")
+    lm = LanguageModel(model)
+    inputs, reading = lm.request_logprobs(batch)
+    expected = [stock.model(tokens).last_hidden_state[0, :-1][labels[0, 1:] != -100] for tokens, labels in examples]
+    assert_same_values_and_gradients(lm.states_by_example(model(**inputs), reading), model, expected, stock)
