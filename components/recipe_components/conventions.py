@@ -41,3 +41,8 @@ def memory_remedies(recipe: Recipe) -> Iterator[str]:
     if not recipe.provides(RECOMPUTED):
         yield "--activation_checkpointing true"
     yield "in a new run, a lower --dataset.max_length" + ("" if recipe.provides(ADAPTER) else ", or --peft true")
+
+
+def is_noise(library: str, message: str) -> bool:
+    """Tell whether a library's message is only about kernels that we never use."""
+    return library in ("torchao", "bitsandbytes") and ("Failed to load" in message or "no triton" in message)

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import sys
 import textwrap
 import traceback
@@ -12,6 +11,7 @@ from contextlib import contextmanager
 from time import sleep
 from typing import NoReturn
 
+from recipe_engine.bindings import from_components
 from recipe_engine.errors import Failure, RecipeError, TrainingError
 from recipe_engine.job_variables import local_rank, node, rank
 
@@ -29,7 +29,7 @@ class _Handler(logging.Handler):
         if rank() and record.levelno < logging.ERROR and not hasattr(record, "is_about_one_rank"):
             return
         message, library = record.getMessage(), record.name.partition(".")[0]
-        if library in ("torchao", "bitsandbytes") and re.search("Failed to load|no triton", message):  # Unused kernels.
+        if library not in _OURS and from_components("conventions:is_noise")(library, message):
             return
         if library in ("py", "torch", "transformers", "huggingface_hub", "peft") and record.levelno < logging.ERROR:
             if message in self.foreign or len(self.foreign) > _MOST_FOREIGN_WARNINGS:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from recipe_components.adapters.merging import merged_weights
 from recipe_components.adapters.switching import adapter_in_use
+from recipe_components.models.blocks import find_blocks
 from recipe_components.models.info import ModelInfo
 from recipe_components.models.names import stock_name
 from recipe_components.models.placement import home_of
@@ -82,6 +83,11 @@ class BuiltModel:
     def transform(self, kind: type[T]) -> T | None:
         """Return the applied transform of a class, whichever slot holds it."""
         return next((transform for transform in self.transforms.values() if isinstance(transform, kind)), None)
+
+    @property
+    def blocks(self) -> dict[str, nn.Module]:
+        """Its repeated blocks, by name and in order."""
+        return find_blocks(self.module)
 
     @property
     def stages(self) -> Stages | None:

@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_leaves
 
 from recipe_components.building import BuiltModel, build_model
 from recipe_components.building.fake_tensors import SkippedArithmetic, fake_like
-from recipe_components.models.blocks import find_blocks
 from recipe_components.models.recompute import Recomputed
 from recipe_components.optim.schedule_free import SwitchesWeights
 from recipe_components.quantization.qlora import BitsAndBytes
@@ -77,7 +76,7 @@ class DryRun:
 
     def _blocks(self) -> dict[str, nn.Module]:
         with suppress(OptionError):
-            return self.swap.named_blocks if self.swap else find_blocks(self.run.model)
+            return self.swap.named_blocks if self.swap else self.model.blocks
         return {"": self.run.model}
 
     def footprint(self, in_full: bool) -> Footprint:

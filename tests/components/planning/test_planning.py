@@ -14,7 +14,7 @@ from recipe_components.models.blocks import find_blocks
 from recipe_components.planning import needs
 from recipe_components.planning.dry_run import DryRun
 from recipe_components.swap.footprint import measure
-from recipe_engine import load_recipe
+from recipe_engine import Stage, Transform, load_recipe
 from recipe_engine.bundled import bundled_recipes
 from recipe_engine.mesh import mesh_for
 from tests.helpers import ARCHITECTURES, ODD_ARCHITECTURES, target
@@ -170,3 +170,17 @@ def test_every_smoke_recipe_can_be_planned(cli, name):
 def test_what_cannot_be_planned_is_refused(cli, words, cause):
     result = cli("plan", *words)
     assert result.status == 2 and cause in result.err
+
+
+def test_the_values_of_fake_tensors_are_not_taken_for_a_leak_between_examples(recipe):
+    """What an operation that is skipped leaves in its result is arbitrary. Here it is NaN."""
+    checked = load_recipe(recipe, drawn(WIDE) | {"transforms.own._target_": SpoilsValues})
+    assert DryRun(checked, mesh_for(checked)).run.objective.attention_per_example
+
+
+class SpoilsValues(Transform):
+    stage = Stage.ADAPT
+
+    def apply(self, model):
+        model.model.norm.register_forward_hook(lambda module, args, output: output * torch.nan)
+        return model
