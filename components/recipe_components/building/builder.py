@@ -1,7 +1,8 @@
 """Builds a recipe's model for a purpose. Nothing else applies transforms."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from recipe_components.models.placement import (
 from recipe_components.models.weights import Weights
 from recipe_components.storage.tensor_files import StoredTensor, on_demand
 from recipe_components.traits import SWAPPED
-from recipe_engine import Purpose, Recipe, RecipeError, Stage
+from recipe_engine import Mesh, Purpose, Recipe, RecipeError, Stage
 from recipe_engine.abilities import DryRuns
 from recipe_engine.assemble import Assembler
 from recipe_engine.config.slots import slot_at
@@ -64,30 +65,38 @@ def build_model(
     with nullcontext() if purpose is Purpose.TRAIN else generators.preserved():
         # So that weights which no file has are drawn alike for every purpose, with the data or without.
         generators.seed(recipe.seed)
-        return _Builder(parts, purpose, trained).build()
-
-
-class _Builder:
-    def __init__(self, parts: Assembler, purpose: Purpose, trained: TrainedWeights | None) -> None:
-        self.parts, self.purpose, self.trained = parts, purpose, trained
-        self.specs, self.mesh = parts.recipe.specs, parts.mesh
-        made = self.mesh.ranks.without_timeout(
+        made = parts.mesh.ranks.without_timeout(
             partial(parts.build, "model", reads_weights=purpose is not Purpose.MEASURE)
         )
         if not isinstance(made, nn.Module | DeferredModel):
             raise parts.refusal("model", f"must be a torch.nn.Module, but its target gave a {type(made).__name__}.")
+        builder = _Builder(parts, purpose, made, trained)
+        return builder.build(builder.transforms_of_recipe())
+
+
+def build_unnamed_model(made: DeferredModel, transforms: dict[str, Any], recipe: Recipe, mesh: Mesh) -> BuiltModel:
+    """Build for inference a model that no slot of the recipe names, such as a diffusion pipeline's text encoder."""
+    parts = Assembler(replace(recipe, specs={}, models={}), Mesh(mesh.device, mesh.precision))
+    return _Builder(parts, Purpose.INFER, made, None).build(transforms)
+
+
+class _Builder:
+    def __init__(
+        self, parts: Assembler, purpose: Purpose, made: nn.Module | DeferredModel, trained: TrainedWeights | None
+    ) -> None:
+        self.parts, self.purpose, self.trained = parts, purpose, trained
+        self.specs, self.mesh = parts.recipe.specs, parts.mesh
         self.deferred = None if isinstance(made, nn.Module) else made
         self.module = made if isinstance(made, nn.Module) else made.module
         self.weights: Weights | None = self.deferred.weights if self.deferred else None
         self.source = Source(
             name=ModelInfo(self.module).name_or_path or None,
-            options=self.specs["model"].settings,
+            options=self.specs["model"].settings if self.specs else {},
             file_dtype=DeferredModelInfo(made).file_dtype,
             weight_count=sum(parameter.numel() for parameter in self.module.parameters()),
         )
-        self.transforms = self._build_transforms()
 
-    def _build_transforms(self) -> dict[str, Any]:
+    def transforms_of_recipe(self) -> dict[str, Any]:
         paths = [path for path in self.specs if (slot := slot_at(path)) and slot.is_transform and self._serves(path)]
         built = {path: self.parts.build(path, weights=self.weights) for path in paths}
         # Asked again, because only now is it known what a factory has made.
@@ -99,7 +108,8 @@ class _Builder:
         declared = (TransformInfo(owner).purposes for owner in (self.specs[path].target, self.specs[path].kind, usual))
         return self.purpose in next((own for own in declared if own is not None), Purpose)
 
-    def build(self) -> BuiltModel:
+    def build(self, transforms: dict[str, Any]) -> BuiltModel:
+        self.transforms = transforms
         placing = [path for path, transform in self.transforms.items() if transform.stage >= Stage.PLACE]
         for path in (path for path in self.transforms if path not in placing):
             self._apply(path)
@@ -113,7 +123,7 @@ class _Builder:
                 keep_trainable_in_fp32(self.module)
             self._load(values)
         for path, transform in () if self.purpose is Purpose.MEASURE else self.transforms.items():
-            with self.specs[path].blamed():
+            with self._blamed(path):
                 transform.after_load(self.module)
         self._put_in(values)  # Again, because `after_load` may have drawn new values.
         self._check(values)
@@ -122,9 +132,12 @@ class _Builder:
         self.parts.built["model"] = self.parts.injected["model"] = self.module.train(is_for_training)
         return BuiltModel(self.module, self.mesh, self.purpose, self.source, self.transforms)
 
+    def _blamed(self, path: str) -> AbstractContextManager[None]:
+        return self.specs[path].blamed() if path in self.specs else nullcontext()
+
     def _apply(self, path: str) -> None:
         transform = self.transforms[path]
-        with self.specs[path].blamed():
+        with self._blamed(path):
             if self.purpose is Purpose.MEASURE and isinstance(transform, DryRuns):
                 transform.dry_run(self.module)
             else:
@@ -152,7 +165,7 @@ class _Builder:
         if self.purpose is Purpose.EXPORT and (not is_touched or self.parts.recipe.provides(SWAPPED)):
             self._leave_in_files(values)
         if self.deferred:
-            with self.specs["model"].blamed():
+            with self._blamed("model"):
                 self.mesh.ranks.without_timeout(partial(self.deferred.load, self.module))
         # A shard is where its transform has put it, which may be the host.
         self.module._apply(lambda tensor: tensor if is_sharded(tensor) else tensor.to(self.mesh.device))

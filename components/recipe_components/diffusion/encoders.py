@@ -3,17 +3,19 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from recipe_components.building.builder import build_unnamed_model
 from recipe_components.diffusion.family import Embeddings, Family
 from recipe_components.models.heap import trim_heap
 from recipe_components.models.on_meta import built_on_meta, follow_dtype_plan
-from recipe_components.models.weights import load_weights
+from recipe_components.models.weights import Weights, load_weights
 from recipe_components.swap import LayerSwap
 from recipe_engine import Mesh, Recipe
 from recipe_engine.rng import Generators
@@ -92,8 +94,16 @@ class Encoders:
         build = partial(kind._from_config, kind.config_class.from_dict(files.document(part)), dtype=self.dtype)
         model = follow_dtype_plan(built_on_meta(build), self.dtype).requires_grad_(False).eval()
         weights = PretrainedWeights(model, files.weights(part))
-        swap = LayerSwap(self.mesh, self.recipe, weights, self.swap_folder, store="disk")
-        load_weights(swap.apply(model), weights, device)
-        swap.window.arrange(1, ())
-        stack.callback(swap.window.drain)
-        return model._apply(lambda tensor: tensor.to(device))
+        swap = LayerSwap(self.mesh, self.recipe, weights, self.swap_folder, prefetch=1, store="disk")
+        built = build_unnamed_model(_OnMeta(model, weights, device), {"swap": swap}, self.recipe, self.mesh)
+        return stack.enter_context(built).module
+
+
+@dataclass
+class _OnMeta:
+    module: nn.Module
+    weights: Weights
+    device: torch.device
+
+    def load(self, model: nn.Module) -> None:
+        load_weights(model, self.weights, self.device)
