@@ -76,7 +76,7 @@ def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> Path:
 
 
 def random_rows(count: int, length: int) -> list[dict[str, Any]]:
-    """Tokens that any tokenizer has, all of them taught."""
+    """Tokens that any tokenizer has, all of them labels."""
     chance = random.Random(0)
     rows = (chance.choices(range(3, 259), k=length) for _ in range(count))
     return [{"input_ids": row, "labels": row} for row in rows]

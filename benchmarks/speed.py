@@ -75,8 +75,8 @@ def tokenized_rows(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     prompt = [token for row in rows[count:] for token in row["input_ids"]][: arguments.system_prompt]
     if len(rows) < count or len(prompt) < arguments.system_prompt:
         sys.exit(f"{arguments.data} has too few rows. Lower --steps or --system-prompt.")
-    untaught = [-100] * len(prompt)
-    return [{"input_ids": prompt + row["input_ids"], "labels": untaught + row["labels"]} for row in rows[:count]]
+    unlabelled = [-100] * len(prompt)
+    return [{"input_ids": prompt + row["input_ids"], "labels": unlabelled + row["labels"]} for row in rows[:count]]
 
 
 def run_ours(arguments: argparse.Namespace, mode: str, local_batch_size: int, rows: Path, folder: Path) -> Measured:
@@ -111,13 +111,13 @@ def run_trl(arguments: argparse.Namespace, mode: str, name: str, rows: Path, fol
 
 
 def matmul_limit(arguments: argparse.Namespace, mode: str, rows: list[dict[str, Any]]) -> float:
-    """Tokens per second if each token passed the blocks' matrices, and each taught one the head, at the top rate."""
+    """Tokens per second if each token passed the blocks' matrices, and each label token the head, at the top rate."""
     command = [sys.executable, HERE / "matmul_limit.py", arguments.model, arguments.device, arguments.precision]
     found = json.loads(subprocess.check_output(command))
     labels = [label for row in rows[arguments.global_batch_size :] or rows for label in row["labels"]]
-    taught = sum(label != -100 for label in labels) / len(labels)
+    labelled = sum(label != -100 for label in labels) / len(labels)
     # Two operations for each weight in the forward pass, two for the input's gradient, and two for its own.
-    return found["flops"] / ((4 if mode == "lora" else 6) * (found["in_blocks"] + taught * found["in_head"]))
+    return found["flops"] / ((4 if mode == "lora" else 6) * (found["in_blocks"] + labelled * found["in_head"]))
 
 
 def report(mode: str, runs: dict[str, list[Measured]], limit: float) -> None:

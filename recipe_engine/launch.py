@@ -46,7 +46,7 @@ def run(path: str | Path, overrides: Mapping[str, Any] | None = None) -> Result:
 
 def launch(recipe: Recipe) -> Result:
     mesh, distributed = mesh_for(recipe, rank_count()), recipe.specs["distributed"]
-    job = Job(mesh.device, timedelta(minutes=(distributed.defaults | distributed.options).get("timeout_minutes", 10)))
+    job = Job(mesh.device, timedelta(minutes=distributed.settings.get("timeout_minutes", 10)))
     try:
         return _launch_in(job, recipe, replace(mesh, ranks=job.ranks))
     except Exception as error:

@@ -1,7 +1,10 @@
 """One builder for every purpose, checks by trait, and factory functions as targets."""
 
+import sys
 from contextlib import ExitStack
+from inspect import Parameter, Signature
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -195,3 +198,34 @@ class WithoutSums(NextToken):
 def test_a_newcomers_slip_is_named(train, slot, target, message):
     with pytest.raises(RecipeError, match=message):
         train(**{slot: {"_target_": target}})
+
+
+def factory_of(spec):
+    """A function with the target's options that says nothing of what it returns."""
+
+    def make(**arguments):
+        return spec.target(**arguments)
+
+    make.__signature__ = Signature(
+        [
+            Parameter(name, Parameter.KEYWORD_ONLY, default=option.default, annotation=option.annotation)
+            for name, option in spec.signature.options.items()
+        ]
+    )
+    return make
+
+
+def test_a_factory_works_as_the_target_of_every_slot_that_a_run_has(train, cli, recipe, monkeypatch):
+    settings = {
+        **{slot: {} for slot in ("peft", "swap", "activation_checkpointing", "lr_scheduler", "clip_grad_norm")},
+        "validation_dataset.path": recipe.with_name("rows.jsonl"),
+        "optimizer.fused": True,
+    }
+    factories, named = ModuleType("factories"), {}
+    monkeypatch.setitem(sys.modules, "factories", factories)
+    for number, (path, spec) in enumerate(load_recipe(recipe, settings).specs.items()):
+        setattr(factories, f"make_{number}", factory_of(spec))
+        named[f"{path}._target_"] = f"factories.make_{number}"
+    assert_identical(train(output_dir="run", **settings, **named).weights, train(**settings).weights)
+    assert cli("export", "run", "--to", "exported").status == cli("plan", "run/recipe.yaml").status == 0
+    assert cli("generate", "run", "--prompt", "Hi", "--max-new-tokens", 2).status == 0
