@@ -1,5 +1,6 @@
 """Rows from JSON: one to a line, in an array, or in an array that an object holds. None is read whole."""
 
+import io
 import itertools
 import json
 import re
@@ -8,7 +9,7 @@ from typing import Any
 
 from recipe_components.data.examples import MAX_ROW_CHARACTERS, BadRow, too_deep, too_large
 from recipe_components.data.fields import WrittenNumber
-from recipe_components.data.text_files import numbered
+from recipe_components.data.text_files import numbered, plain_name
 from recipe_engine import RecipeError
 
 _SPACE = re.compile(r"\s*")
@@ -43,19 +44,21 @@ def json_rows(
     lines: Iterator[str], name: str, is_row: Callable[[Any], bool], field: str | None
 ) -> Iterator[tuple[int, Any]]:
     """The layout is told from the content, since `.json` and `.jsonl` are often mixed up."""
-    start: list[str] = []
-    for line in lines:
-        start.append(line)
-        if line.strip():
+    blanks, first = 0, ""
+    for first in lines:
+        if first.strip():
             break
-    lines = itertools.chain(start, lines)
-    if field is None and start and _has_a_row_per_line(start[-1].strip(), name, is_row):
+        blanks += first.endswith("\n")
+    else:
+        return iter(())
+    lines = itertools.chain(itertools.repeat("\n", blanks), [first], lines)
+    if field is None and _has_a_row_per_line(first.strip(), name, is_row):
         return _line_rows(lines)
     return _Document(lines, name, is_row, field).rows()
 
 
 def _has_a_row_per_line(first: str, name: str, is_row: Callable[[Any], bool]) -> bool:
-    is_named_so = bool(re.search(r"\.(jsonl|ndjson)(\.gz)?$", name, re.IGNORECASE))
+    is_named_so = plain_name(name).endswith((".jsonl", ".ndjson"))
     try:
         return is_row(parse_json(first)) if len(first) < MAX_ROW_CHARACTERS else is_named_so and first[0] != "["
     except BadRow:
@@ -171,14 +174,12 @@ class _Document:
 
     def _read_more(self) -> bool:
         """Doubles what is waiting, so that a long row is not parsed again for every line of it."""
-        pieces = [self.buffer[self.position :]]
-        wanted = max(len(pieces[0]), _READ_AHEAD)
-        while wanted > 0 and (line := next(self.lines, None)) is not None:
-            pieces.append(line)
-            wanted -= len(line)
-        if len(pieces) > 1:
-            self.buffer, self.position = "".join(pieces), 0
-        return len(pieces) > 1
+        waiting, more, size = self.buffer[self.position :], io.StringIO(), 0
+        while size < max(len(waiting), _READ_AHEAD) and (line := next(self.lines, None)) is not None:
+            size += more.write(line)
+        if size:
+            self.buffer, self.position = waiting + more.getvalue(), 0
+        return size > 0
 
     def _refusal(self, cause: str) -> RecipeError:
         return RecipeError(f"{self.name}:{self.line}: this is not valid JSON: {cause}.")

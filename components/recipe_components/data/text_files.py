@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import re
+import sys
 import zlib
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -14,6 +15,15 @@ from pydantic import AfterValidator
 from recipe_components.data.examples import MAX_ROW_CHARACTERS, BadRow, too_large
 from recipe_engine import RecipeError
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd")
+
+# A frame of data, or a skippable one, which is what pzstd starts a file with.
+_ZSTD_START = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
 # A byte order mark tells the encoding for certain, so it wins over the one that a recipe names for other files.
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
 _NOT_TEXT = re.compile("[\udc80-\udcff]")
@@ -29,11 +39,26 @@ def _known_encoding(name: str) -> str:
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
 
 
+def plain_name(name: str) -> str:
+    """Return a file's name in lower case, less the suffix of its compression."""
+    stem, dot, suffix = name.lower().rpartition(".")
+    return stem if dot + suffix in COMPRESSED_SUFFIXES else name.lower()
+
+
+def _decompressed(raw: Any) -> Any:
+    start = raw.peek(4)
+    if _ZSTD_START.match(start):
+        # By default zstd refuses a window over 128 MiB, and large corpora are made with `--long=31`.
+        window = zstd.DecompressionParameter.window_log_max
+        return zstd.ZstdFile(raw, options={window: window.bounds()[1]})
+    return gzip.GzipFile(fileobj=raw) if start.startswith(b"\x1f\x8b") else raw
+
+
 def read_lines(raw: Any, name: str, encoding: str | None) -> Iterator[str]:
     """Lines that end in a plain newline. One that is longer than a row may be comes in several pieces."""
     line_number = 1
     try:
-        stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+        stream = _decompressed(raw)
         found = json.detect_encoding(stream.peek(4)[:4])
         chosen = found if encoding is None or found in _MARKED else encoding
         text = io.TextIOWrapper(stream, chosen, errors="surrogateescape")
@@ -51,7 +76,7 @@ def read_lines(raw: Any, name: str, encoding: str | None) -> Iterator[str]:
             f"{name}:{line_number}: this is not {chosen} text. Save the file as UTF-8, or name its code page, "
             "such as `encoding: cp1252` for Western European Windows."
         ) from error
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error, zstd.ZstdError) as error:
         raise RecipeError(
             f"{name}:{line_number}: the file is damaged or cut short ({error}). Copy it again."
         ) from error
@@ -70,22 +95,44 @@ def numbered(lines: Iterator[str]) -> Iterator[tuple[int, str | BadRow]]:
 
 def text_rows(lines: Iterator[str], unit: str) -> Iterator[tuple[int, Any]]:
     """Plain text as one row for each "line", "paragraph" or "file"."""
-    first, size, held = 0, 0, list[str]()
-
-    def release() -> Iterator[tuple[int, Any]]:
-        if held:
-            yield first, too_large() if size > MAX_ROW_CHARACTERS else {"text": "".join(held).rstrip()}
-        held.clear()
-
+    held = None
     for number, line in numbered(lines):
         if isinstance(line, BadRow):
             yield number, line
+        elif unit == "line":
+            if line.strip():
+                yield number, {"text": line.rstrip()}
         elif line.strip() or (held and unit == "file"):
-            first, size = (first, size + len(line)) if held else (number, len(line))
-            if size <= MAX_ROW_CHARACTERS:
-                held.append(line)
-            if unit == "line":
-                yield from release()
+            held = held or _HeldText(number)
+            held.add(line)
+        elif held:
+            yield held.row()
+            held = None
+    if held:
+        yield held.row()
+
+
+class _HeldText:
+    """The lines of one row. A run of like blank lines is only counted, since it is dropped if no text follows."""
+
+    def __init__(self, first_line: int) -> None:
+        self.first_line = first_line
+        self.text = io.StringIO()
+        self.blank, self.repeats = "", 0
+        self.size = 0
+        self.is_too_large = False
+
+    def add(self, line: str) -> None:
+        self.size += len(line)
+        if self.size > MAX_ROW_CHARACTERS:
+            self.is_too_large |= bool(line.strip())
+        elif line == self.blank:
+            self.repeats += 1
         else:
-            yield from release()
-    yield from release()
+            self.text.write(self.blank * self.repeats)
+            self.blank, self.repeats = ("", 0) if line.strip() else (line, 1)
+            if not self.repeats:
+                self.text.write(line)
+
+    def row(self) -> tuple[int, Any]:
+        return self.first_line, too_large() if self.is_too_large else {"text": self.text.getvalue().rstrip()}
