@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from recipe_components.data.cache import refuse_bad_rows
 from recipe_components.data.examples import BadRow, Row
 from recipe_components.data.fields import as_text, by_folded_name, folded, look_up
-from recipe_components.data.file_rows import FileRows, find_files
+from recipe_components.data.file_rows import FileRows, data_listing, find_files
 from recipe_components.data.tally import Tally
 from recipe_components.data.text_files import Encoding
 from recipe_components.traits import CLASSIFYING, LABELS
@@ -53,6 +53,7 @@ class LabelledDataset:
         max_rows: Read only this many rows.
         validation_fraction: Hold this share of the training examples out, as a validation set.
         split_seed: Chooses those.
+        field: For a JSON object that holds several lists, or a workbook with several sheets, the one to read.
     """
 
     provides = (LABELS,)
@@ -73,15 +74,17 @@ class LabelledDataset:
         validation_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None,
         split_seed: NonNegativeInt = 0,
         encoding: Encoding | None = None,
+        field: str | None = None,
     ) -> None:
         if tokenizer is None:
             raise OptionError("", "needs a tokenizer, and the model has none. Name one in `tokenizer`.")
         self.fields = [*([text_field] if isinstance(text_field, str) else text_field), label_field]
         self.pad_token = pad_token_of(tokenizer)
         self.held_out: LabelledDataset | None = None
-        files = find_files([Path(item) for item in (path if isinstance(path, list) else [path])])
+        listing = data_listing()
+        files = find_files([Path(item) for item in (path if isinstance(path, list) else [path])], listing)
         hint = f"It needs {' and '.join(self.fields)}. For other names, set text_field and label_field."
-        source, tally = FileRows(files, self._is_row, hint, encoding), Tally()
+        source, tally = FileRows(files, self._is_row, hint, encoding, field), Tally()
         rows = list(self._read(itertools.islice(source, max_rows), tally))
         if training_data and labels and labels != training_data.labels:
             raise OptionError("labels", "differs from those of the training data. Remove it.")
@@ -98,6 +101,8 @@ class LabelledDataset:
         counts = Counter(self.labels[example["label"]] for example in self.examples)
         self.summary = f"{len(self):,} examples: {some((f'{counts[name]:,} {name}' for name in self.labels), 12)}."
         self.warnings = tally.warnings(source.names) + ([] if training_data or labels else _look_alikes(self.labels))
+        self.summary += listing.summary
+        self.warnings += listing.warnings
         if validation_fraction:
             self._hold_out(max(round(validation_fraction * len(self)), 1), split_seed)
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from recipe_components.data.file_rows import FileRows, find_files
+from recipe_components.data.file_rows import FileRows, data_listing, find_files
 from recipe_components.data.shapes import SHAPES_HINT
 from recipe_components.data.text_files import Encoding
 from recipe_components.data.tokenized_dataset import TokenizedDataset
@@ -13,12 +13,12 @@ from recipe_engine.config.values import InputPath
 
 
 class ChatDataset(TokenizedDataset):
-    """Conversations, questions and answers, or plain text, from JSONL, JSON, CSV, TSV, Parquet or text files.
+    """Conversations, questions and answers, or plain text, from JSONL, JSON, CSV, TSV, Excel, Parquet or text.
 
     Args:
         path: A file, a folder, a pattern such as `parts/*.jsonl.gz`, or a list of those.
         encoding: The code page of files that are not UTF-8, UTF-16 or UTF-32.
-        field: For a JSON object that holds several lists, the one to read.
+        field: For a JSON object that holds several lists, or a workbook with several sheets, the one to read.
         text_unit: What makes one row of a plain text file. Paragraphs end at a blank line.
         options: Those of `TokenizedDataset`.
     """
@@ -32,8 +32,16 @@ class ChatDataset(TokenizedDataset):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        files = find_files([Path(item) for item in (path if isinstance(path, list) else [path])])
+        listing = data_listing(self.is_named_by_rows)
+        files = find_files([Path(item) for item in (path if isinstance(path, list) else [path])], listing)
         self.prepare(FileRows(files, self.is_row, SHAPES_HINT, encoding, field, text_unit))
+        self.passed_over = listing.summary
+        self.summary += self.passed_over
+        self.warnings = [*self.warnings, *listing.warnings]
+
+    def is_named_by_rows(self, file: Path) -> bool:
+        """Tell whether a file in the data's folder is of a kind that rows refer to, and so needs no warning."""
+        return False
 
     def is_row(self, value: Any) -> bool:
         return self.shapes.is_row(value)

@@ -1,9 +1,7 @@
 """The rows of local files."""
 
-import glob
 import hashlib
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +10,10 @@ import xxhash
 from recipe_components.data.arrow import without_nulls
 from recipe_components.data.csv_files import csv_rows
 from recipe_components.data.examples import Row
+from recipe_components.data.excel_files import excel_rows
+from recipe_components.data.folders import FileListing, short_name
 from recipe_components.data.json_files import json_rows
-from recipe_components.data.text_files import read_lines, text_rows
+from recipe_components.data.text_files import COMPRESSED_SUFFIXES, plain_name, read_lines, text_rows
 from recipe_engine import OptionError, RecipeError
 from recipe_engine.errors import first_line, some
 from recipe_engine.extras import import_extra
@@ -25,47 +25,56 @@ _KINDS = {
     ".csv": "csv",
     ".tsv": "csv",
     ".parquet": "parquet",
+    ".xlsx": "excel",
+    ".xlsm": "excel",
     ".txt": "text",
     ".md": "text",
 }
 
 
+_ENDINGS = f"{' '.join(_KINDS)}, or that and one of {' '.join(COMPRESSED_SUFFIXES)}"
+
+
 def kind_of(path: Path) -> str | None:
-    return _KINDS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+    return _KINDS.get(Path(plain_name(path.name)).suffix)
 
 
-def matching_files(path: Path, is_wanted: Callable[[Path], object]) -> list[Path]:
-    """A file, those of a pattern, or a folder's wanted ones. In natural order, so that part-2 comes before part-10."""
-    matched: Iterable[Path]
-    if path.is_dir():
-        matched = (file for file in path.rglob("*") if is_wanted(file) and _is_data(file.relative_to(path)))
-    else:
-        matched = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
-    return sorted((file for file in matched if file.is_file()), key=_natural_order)
+def data_listing(is_used_otherwise: Callable[[Path], bool] = lambda file: False) -> FileListing:
+    return FileListing(kind_of, f"files that end in {' '.join(_KINDS)}", is_used_otherwise)
 
 
-def find_files(paths: Sequence[Path]) -> list[Path]:
-    files = []
+def find_files(paths: Sequence[Path], listing: FileListing | None = None) -> list[Path]:
+    """Find the data files at these paths. `listing` is left with the names of those that are passed over."""
+    files, listing = [], listing or data_listing()
     for path in paths:
-        found = matching_files(path, kind_of)
-        if path.is_dir() and len(kinds := {str(kind_of(file)) for file in found}) > 1:
-            raise OptionError("path", f"holds {' and '.join(sorted(kinds))} files. Choose some, as in {path}/*.jsonl.")
+        found = listing.files_at(path)
         if not found:
-            raise OptionError("path", f"names {path}, where there is no data file.")
-        files += found
+            remarks = "".join(f" {warning[0].upper()}{warning[1:]}" for warning in listing.warnings)
+            raise OptionError("path", f"names {path}, where there is no data file.{remarks}")
+        files += _of_one_kind(found, path, listing) if path.is_dir() else found
     if unknown := [str(file) for file in files if not kind_of(file)]:
-        raise OptionError(
-            "path", f"names {some(unknown)}. Data must end in one of {' '.join(_KINDS)}, or that and .gz."
-        )
+        raise OptionError("path", f"names {some(unknown)}. Data must end in one of {_ENDINGS}.")
+    listing.excuse([*paths, *files])
     return files
 
 
-def _is_data(path: Path) -> bool:
-    return path.stem.lower() not in ("readme", "license") and not any(part[0] in "._" for part in path.parts)
+def _of_one_kind(files: list[Path], folder: Path, listing: FileListing) -> list[Path]:
+    """Choose a folder's files. Workbooks and zstd files beside another kind are named, and do not stop the run."""
+    tables = [file for file in files if kind_of(file) != "excel"] or files
+    deciding = [file for file in tables if not _is_named_zstd(file)] or tables
+    if len(kinds := {str(kind_of(file)) for file in deciding}) > 1:
+        raise OptionError("path", f"holds {' and '.join(sorted(kinds))} files. Choose some, as in {folder}/*.jsonl.")
+    others = {file for file in files if kind_of(file) not in kinds}
+    listing.pass_over(others, f"a folder gives one kind of file, here {min(kinds)}. To read them, {listing.remedy}.")
+    # Unlike gzip, zstd leaves the original beside what it writes.
+    present = set(files)
+    copies = {file for file in present - others if _is_named_zstd(file) and file.with_suffix("") in present}
+    listing.pass_over(copies, f"each lies beside an uncompressed file of its name. To read both, {listing.remedy}.")
+    return [file for file in files if file not in others and file not in copies]
 
 
-def _natural_order(path: Path) -> list[Any]:
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(path)))]
+def _is_named_zstd(file: Path) -> bool:
+    return file.suffix.lower() in (".zst", ".zstd")
 
 
 def hash_file(path: Path, algorithm: Any = xxhash.xxh3_128) -> str:
@@ -88,7 +97,7 @@ class FileRows:
         text_unit: str = "line",
     ) -> None:
         self.files = files
-        self.names = [str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file) for file in files]
+        self.names = [short_name(file) for file in files]
         self.is_row, self.hint = is_row, hint
         self.encoding = encoding
         self.field = field
@@ -112,6 +121,8 @@ class FileRows:
     def _read(self, raw: Any, kind: str | None, name: str) -> Iterator[tuple[int, Any]]:
         if kind == "parquet":
             return enumerate(_parquet_rows(raw, name), 1)
+        if kind == "excel":
+            return excel_rows(raw, name, self.is_row, self.hint, self.field)
         lines = read_lines(raw, name, self.encoding)
         if kind == "json":
             return json_rows(lines, name, self.is_row, self.field)

@@ -26,6 +26,7 @@ from recipe_engine.config.values import InputPath
 
 # Above this, Pillow refuses an image itself.
 _MOST_PIXELS = 178_000_000
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 
 
 class ImageTextDataset(ChatDataset):
@@ -65,6 +66,9 @@ class ImageTextDataset(ChatDataset):
     def is_row(self, value: Any) -> bool:
         names = {folded(name) for name in value} if isinstance(value, dict) else set()
         return super().is_row(value) or (bool(names & {"caption", "texts"}) and not names.isdisjoint(self.fields))
+
+    def is_named_by_rows(self, file: Path) -> bool:
+        return file.suffix.lower() in _IMAGE_SUFFIXES
 
     def prepare(self, source: RowSource) -> None:
         assert isinstance(source, FileRows)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PositiveInt
 
 from recipe_components.data.chat_dataset import ChatDataset
-from recipe_components.data.file_rows import matching_files
+from recipe_components.data.folders import FileListing
 from recipe_components.data.token_shards import SUFFIXES, Shard, open_shard
 from recipe_components.data.windows import Windows
 from recipe_engine import Mesh, OptionError, Recipe
@@ -30,6 +30,7 @@ class PretrainingDataset(Windows):
         text_unit: What makes one document of a plain text file.
         cache_dir: For documents. By default, ~/.cache/recipe-run/data.
         on_device: Keep all tokens on the compute device, at four bytes each, and cut the batches there.
+        field: For a JSON object that holds several lists, or a workbook with several sheets, the one to read.
     """
 
     free_on_resume = ("path", "vocab_size", "cache_dir", "on_device")
@@ -47,13 +48,17 @@ class PretrainingDataset(Windows):
         text_unit: Literal["line", "paragraph", "file"] = "file",
         cache_dir: Path | None = None,
         on_device: bool = False,
+        field: str | None = None,
     ) -> None:
         paths = [Path(item) for item in (path if isinstance(path, list) else [path])]
-        shards, self.warnings = _shards_at(paths), []
+        listing = FileListing(lambda file: file.suffix in SUFFIXES, f"token shards ({' '.join(SUFFIXES)})")
+        shards = _shards_at(paths, listing)
+        self.warnings, passed_over = listing.warnings, listing.summary
         if not shards:
             options: dict[str, Any] = {"tokenizer": tokenizer, "train_on": "everything", "cache_dir": cache_dir}
-            documents = ChatDataset(paths, text_unit=text_unit, **options)
+            documents = ChatDataset(paths, field=field, text_unit=text_unit, **options)
             shards, self.warnings = [documents.examples.as_shard()], documents.warnings
+            passed_over = documents.passed_over
         total, vocab_size = sum(shard.count for shard in shards), vocab_size or _vocabulary_of(recipe, tokenizer)
         held = math.ceil((validation_tokens or 0) / sequence_length)
         available = (total - 1) // sequence_length - held
@@ -69,6 +74,7 @@ class PretrainingDataset(Windows):
         self.held_out = Windows(shards, sequence_length, vocab_size, available, held) if held else None
         self.summary = f"{total:,} tokens give {count:,} examples that teach {sequence_length:,} each."
         self.summary += f" {held:,} more are held out for validation." * bool(held)
+        self.summary += passed_over
         for part in filter(None, (self, self.held_out)):
             part.fingerprint  # noqa: B018 (a wrong token is to be found now, before the model loads)
             if on_device:
@@ -85,9 +91,9 @@ class PretrainingDataset(Windows):
             )
 
 
-def _shards_at(paths: Sequence[Path]) -> list[Shard]:
+def _shards_at(paths: Sequence[Path], listing: FileListing) -> list[Shard]:
     """Empty if they name documents."""
-    found = [matching_files(path, lambda file: file.suffix in SUFFIXES) for path in paths]
+    found = [listing.files_at(path) for path in paths]
     files = [file for own in found for file in own if file.suffix in SUFFIXES]
     if not files:
         return []
@@ -96,6 +102,7 @@ def _shards_at(paths: Sequence[Path]) -> list[Shard]:
         raise OptionError("path", f"names token shards, and also {some(map(str, others))}. Name only one kind.")
     # An index stands for its pair, which a pattern may name twice.
     shards = [file.with_suffix(".bin") if file.suffix == ".idx" else file for file in files]
+    listing.excuse([*paths, *shards, *(file.with_suffix(".idx") for file in shards)])
     return [open_shard(file) for file in dict.fromkeys(shards)]
 
 

@@ -11,7 +11,7 @@ from recipe_components.data.examples import BadRow
 from recipe_components.data.image_files import ImageFiles
 from recipe_components.data.tally import MOST_BAD_ROWS_SHOWN
 from recipe_components.diffusion.cache import LatentCache, key_of, with_progress
-from recipe_components.diffusion.captions import Captioned, Unusable, find_captioned
+from recipe_components.diffusion.captions import Captioned, FoundMedia, Unusable, find_media
 from recipe_components.diffusion.encoders import Encoders
 from recipe_components.diffusion.family import Family
 from recipe_components.diffusion.media import Bucket, Media, write_media
@@ -104,9 +104,10 @@ class MediaDataset:
         )
         with self.cache.filling(name):
             if trust_cache:
-                clips = self._trusted(name)
+                clips, passed_over = self._trusted(name)
             else:
-                found = [item for source in sources for item in find_captioned(source, mask_dir, default_caption)]
+                found = find_media(sources, mask_dir, default_caption)
+                passed_over = {"warnings": found.warnings, "summary": found.summary}
                 clips = self._clips_of(found, caption_prefix, on_bad_file)
             _check_sizes(clips, processor)
             self.clips = _repeated(clips, repeats or {}, sources)
@@ -117,17 +118,21 @@ class MediaDataset:
             )
             if not trust_cache:
                 self.preparation.encode_clips(clips)
-                self.cache.write_note(name, {"identities": self.preparation.identities, "clips": clips})
+                note = {"identities": self.preparation.identities, "clips": clips, "passed_over": passed_over}
+                self.cache.write_note(name, note)
         self.fingerprint = key_of([(clip.content, clip.caption, clip.bucket, clip.mask_content) for clip in self.clips])
-        self.summary = _summary(clips, len(self.clips))
+        self.summary = _summary(clips, len(self.clips)) + passed_over["summary"]
+        self.warnings += passed_over["warnings"]
 
-    def _trusted(self, name: str) -> list[Clip]:
+    def _trusted(self, name: str) -> tuple[list[Clip], dict[str, Any]]:
         if not (note := self.cache.note(name)):
             raise OptionError("trust_cache", "is set, but nothing is cached for these settings. Run once without it.")
         self.preparation.identities = note["identities"]
-        return [Clip(*own)._replace(bucket=Bucket(*own[2])) for own in note["clips"]]
+        clips = [Clip(*own)._replace(bucket=Bucket(*own[2])) for own in note["clips"]]
+        return clips, note.get("passed_over", {"warnings": [], "summary": ""})
 
-    def _clips_of(self, found: list[Captioned | Unusable], prefix: str, on_bad_file: str) -> list[Clip]:
+    def _clips_of(self, media: FoundMedia, prefix: str, on_bad_file: str) -> list[Clip]:
+        found = media.items
         clips, bad = list[Clip](), [item for item in found if isinstance(item, Unusable)]
         for item in with_progress([item for item in found if isinstance(item, Captioned)], "Reading files"):
             try:
@@ -140,7 +145,7 @@ class MediaDataset:
                 *causes, f"{len(bad):,} of {len(found):,} files cannot be used. Mend them, or set on_bad_file: skip."
             )
         if not clips:
-            raise OptionError("path", "has no image or video.")
+            raise OptionError("path", "\n  ".join(["has no image or video.", *media.warnings]))
         self.warnings += [
             "\n  ".join([f"{len(bad):,} of {len(found):,} files are skipped, starting with:", *causes])
         ] * bool(bad)

@@ -202,3 +202,29 @@ def test_a_mask_is_cropped_with_its_picture_and_keeps_the_loss_from_what_is_blac
     picture("pictures/masks/sub/a.png", (32, 32), caption=None)
     with pytest.raises(RecipeError, match="not its own shape"):
         diffuse(**data)
+
+
+def test_files_that_are_not_read_are_named_also_when_the_cache_is_trusted(shown):
+    for name in ("pictures/good.png", "pictures/_draft.png", "elsewhere/far.png"):
+        picture(name)
+    for name in ("good", "nobody"):
+        picture(f"pictures/masks/{name}.png", colour="white", caption=None)
+    Path("pictures/linked").symlink_to("../elsewhere")
+    for name in ("phone.heic", ".DS_Store"):
+        Path("pictures", name).touch()
+    for trusted in (False, True):
+        assert len(shown(mask_dir="pictures/masks", trust_cache=trusted)) == 1
+        warnings = "".join(line for line in shown.log.splitlines() if "not read: " in line)
+        assert all(name in warnings for name in ("_draft.png", "linked", "phone.heic", "nobody.png"))
+        assert "good" not in warnings and ".DS_Store" not in warnings and ".DS_Store" in shown.log
+
+
+def test_pictures_that_a_folders_list_leaves_out_are_named(shown):
+    for name in ("listed", "_listed", "forgotten"):
+        picture(f"pictures/{name}.png", caption=None)
+    write_jsonl(
+        Path("pictures/metadata.jsonl"), [{"file_name": f"{name}.png", "text": "a"} for name in ("listed", "_listed")]
+    )
+    assert len(shown()) == 2
+    assert "not read: pictures/forgotten.png, because metadata.jsonl does not name them" in shown.log
+    assert shown.log.count("not read: ") == 1
