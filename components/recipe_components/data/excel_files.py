@@ -21,6 +21,7 @@ from recipe_engine.extras import import_extra
 
 MAX_WORKBOOK_BYTES = 2**29
 _MOST_SHEET_ROWS = 2**20  # Excel's own limit.
+_MERGED_RANGE = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+)(\d+):[A-Z]+(\d+)"')
 
 
 class _SheetRow(NamedTuple):
@@ -95,8 +96,9 @@ class _Workbook:
 
     def rows(self, title: str) -> Iterator[_SheetRow]:
         """Yield the rows that have anything in them."""
-        stored = None
+        stored, merged = None, dict[str, tuple[int, tuple[Any, Any]]]()
         with self._refusing_damage():
+            last_rows = _merged_down(self.with_formulas[title])
             for number, cells in _numbered_rows(self.with_formulas[title]):
                 if number > _MOST_SHEET_ROWS:
                     raise ValueError(f"a sheet has over {_MOST_SHEET_ROWS:,} rows")
@@ -104,7 +106,13 @@ class _Workbook:
                 if any(cell.data_type == "f" for cell in cells):
                     stored = stored or _numbered_rows(self.with_values[title])
                     values = next(own for at, own in stored if at == number)
-                row = self._row(number, [pair for pair in zip(cells, values, strict=True) if pair[0].value is not None])
+                filled = [pair for pair in zip(cells, values, strict=True) if pair[0].value is not None]
+                # A merged cell is shown in each of its rows, and stored only in the first.
+                from_above = [pair for last, pair in merged.values() if number <= last] if filled else []
+                for pair in filled:
+                    if last := last_rows.get((pair[0].column_letter, number)):
+                        merged[pair[0].column_letter] = last, pair
+                row = self._row(number, filled + from_above)
                 if row.fault or "".join(row.cells.values()).strip():
                     yield row
 
@@ -140,6 +148,17 @@ class _Workbook:
                 f"{self.name} is not a readable Excel workbook ({first_line(error)}). It is damaged, cut short, in "
                 "another format or locked with a password. Copy it again, or save it from Excel as .xlsx."
             ) from error
+
+
+def _merged_down(sheet: Any) -> dict[tuple[str, int], int]:
+    """Find the last row of each merged cell, by its column and first row. A streamed sheet does not report them."""
+    last_rows, text = {}, b""
+    with sheet._get_source() as source:
+        while piece := source.read(2**20):
+            text = text[-100:] + piece
+            for column, first, last in _MERGED_RANGE.findall(text):
+                last_rows[column.decode(), int(first)] = int(last)
+    return last_rows
 
 
 def _numbered_rows(sheet: Any) -> Iterator[tuple[int, Any]]:

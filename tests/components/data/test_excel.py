@@ -114,6 +114,14 @@ def test_a_computed_zero_and_a_computed_empty_text_are_values(read, shown):
     assert list(map(shown, read(data, "a.xlsx"))) == [chatml("q", "0")]
 
 
+def test_a_cell_merged_over_rows_belongs_to_each_of_them(read):
+    rows = [[*HEADER, "system"], ["a", "b", "Be brief."], ["c", "d"], [], ["e", "f"]]
+    ranges = b'</sheetData><mergeCells><mergeCell ref="C2:D4"/></mergeCells>'
+    merged = read(edited(workbook(Data=rows), b"</sheetData>", ranges), "merged.xlsx")
+    rows[2].append("Be brief.")
+    assert len(merged) == 3 and list(merged) == list(read(workbook(Data=rows), "filled.xlsx"))
+
+
 def test_a_cell_under_no_name_is_listed_as_unused(read):
     assert "Fields not used: column d" in read(workbook(Data=[HEADER, ["q", "a", None, "x"]]), "a.xlsx").summary
 
