@@ -67,9 +67,9 @@ def _of_one_kind(files: list[Path], folder: Path, listing: FileListing) -> list[
     others = {file for file in files if kind_of(file) not in kinds}
     listing.pass_over(others, f"a folder gives one kind of file, here {min(kinds)}. To read them, {listing.remedy}.")
     # Unlike gzip, zstd leaves the original beside what it writes.
-    present = set(files)
-    copies = {file for file in present - others if _is_named_zstd(file) and file.with_suffix("") in present}
-    listing.pass_over(copies, f"each lies beside an uncompressed file of its name. To read both, {listing.remedy}.")
+    originals = {file.parent / plain_name(file.name) for file in files if not _is_named_zstd(file)}
+    copies = {file for file in filter(_is_named_zstd, files) if file.parent / plain_name(file.name) in originals}
+    listing.pass_over(copies, f"each looks like a copy of a file beside it. To read both, {listing.remedy}.")
     return [file for file in files if file not in others and file not in copies]
 
 

@@ -46,7 +46,7 @@ def find_media(sources: Sequence[Path], mask_dir: Path | None, default_caption: 
         f"files that end in {' '.join(suffixes)}",
         remedy="list their folder in `path`, or rename them",
     )
-    mask_files = [file for file in listing.files_at(mask_dir) if not _is_caption(file)] if mask_dir else []
+    mask_files = listing.files_at(mask_dir) if mask_dir else []
     masks = {
         file.relative_to(mask_dir).with_suffix(""): file
         for file in mask_files
@@ -66,7 +66,7 @@ def find_media(sources: Sequence[Path], mask_dir: Path | None, default_caption: 
             if isinstance(item, Captioned) and not item.mask and item.path.is_relative_to(folder):
                 item = item._replace(mask=masks.get(item.path.relative_to(folder).with_suffix("")))
             items.append(item)
-    listing.pass_over(mask_files, "they are masks with the name of no image or video. Name them alike.")
+    listing.pass_over(mask_files, "they lie in mask_dir and are the mask of no image or video. Name them alike.")
     used = [file for file in used if not (mask_dir and file.is_relative_to(mask_dir))]
     used += [item.mask for item in items if isinstance(item, Captioned) and item.mask]
     listing.excuse([*used, *{file.parent for file in used}, *([mask_dir] if mask_dir else [])])
