@@ -4,7 +4,7 @@ A component has any of them or none, and needs no base class. `DatasetInfo(datas
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from recipe_engine.errors import OptionError
 from recipe_engine.protocols import Batch, Purpose, Span
@@ -21,6 +21,13 @@ class Declarations:
         return own if name.startswith("_") else getattr(self._owner, name, own)
 
 
+class ContextLength(NamedTuple):
+    """How many tokens a model was made to see at once. It is strict if the model cannot run on more at all."""
+
+    tokens: int
+    is_strict: bool
+
+
 class TargetInfo(Declarations):
     """What the class or function of a `_target_` declares, so that `check` need not build it.
 
@@ -31,6 +38,7 @@ class TargetInfo(Declarations):
         check_options: A static method of the options and the recipe, which yields each problem.
         free_on_resume: The options that may change when a run resumes.
         extra_by_module: The optional libraries that it imports, each with the extra that installs it.
+        context_length: For a model, a static method that gives its `ContextLength` from the options, if it has one.
     """
 
     provides: Sequence[str] | Callable[[Mapping[str, Any]], Sequence[str]] = ()
@@ -39,6 +47,7 @@ class TargetInfo(Declarations):
     check_options: Callable[..., Iterable[OptionError]] | None = None
     free_on_resume: Sequence[str] = ()
     extra_by_module: Mapping[str, str] = {}
+    context_length: Callable[[Mapping[str, Any]], ContextLength | None] | None = None
 
 
 class TransformInfo(Declarations):
@@ -73,6 +82,7 @@ class DatasetInfo(Declarations):
         warnings: Further lines that are shown as warnings.
         sequence_length: The number of label tokens, if every example has the same.
         stop_tokens: The tokens that its replies end with.
+        prompt_style: What its prompts have in common, as plain data. The run's summary keeps it for `generate`.
         held_out: A data set to validate on.
         collate: Makes a batch from a list of examples, if the recipe names no `collate_fn`.
     """
@@ -83,6 +93,7 @@ class DatasetInfo(Declarations):
     warnings: Sequence[str] = ()
     sequence_length: int | None = None
     stop_tokens: Sequence[int] = ()
+    prompt_style: Mapping[str, Any] = {}
     held_out: Any = None
     collate: Callable[[list[Any]], Batch] | None = None
 

@@ -1,5 +1,6 @@
 """The errors that reach a user as a message rather than as a traceback."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import NamedTuple
@@ -65,6 +66,11 @@ def suggest(word: str, choices: Iterable[str], otherwise: str = "") -> str:
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+
+
+def printable(text: str) -> str:
+    """Write out the characters that a terminal would act on, so that text from a file stays text."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
 def some(names: Iterable[str], limit: int = 3) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from recipe_engine.config.changes import RATE_SLOTS, START_ANEW, Change, changes_since, refuse_other_data, refuse_unsafe
+from recipe_engine.config.changes import RATE_SLOTS, START_ANEW, Change, changes_since, refuse_unsafe
 from recipe_engine.config.secrets import without_secrets
 from recipe_engine.config.spec import Recipe
 from recipe_engine.config.writer import to_yaml
@@ -24,6 +24,7 @@ from recipe_engine.folder_lock import locked_folder, require_shared
 from recipe_engine.job_variables import local_rank_count, rank_count
 from recipe_engine.mesh import Mesh
 from recipe_engine.ranks import Ranks
+from recipe_engine.same_data import DATA_VERSION, refuse_other_data, with_data_freed
 
 log = logging.getLogger(__name__)
 
@@ -76,15 +77,19 @@ class RunFolder:
             changes = list(changes_since(saved.read_text(encoding="utf-8"), self.recipe))
         except (OSError, yaml.YAMLError) as error:
             raise RecipeError(f"{saved} cannot be read, so the run cannot be resumed safely. {START_ANEW}") from error
+        changes = with_data_freed(changes, self.previous, self.recipe)
         refuse_unsafe(changes, saved)
         return changes
 
     def check_data(self, datasets: Mapping[str, Any]) -> None:
         found = {slot: DatasetInfo(data).fingerprint for slot, data in datasets.items()}
         hashes = {slot: str(fingerprint) for slot, fingerprint in found.items() if fingerprint is not None}
-        self.summary["data_hashes"] = hashes
+        self.summary |= {"data_hashes": hashes, "data_version": DATA_VERSION}
+        if style := DatasetInfo(datasets["dataset"]).prompt_style:
+            self.summary["prompt_style"] = dict(style)
         if self.has_results:
-            refuse_other_data(self.previous.get("data_hashes", {}).get("dataset"), hashes.get("dataset"), self.path)
+            before = self.previous.get("data_hashes", {}).get("dataset")
+            refuse_other_data(before, hashes.get("dataset"), self.previous, self.recipe, self.path)
 
     def check_can_continue(self) -> None:
         if self.has_results and "checkpoint" not in self.recipe.specs:

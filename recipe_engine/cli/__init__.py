@@ -10,7 +10,7 @@ from recipe_engine.cli import check, listing, new, train
 from recipe_engine.cli.arguments import Parser, split_overrides
 from recipe_engine.cli.local_ranks import RanksEnded
 from recipe_engine.cli.messages import leave_failed_job, messages_on_stderr
-from recipe_engine.errors import RecipeError, Signalled, TrainingError, suggest
+from recipe_engine.errors import RecipeError, Signalled, TrainingError, printable, suggest
 
 COMMANDS = {
     "check": check,
@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             leave_failed_job(error, failure)
         if not isinstance(error, RecipeError | TrainingError):
             raise
-        print(error, file=sys.stderr)
+        print(printable(str(error)), file=sys.stderr)
         return 2 if isinstance(error, RecipeError) else 1
     return 0
 

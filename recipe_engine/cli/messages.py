@@ -12,7 +12,7 @@ from time import sleep
 from typing import NoReturn
 
 from recipe_engine.bindings import from_components
-from recipe_engine.errors import Failure, RecipeError, TrainingError
+from recipe_engine.errors import Failure, RecipeError, TrainingError, printable
 from recipe_engine.job_variables import local_rank, node, rank
 
 _OURS = ("recipe_engine", "recipe_components")
@@ -39,7 +39,7 @@ class _Handler(logging.Handler):
             message = (
                 "more warnings from libraries are not shown." if is_one_too_many else textwrap.shorten(message, 300)
             )
-        message = f"rank {rank()}: {message}" if rank() else message
+        message = printable(f"rank {rank()}: {message}" if rank() else message)
         # Looked up each time, because a progress bar takes stderr over while it is shown.
         print(f"warning: {message}" if record.levelno >= logging.WARNING else message, file=sys.stderr, flush=True)
 
@@ -68,7 +68,10 @@ def leave_failed_job(error: Exception, failure: Failure) -> NoReturn:
         )
         if failure.rank == rank() and is_a_surprise:
             traceback.print_exception(error)
-        print(failure.text if failure.status == 2 else f"Rank {failure.rank} failed: {failure.text}", file=sys.stderr)
+        print(
+            printable(failure.text if failure.status == 2 else f"Rank {failure.rank} failed: {failure.text}"),
+            file=sys.stderr,
+        )
     else:
         sleep(1)  # Once one rank has left, torchrun ends the one that has yet to speak.
     sys.stdout.flush()

@@ -47,19 +47,11 @@ def refuse_unsafe(changes: Iterable[Change], place: object) -> None:
         raise RecipeError(*unsafe, f"Undo the change to resume. {remedy}")
 
 
-def refuse_other_data(before: str | None, now: str | None, place: object, remedy: str = START_ANEW) -> None:
-    if before and before != now:
-        raise RecipeError(
-            f"dataset: its examples are not those that {place} was trained on. "
-            f"Restore the data and the tokenizer to go on. {remedy}"
-        )
-
-
 def changes_since(saved_yaml: str, recipe: Recipe) -> Iterator[Change]:
     old, new = _by_slot(saved_yaml), _by_slot(to_yaml(recipe))
     for path in dict.fromkeys([*old, *new]):
         before, after, slot = old.get(path), new.get(path), slot_at(path)
-        if before == after or path in ("output_dir", "import_paths"):
+        if before == after or path in ("output_dir", "import_paths", "accept_corrected_data"):
             continue
         is_free = slot.free_on_resume if slot else path == "device"
         for name in slot.fixed_on_resume if slot else ():

@@ -68,7 +68,7 @@ _TRANSFORM = Slot("changes the model", None, ("weights", "tokenizer"), ("stage",
 _CALLBACK = Slot(
     "acts between steps",
     None,
-    ("model", "models", "tokenizer", "processor", "optimizer", "total_steps"),
+    ("model", "models", "tokenizer", "processor", "optimizer", "total_steps", "training_data"),
     ("on_start", "after_step", "on_close"),
     free_on_resume=True,
     only_in_training=True,
@@ -77,7 +77,7 @@ _LOGGER = Slot("records metrics", None, ("total_steps",), ("log",), free_on_resu
 _DATASET = Slot(
     "the training examples",
     _ours("data.ChatDataset"),
-    ("tokenizer", "processor"),
+    ("tokenizer", "processor", "model_context"),
     ("__len__", "__getitem__"),
     "required",
 )
@@ -143,7 +143,7 @@ SLOTS: dict[str, Slot] = {
     "dataloader": Slot(
         "orders examples and makes micro-batches",
         _ours("data.PackedLoader"),
-        ("dataset", "tokenizer", "training"),
+        ("dataset", "tokenizer", "training", "model_context"),
         ("__len__", "read"),
         "always",
     ),
@@ -255,6 +255,7 @@ SCALARS: dict[str, tuple[Any, Any]] = {
     "device": (str, "auto"),
     "precision": (Literal["auto", "fp32", "bf16", "fp16"], "auto"),
     "import_paths": (list[Path], []),
+    "accept_corrected_data": (bool, False),
 }
 
 

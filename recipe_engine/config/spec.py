@@ -147,6 +147,7 @@ class Recipe:
     secrets: dict[str, str]
     axis_sizes: dict[str, int] = field(default_factory=lambda: dict.fromkeys(AXES, 1))
     models: dict[str, "Recipe"] = field(default_factory=dict)
+    accept_corrected_data: bool = False
 
     @property
     def all_specs(self) -> dict[str, Spec]:

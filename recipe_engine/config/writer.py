@@ -19,6 +19,8 @@ def to_yaml(recipe: Recipe, briefly: bool = False) -> str:
         document["output_dir"] = str(recipe.output_dir)
     if recipe.import_paths:
         document["import_paths"] = [str(folder) for folder in recipe.import_paths]
+    if recipe.accept_corrected_data:
+        document["accept_corrected_data"] = True
     nodes = {path: _as_data(spec) for path, spec in recipe.all_specs.items() if path not in recipe.turned_off}
     if briefly:
         usual = {

@@ -23,6 +23,7 @@ _SETTINGS = {
     "device": "`auto`, `cpu`, `mps`, `cuda` or `cuda:N`.",
     "precision": "Of the arithmetic. `auto` is bf16 on a CUDA device that has it, fp16 on another, and else fp32.",
     "import_paths": "Further folders that targets are imported from.",
+    "accept_corrected_data": "Resume a run whose rows an earlier version read wrongly, with the corrected examples.",
 }
 
 

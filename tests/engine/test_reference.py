@@ -58,7 +58,11 @@ def test_list_names_recipes_defaults_and_the_other_components(cli):
     ("name", "shown", "hidden"),
     [
         ("swap", "  prefetch: integer >= 0 (default: 2)\n      How many blocks are read ahead", "weights:"),
-        ("callbacks.sample_text", "  prompts: list of (text or {text: text, image: path}) (required)", "tokenizer:"),
+        (
+            "callbacks.sample_text",
+            "  prompts: list of (text or {text: text, image: path} or {row: mapping}) (required)",
+            "tokenizer:",
+        ),
         ("wandb", "  project: ", "output_dir:"),
         ("Muon", "  scalar_optimizer: lion or adamw (default: lion)\n      For all that is not", "params:"),
         ("Mixture", "  weights: mapping of number > 0\n", "recipe:"),

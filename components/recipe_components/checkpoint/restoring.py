@@ -23,13 +23,14 @@ from recipe_engine import BaseRecipe, RecipeError
 from recipe_engine.config.changes import (
     ORDER_SLOTS,
     RATE_SLOTS,
+    START_ANEW,
     WEIGHT_SLOTS,
     Change,
     changes_since,
-    refuse_other_data,
     refuse_unsafe,
 )
 from recipe_engine.errors import some
+from recipe_engine.same_data import refuse_other_data, with_data_freed
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ def resume(run: BaseRecipe, path: Path, place: object) -> list[Change]:
     """Resume, and return what has changed since this checkpoint, which may be older than the run's recipe.yaml."""
     changes = _changes_since(path, run)
     refuse_unsafe(changes, place)
-    refuse_other_data(read_manifest(path).get("data_hash"), run.summary["data_hashes"].get("dataset"), place)
+    _check_data(run, path, place, START_ANEW)
     load_model(run.model, read_shared_state(path, "model"), place, run.mesh.ranks)
     _load_progress(run, path, changes, left_out=())
     return changes
@@ -57,8 +58,7 @@ def start_from(run: BaseRecipe, path: Path, place: object, extent: Extent) -> No
         remedy = "To start at step 0 instead, set checkpoint.restore to weights_and_optimizer or weights."
         if reordering := [f"{place}: {item}." for item in changes if item.slot in ORDER_SLOTS and not item.safe]:
             raise RecipeError(*reordering, f"Its position in the data would then mean nothing. {remedy}")
-        hashes = read_manifest(path).get("data_hash"), run.summary["data_hashes"].get("dataset")
-        refuse_other_data(*hashes, place, remedy)
+        _check_data(run, path, place, remedy)
     others = (item for item in changes if re.fullmatch(r"optimizer(\..*_target_)?", item.key))
     if extent != "weights" and (other := next(others, None)):
         raise RecipeError(f"{place}: {other}, which cannot use its state. Set checkpoint.restore to weights.")
@@ -73,13 +73,23 @@ def start_from(run: BaseRecipe, path: Path, place: object, extent: Extent) -> No
     log.info(f"Starting at step {run.step} from {place} ({extent.replace('_', ' ')})")
 
 
+def _check_data(run: BaseRecipe, path: Path, place: object, remedy: str) -> None:
+    manifest, now = read_manifest(path), run.summary["data_hashes"].get("dataset")
+    refuse_other_data(before := manifest.get("data_hash"), now, manifest, run.recipe, place, remedy)
+    if before and before != now:
+        log.warning(
+            "The run goes on with corrected examples, so in this epoch some may come twice and some not at all."
+        )
+
+
 def _changes_since(path: Path, run: BaseRecipe) -> list[Change]:
     """The saved recipe is only compared as text. Nothing that it names is imported."""
     source = path / "recipe.yaml" if (path / "recipe.yaml").is_file() else path.parent.parent / "recipe.yaml"
     try:
-        return list(changes_since(source.read_text(encoding="utf-8"), run.recipe))
+        changes = list(changes_since(source.read_text(encoding="utf-8"), run.recipe))
     except (OSError, yaml.YAMLError) as error:
         raise RecipeError(f"{source} cannot be read, so it is not known what {path} was trained with.") from error
+    return with_data_freed(changes, read_manifest(path), run.recipe)
 
 
 def _load_progress(run: BaseRecipe, path: Path, changes: Sequence[Change], left_out: Sequence[str]) -> None:

@@ -13,7 +13,7 @@ from typing import Any, Protocol, runtime_checkable
 from recipe_engine import ENDLESS, RecipeError
 from recipe_engine.cli.arguments import Parser, recipe_from
 from recipe_engine.declarations import DatasetInfo
-from recipe_engine.errors import suggest
+from recipe_engine.errors import printable, suggest
 
 log = logging.getLogger(__name__)
 
@@ -53,21 +53,26 @@ def execute(arguments: Namespace) -> None:
         for input_ids, labels in _examples(dataset):
             print(json.dumps({"input_ids": input_ids, "labels": labels}))
         return
-    for number, (input_ids, labels) in enumerate(itertools.islice(_examples(dataset), max(arguments.examples, 0)), 1):
-        print(f"--- example {number}: {len(input_ids)} tokens, the taught ones between ⟦ and ⟧")
-        print(_marked(input_ids, labels, tokenizer))
+    from recipe_components.data.info import TokenDatasetInfo
+
+    continues = TokenDatasetInfo(dataset).continues
+    for index, (input_ids, labels) in enumerate(itertools.islice(_examples(dataset), max(arguments.examples, 0))):
+        origin = (
+            f", from the same conversation as example {index}" if continues is not None and continues[index] else ""
+        )
+        print(f"--- example {index + 1}{origin}: {len(input_ids)} tokens, the taught ones between ⟦ and ⟧")
+        print(printable(_marked(input_ids, labels, tokenizer)))
     print(f"--- {_lengths(dataset)}")
     for _, line in report:
-        print(line)
+        print(printable(line))
 
 
 def _show_media(dataset: HasLatents, arguments: Namespace, report: list[tuple[int, str]]) -> None:
     for level, line in report:
         log.log(level, line)
     for described in itertools.islice(dataset.described(), None if arguments.json else max(arguments.examples, 0)):
-        print(
-            json.dumps(described) if arguments.json else "  ".join(f"{key}: {item}" for key, item in described.items())
-        )
+        facts = "  ".join(f"{key}: {item}" for key, item in described.items())
+        print(json.dumps(described) if arguments.json else printable(facts))
     if arguments.decode:
         log.info(f"{dataset.decode_to(arguments.decode):,} files are decoded into {arguments.decode}.")
 

@@ -19,7 +19,9 @@ def add_arguments(parser: Parser) -> None:
     add = parser.add_argument
     add("run", metavar="RUN", type=Path, help="a run's folder, or one of its checkpoints")
     add("--prompt", metavar="TEXT", help="a request, or text to continue if the model has no chat template")
-    add("--system", metavar="TEXT", help="a system message")
+    add("--row", metavar="JSON", help="in place of --prompt, a row like those of the run's data, less its reply")
+    add("--system", metavar="TEXT", help="a system message (default: the one that all of the run's data had)")
+    add("--tools", metavar="FILE", type=Path, help="JSON that describes the tools which the model may call")
     add("--image", metavar="FILE", type=Path, action="append", default=[], help="for the first message; repeatable")
     add("--plain", action="store_true", help="continue the text as it is, without the chat template")
     add("--base", action="store_true", help="also show the reply of the recipe's model, with no adapter")

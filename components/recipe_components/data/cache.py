@@ -60,7 +60,7 @@ class TokenCache:
         """The folder of a whole store of these examples."""
         # Our own source is in the key, so that a mended fault is never served from the cache.
         code = (
-            [hash_file(file) for file in sorted(Path(__file__).parent.glob("*.py"))],
+            [hash_file(file) for file in sorted(Path(__file__).parent.rglob("*.py"))],
             metadata.version("transformers"),
         )
         parts = [code, source.content_key(), encoder.content_key(), max_rows, on_bad_row]

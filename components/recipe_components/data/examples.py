@@ -42,6 +42,13 @@ class Example(TypedDict):
     image_inputs: NotRequired["ImageInputs"]
 
 
+class EncodedRow(NamedTuple):
+    """A row's examples. Those of a conversation begin alike, and so belong together."""
+
+    examples: list[Example]
+    is_conversation: bool
+
+
 class Origin(NamedTuple):
     """The data set of a mixture that an example is from, and the number of examples in that."""
 

@@ -73,24 +73,29 @@ class HubDataset(TokenizedDataset):
     def _preview(self) -> None:
         """The first rows show a wrong shape before the model loads, and other data on resume."""
         rows = [row for row, _ in itertools.islice(self._rows_from(Position(), None), _PREVIEW_ROWS)]
-        examples, counted = self.encoder.encode(rows)
+        encoded, counted = self.encoder.encode(rows)
+        examples = [example for row in encoded for example in (row.examples or (None,))]
         tally = Tally()
         tally.add(counted)
         refuse_bad_rows(tally, self.names, self.on_bad_row)
         self.summary, self.warnings = f"A stream, whose first {tally.summary()}", tally.warnings(self.names)
-        self.stop_tokens = tally.stop_tokens
+        self.stop_tokens, self.prompt_style = tally.stop_tokens, tally.prompt_style().as_data()
         self.fingerprint = hashlib.sha256(json.dumps([len(self.names), examples]).encode()).hexdigest()
 
     def stream(self, start: Position, seed: int | None) -> Iterator[tuple[Example, Position]]:
         """The rest of one pass: each example, and the position after it. A seed shuffles the order of the files."""
-        tally = Tally()
+        tally, taken = Tally(), start.example
         for row, position in self._rows_from(start, seed):
-            (example,), counted = self.encoder.encode([row])
+            ((examples, _),), counted = self.encoder.encode([row])
             refuse_bad_rows(counted, self.names, self.on_bad_row)
             tally.add(counted)
-            if example:
-                yield example, position
-            elif (left_out := tally.totals["rows"] - tally.totals.get("examples", 0)) == 10 ** (len(str(left_out)) - 1):
+            for count, example in enumerate(examples[taken:], taken + 1):
+                yield (
+                    example,
+                    position if count == len(examples) else position._replace(row=row.line - 1, example=count),
+                )
+            taken, left_out = 0, tally.totals["rows"] - tally.totals.get("rows with examples", 0)
+            if not examples and left_out == 10 ** (len(str(left_out)) - 1):
                 self._warn(tally)  # At 1, 10, 100, ..., since a pass may never end.
         self._warn(tally)
 

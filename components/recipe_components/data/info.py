@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Protocol, runtime_checkable
 
+import numpy as np
+
 from recipe_components.data.examples import Origin
 from recipe_engine import Span
 from recipe_engine.declarations import Declarations
@@ -14,10 +16,14 @@ class TokenDatasetInfo(Declarations):
     Attributes:
         image_counts: The images of each example, if any has some. Such examples get a padded row each.
         kept: All of its examples on the device, with a method `batch(indices)`.
+        continues: For each example, whether it is of the same conversation as the one before. They stay together.
+        checks_context: Whether it has compared its examples with the model's context itself.
     """
 
     image_counts: Sequence[int] | None = None
     kept: Any = None
+    continues: np.ndarray | None = None
+    checks_context: bool = False
 
 
 @runtime_checkable

@@ -10,14 +10,15 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch.utils.data import DataLoader, Dataset
 
 from recipe_components.data.examples import IGNORE_INDEX
+from recipe_components.data.grouping import packs_of, shuffled
 from recipe_components.data.info import Interleaves, TokenDatasetInfo
-from recipe_components.data.packing import best_fit
+from recipe_components.data.lengths import check_context
 from recipe_components.data.stream import StreamItems
 from recipe_components.data.worker_signals import leave_signals_to_parent
 from recipe_components.traits import IMAGES
 from recipe_engine import ENDLESS, Batch, OptionError, Recipe, RecipeError, Span
-from recipe_engine.declarations import DatasetInfo
-from recipe_engine.rng import Generators, derive_seed, permutation
+from recipe_engine.declarations import ContextLength, DatasetInfo
+from recipe_engine.rng import Generators, derive_seed
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,9 @@ class PackedLoader:
         pack_length: PositiveInt | None = None,
         max_packs: PositiveInt | None = None,
         shuffle_buffer: PositiveInt | None = None,
+        model_context: ContextLength | None = None,
     ) -> None:
+        check_context(dataset, model_context)
         self.dataset = dataset
         self.shuffle_seed = seed if shuffle and training else None
         self.num_workers = num_workers
@@ -57,13 +60,16 @@ class PackedLoader:
         self.maker = _BatchMaker(dataset, seed, collate_fn or packed)
         self.may_pad = collate_fn is not None or TokenDatasetInfo(dataset).image_counts is not None
         self.is_drawn = training and isinstance(dataset, Interleaves)
+        self.continues = TokenDatasetInfo(dataset).continues
         self.packs: list[list[int]] | None = None
         self.stream: StreamItems | None = None
         self.orders: dict[int, np.ndarray] = {}
         if len(dataset) == ENDLESS:
             if num_workers or max_packs:
                 raise OptionError("max_packs" if max_packs else "num_workers", "does not work on a stream. Remove it.")
-            self.stream = StreamItems(dataset, shuffle_buffer or 10_000, self._group, self.shuffle_seed)
+            self.stream = StreamItems(
+                dataset, shuffle_buffer or 10_000, self._group, bool(self.pack_length), self.shuffle_seed
+            )
         elif shuffle_buffer and training:
             raise OptionError("shuffle_buffer", "is only for a stream; other data is shuffled whole. Remove it.")
         elif self.pack_length:
@@ -74,11 +80,12 @@ class PackedLoader:
         lengths = np.asarray(self.maker.measure() if known is None else known)
         if self.is_drawn:
             drawn = self._items(Span(1, 0, len(self)))
-            self.packs = [[drawn[place] for place in pack] for pack in self._group(lengths[drawn])[:max_packs]]
+            packs = self._group(lengths[drawn], None)
+            self.packs = [[drawn[place] for place in pack] for pack in packs[:max_packs]]
             if unused := len(lengths) - len(set(drawn)):
                 log.warning(f"dataloader: packs are made once, from the first epoch, so {unused:,} examples go unused.")
         else:
-            self.packs = self._group(lengths)[:max_packs]
+            self.packs = self._group(lengths, self.continues)[:max_packs]
         used = lengths[np.concatenate(self.packs)]
         fullness = used.sum() / (len(self) * pack_length)
         log.info(f"dataloader: {len(used):,} examples fill {len(self):,} packs to {fullness:.1%}.")
@@ -136,9 +143,9 @@ class PackedLoader:
         if self.stream:
             self.stream.load_state_dict(state)
 
-    def _group(self, lengths: Any) -> list[list[int]]:
+    def _group(self, lengths: Any, continues: np.ndarray | None) -> list[list[int]]:
         if self.pack_length:
-            return best_fit(lengths, self.pack_length, self.shuffle_seed)
+            return packs_of(lengths, continues, self.pack_length, self.shuffle_seed)
         return [[index] for index in range(len(lengths))]
 
     def _indices(self, spans: Iterable[Span]) -> Iterator[tuple[int, list[int]]]:
@@ -152,7 +159,8 @@ class PackedLoader:
         if self.shuffle_seed is None:
             return list(range(span.start, min(span.stop, len(self))))
         if span.epoch not in self.orders:
-            self.orders = {span.epoch: permutation(len(self), self.shuffle_seed, "order", span.epoch)}
+            continues = self.continues if self.packs is None else None
+            self.orders = {span.epoch: shuffled(len(self), continues, self.shuffle_seed, "order", span.epoch)}
         return self.orders[span.epoch][span.start : span.stop].tolist()
 
     @staticmethod

@@ -1,19 +1,31 @@
 """Conversations in OpenAI's and ShareGPT's spellings, as the messages that chat templates expect."""
 
-from typing import Any
+import json
+import re
+from typing import Any, NamedTuple
 
 from recipe_components.data.examples import MAX_MESSAGES, BadRow
 from recipe_components.data.fields import as_text, by_folded_name, folded, is_absent
 from recipe_components.data.json_files import parse_json
+from recipe_components.data.reply_marks import take_weight
 from recipe_engine.errors import suggest
 
 Message = dict[str, Any]
+Tools = list[Any] | None
 
+# A message that has been read has its reasoning under the first.
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
+_CALLERS = ("function_call", "tool_call")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", *_CALLERS), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response", "function_response"), "tool"),
+}
+_PAIRED = {name: role for name, role in _ROLES.items() if role != "tool" and name not in _CALLERS} | {
+    "input": "user",
+    "output": "assistant",
 }
 
 
@@ -29,19 +41,35 @@ def as_list(value: Any, what: str) -> list[Any]:
 
 def read_messages(value: Any, what: str) -> list[Message]:
     """Return messages that each have a standard `role`, text as their `content`, and a `weight` of 0 or 1."""
-    turns = as_list(value, what)
+    turns = [message for turn in as_list(value, what) for message in _unpaired(turn)]
     if len(turns) > MAX_MESSAGES:
         raise BadRow(f"{what} has {len(turns):,} messages, over the limit of {MAX_MESSAGES:,}. Split it.")
     return [_read_message(turn, f"message {number}") for number, turn in enumerate(turns, 1)]
 
 
-def read_tools(value: Any) -> list[Any] | None:
+def read_tools(value: Any) -> Tools:
     tools = as_list(value, "tools")
     if not all(isinstance(tool, dict) for tool in tools):
         raise BadRow("each of the tools must be an object that describes a function.")
     return [
         tool if "function" in tool or "name" not in tool else {"type": "function", "function": tool} for tool in tools
     ] or None
+
+
+def _unpaired(turn: Any) -> list[Any]:
+    """Some sets have an object for each exchange, whose keys are the speakers."""
+    if not isinstance(turn, dict) or "role" in turn or "from" in turn:
+        return [turn]
+    fields = {name: value for name, value in by_folded_name(turn).items() if not is_absent(value)}
+    if fields.keys() & {"role", "from"}:
+        return [turn]
+    roles = {name: role for name in fields if (role := _PAIRED.get(name))}
+    rest = {name: value for name, value in fields.items() if name not in roles}
+    in_order = sorted(roles, key=lambda name: ("system", "user", "assistant").index(roles[name]))
+    return [
+        (rest if roles[name] == "assistant" else {}) | {"role": roles[name], "content": fields[name]}
+        for name in in_order
+    ] or [turn]
 
 
 def _read_message(turn: Any, what: str) -> Message:
@@ -56,7 +84,7 @@ def _read_message(turn: Any, what: str) -> Message:
     calls = as_list(message.pop("tool_calls", None), f"tool_calls in {what}")
     if "function_call" in message:
         calls = [message.pop("function_call")]
-    if speaker == "function_call":
+    if speaker in _CALLERS:
         called = parse_json(content, f"the call in {what}") if isinstance(content, str) else content
         calls, content = called if isinstance(called, list) else [called], None
     if calls:
@@ -65,30 +93,69 @@ def _read_message(turn: Any, what: str) -> Message:
         message["tool_calls"] = [_read_call(call, what) for call in calls]
     elif content is None:
         raise BadRow(f"{what} has null or no content. Only a message with tool_calls may.")
-    weight = message.get("weight", 1)
-    if weight not in (0, 1):
-        raise BadRow(f"{what} has the weight {weight!r}. Use 1 to teach it or 0 not to.")
-    return message | {"role": _ROLES[speaker], "content": _read_content(content, what), "weight": int(weight)}
+    if _ROLES[speaker] == "tool" and _is_structured(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    parts = [_read_part(part, what) for part in content] if isinstance(content, list) else None
+    text = as_text(content, f"the content of {what}") if parts is None else "".join(part.text for part in parts)
+    message |= {"role": _ROLES[speaker], "content": text}
+    return _read_reply(message, parts or [], what) if message["role"] == "assistant" else message | {"weight": 1}
 
 
-def _read_content(content: Any, what: str) -> str:
-    if not isinstance(content, list):
-        return as_text(content, f"the content of {what}")
-    texts = []
-    for part in content:
-        kind = part.get("type", "text") if isinstance(part, dict) else "text"
-        if kind not in ("text", "input_text", "output_text") or (isinstance(part, dict) and "text" not in part):
-            raise BadRow(f'{what} has a part of type "{kind}" with no text. For images, use data.ImageTextDataset.')
-        texts.append(as_text(part["text"] if isinstance(part, dict) else part, f"a part of {what}"))
-    return "".join(texts)
+def _is_structured(result: Any) -> bool:
+    """Tell whether a tool's result is data, and not text or a list of content parts."""
+    if not isinstance(result, list):
+        return isinstance(result, dict)
+    kinds = (part.get("type", "text" in part and "text") if isinstance(part, dict) else None for part in result)
+    return not all(
+        isinstance(part, str) or re.search("text|image", str(kind)) for part, kind in zip(result, kinds, strict=True)
+    )
+
+
+def _read_reply(message: Message, parts: list["_Part"], what: str) -> Message:
+    weights = {part.weight for part in parts}
+    if len(weights) > 1:
+        raise BadRow(f"{what} turns only some of its parts off. A reply is taught whole or not at all.")
+    weight = min([take_weight(message, what), *weights])
+    given = [as_text(message.get(key), f"{key} in {what}") for key in REASONING_KEYS]
+    found = {text.strip(): text for text in (*given, "".join(part.reasoning for part in parts)) if text.strip()}
+    if len(found) > 1:
+        raise BadRow(f"{what} has reasoning under several names, and they differ. Keep one.")
+    if found:
+        message = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+        message[REASONING_KEYS[0]] = next(iter(found.values()))
+    return message | {key: "" for key in REASONING_KEYS if key in message and not found} | {"weight": weight}
+
+
+class _Part(NamedTuple):
+    text: str
+    reasoning: str = ""
+    weight: int = 1
+
+
+def _read_part(part: Any, what: str) -> _Part:
+    if not isinstance(part, dict):
+        return _Part(as_text(part, f"a part of {what}"))
+    fields = dict(part)
+    kind, weight = fields.get("type", "text"), take_weight(fields, f"a part of {what}")
+    is_reasoning = kind in REASONING_KEYS
+    key = next((key for key in (*(REASONING_KEYS if is_reasoning else ()), "text", "value") if key in fields), None)
+    if key is None or not (is_reasoning or kind in ("text", "input_text", "output_text")):
+        raise BadRow(f'{what} has a part of type "{kind}" with no text. For images, use data.ImageTextDataset.')
+    text = as_text(fields[key], f"a part of {what}")
+    return _Part("", text, weight) if is_reasoning else _Part(text, "", weight)
 
 
 def _read_call(call: Any, what: str) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow(f"a tool call in {what} has no function name.")
-    arguments = function.get("arguments", function.get("parameters")) or {}
-    if isinstance(arguments, str):
+    arguments: Any = next((function[key] for key in ("arguments", "parameters", "args") if function.get(key)), {})
+    while isinstance(arguments, str):  # An export may have written JSON text as JSON once more.
         arguments = parse_json(arguments, f"the text of the arguments in {what}")
+    arguments = {} if arguments is None else arguments
+    if not isinstance(arguments, dict | list):
+        raise BadRow(
+            f"the arguments of a tool call in {what} must be an object, not {json.dumps(arguments, default=str)}."
+        )
     identity = {"id": call["id"]} if "id" in call else {}
     return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

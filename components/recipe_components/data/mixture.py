@@ -11,14 +11,15 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from recipe_components.data.examples import Origin
+from recipe_components.data.grouping import shuffled
 from recipe_components.data.info import TokenDatasetInfo
 from recipe_components.data.interleaving import Interleaving, WhenExhausted
+from recipe_components.data.prompt_style import shared_by
 from recipe_components.traits import LOSS_WEIGHTS
 from recipe_engine import ENDLESS, BaseRecipe, Callback, OptionError, Recipe, Span
 from recipe_engine.config.spec import Spec
 from recipe_engine.declarations import DatasetInfo, LoaderInfo
 from recipe_engine.errors import suggest
-from recipe_engine.rng import permutation
 
 _COUNTS = ("num_examples", "num_tokens", "num_label_tokens", "num_images", "num_padding_tokens", "num_epochs")
 
@@ -72,6 +73,10 @@ class Mixture(Callback):
         fingerprints = [info.fingerprint for info in infos]
         self.fingerprint = hashlib.sha256(repr([self.starts, fingerprints]).encode()).hexdigest()
         self.stop_tokens = sorted({token for info in infos for token in info.stop_tokens})
+        self.prompt_style = shared_by([dict(info.prompt_style) for info in infos])
+        self.checks_context = all(TokenDatasetInfo(member).checks_context for member in self.members)
+        follows = [(TokenDatasetInfo(member).continues, len(member)) for member in self.members]
+        self.continues = np.concatenate([np.zeros(size, bool) if own is None else own for own, size in follows])
         images = [(TokenDatasetInfo(member).image_counts, len(member)) for member in self.members]
         if any(counts is not None for counts, _ in images):
             self.image_counts = np.concatenate([np.zeros(size, int) if own is None else own for own, size in images])
@@ -97,7 +102,8 @@ class Mixture(Callback):
             passes, place = divmod((span.epoch - 1) * self.interleaving.turns[number] + turn, size)
             if shuffle_seed is not None:
                 if self.orders.get(number, [None])[0] != passes:
-                    self.orders[number] = passes, permutation(size, shuffle_seed, "order", name, passes)
+                    continues = TokenDatasetInfo(self.members[number]).continues
+                    self.orders[number] = passes, shuffled(size, continues, shuffle_seed, "order", name, passes)
                 place = int(self.orders[number][1][place])
             indices.append(self.starts[number] + place)
         return indices

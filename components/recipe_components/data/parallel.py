@@ -44,8 +44,8 @@ def _usable_cores() -> int:
 
 
 def _encode(encoder: RowEncoder, rows: list[Row]) -> tuple[Chunk, Tally]:
-    examples, tally = encoder.encode(rows)
-    return to_chunk([example for example in examples if example]), tally
+    encoded, tally = encoder.encode(rows)
+    return to_chunk(encoded), tally
 
 
 def _encode_in_worker(rows: list[Row]) -> tuple[Chunk, Tally]:

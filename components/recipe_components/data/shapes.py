@@ -1,9 +1,9 @@
 """Recognises what a row is by its fields, and reads it as a conversation, as plain text or as tokens."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from recipe_components.data.examples import IGNORE_INDEX, BadRow, Example, MarkedText
 from recipe_components.data.fields import (
@@ -16,7 +16,8 @@ from recipe_components.data.fields import (
     look_up,
     placeholders,
 )
-from recipe_components.data.messages import Message, as_list, read_messages, read_tools
+from recipe_components.data.messages import REASONING_KEYS, Message, Tools, as_list, read_messages, read_tools
+from recipe_components.data.reply_marks import is_preference, refuse_bad_reply, refuse_preference, unknown_marks
 
 Fields = Mapping[str, Any]
 
@@ -29,10 +30,19 @@ SHAPES_HINT = (
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Message]
-    tools: list[Any] | None
+    tools: Tools
 
 
 Content = Conversation | MarkedText | Example
+
+
+class ReadRow(NamedTuple):
+    """A row's content and the name of its shape. The `unknown_marks` are fields that may turn a reply off."""
+
+    content: Content
+    shape: str
+    unused_fields: list[str]
+    unknown_marks: list[str]
 
 
 @dataclass(frozen=True)
@@ -78,6 +88,7 @@ def _exchange(fields: Fields, asked: str, answered: str) -> Conversation:
         for pair in pairs
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
+    turns[-1][REASONING_KEYS[0]] = fields.get("reasoning")
     return _conversation(read_messages(turns, "history"), fields)
 
 
@@ -122,7 +133,9 @@ def _tokens(fields: Fields, key: str) -> Example:
 
 
 _CHAT_EXTRAS = ("system", "tools", "functions")
-_EXCHANGE_EXTRAS = ("system", "context", "input", "history")
+_EXCHANGE_EXTRAS = ("system", "context", "input", "history", "reasoning")
+# A row's own field of such a name often holds a remark on the row, so it counts only where a recipe names it.
+_ON_REQUEST = ("reasoning",)
 
 # The first that fits is taken.
 SHAPES = [
@@ -135,7 +148,11 @@ SHAPES = [
     Shape(("prompt", "response"), _EXCHANGE_EXTRAS, _exchange),
     Shape(("input", "output"), _EXCHANGE_EXTRAS, _exchange),
     Shape(("text",), (), _text),
+    Shape(("query", "response"), (*_EXCHANGE_EXTRAS, "tools"), _exchange),
+    Shape(("problem", "solution"), _EXCHANGE_EXTRAS, _exchange),
 ]
+
+_REPLY_FIELDS = {name for shape in SHAPES for name in shape.required[1:]} | set(_ON_REQUEST)
 
 
 class ShapeReader:
@@ -161,28 +178,60 @@ class ShapeReader:
         inner = value.get("conversations")
         holds_rows = isinstance(inner, list) and bool(inner) and self.is_row(inner[0])
         is_message = names in ({"role", "text"}, {"from", "text"})
-        return not (holds_rows or is_message) and any(names.issuperset(shape.required) for shape in self.shapes)
+        has_shape = any(names.issuperset(shape.required) for shape in self.shapes)
+        return not (holds_rows or is_message) and (has_shape or is_preference(names))
 
-    def read(self, row: Any) -> tuple[Content, str, list[str]]:
-        """The row's content, the name of its shape, and the fields that were not used."""
+    def read(self, row: Any) -> ReadRow:
+        return self._read(self._fields(row, ()), row)
+
+    def read_prompt(self, row: Any, is_plain: bool) -> Conversation | str:
+        """Read a row up to its last reply, which it need not have.
+
+        Args:
+            is_plain: Whether a `prompt` that is text is to be continued, and not replied to.
+        """
+        fields = self._fields(row, _REPLY_FIELDS)
+        absent = self.made & _REPLY_FIELDS or _REPLY_FIELDS - fields.keys()
+        if not (is_plain or "completion" in self.made or isinstance(fields.get("prompt"), list)):
+            absent -= {"completion"}
+        content = self._read(fields | dict.fromkeys(absent, "?"), row).content
+        if isinstance(content, Conversation):
+            has_reply = content.messages and content.messages[-1]["role"] == "assistant"
+            return Conversation(content.messages[:-1], content.tools) if has_reply else content
+        if not isinstance(content, MarkedText):
+            raise BadRow("the row has tokens, and no text to prompt with.")
+        return content.text[: content.spans[0][0] or None]
+
+    def _fields(self, row: Any, left_out: Collection[str]) -> dict[str, Any]:
         if not isinstance(row, dict):
             raise BadRow('a row must be an object, such as {"messages": [...]}.')
         check_nesting(row)
         own = by_folded_name(row)
-        made = {name: look_up(own, path) for name, path in self.columns.items()}
-        made |= {name: fill(template, own) for name, template in self.formats.items()}
+        made = {name: look_up(own, path) for name, path in self.columns.items() if name not in left_out}
+        made |= {name: fill(template, own) for name, template in self.formats.items() if name not in left_out}
         # A field that went into another must not be used a second time under its own name.
-        fields = {name: value for name, value in own.items() if name not in self.sources} | made
+        return {name: value for name, value in own.items() if name not in self.sources} | made
+
+    def _read(self, fields: dict[str, Any], row: Any) -> ReadRow:
         fitting = [shape for shape in self.shapes if fields.keys() >= set(shape.required)]
         if not fitting:
+            refuse_preference(fields)
             raise BadRow(
                 f"the row has {', '.join(map(str, row))[:200] or 'no fields'}, which is no known shape. {SHAPES_HINT}"
             )
         filled = (shape for shape in fitting if not all(is_absent(fields[name]) for name in shape.required))
         shape = next(filled, fitting[0])
-        content = shape.read({name: fields[name] for name in shape.fields if name in fields}, *shape.required)
-        return (
-            content,
-            shape.name,
-            [name for name in fields if name not in shape.fields and not is_absent(fields[name])],
-        )
+        used = {name: fields[name] for name in shape.fields if name in (self.made if name in _ON_REQUEST else fields)}
+        content = shape.read(used, *shape.required)
+        unused = {name: value for name, value in fields.items() if name not in used and not is_absent(value)}
+        if len(shape.required) == 1 and not isinstance(
+            content, Conversation
+        ):  # It has no reply that a mark could mean.
+            return ReadRow(content, shape.name, list(unused), [])
+        refuse_bad_reply(unused)
+        messages = content.messages if isinstance(content, Conversation) else []
+        if messages and messages[-1]["role"] != "assistant":
+            refuse_preference(unused)
+        replies = (message for message in messages if message["role"] == "assistant" and message["weight"])
+        marks = [name for reply in replies for name in unknown_marks(reply) if name != "weight"]
+        return ReadRow(content, shape.name, list(unused), [*unknown_marks(unused), *marks])

@@ -1,19 +1,22 @@
 """Gives an endless stream the numbered items that a loader asks for, and a position to resume from."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from recipe_components.data.grouping import shuffled
 from recipe_engine import RecipeError
-from recipe_engine.rng import permutation
 
 
 class Position(NamedTuple):
-    """How many passes are done, how many files of this pass, and how many rows of this file."""
+    """How many passes are done, and how many files of this pass, rows of this file and examples of the next row."""
 
     lap: int = 0
     file: int = 0
     row: int = 0
+    example: int = 0
 
 
 class StreamItems:
@@ -22,7 +25,8 @@ class StreamItems:
     A rolling buffer would have to be saved whole. This way, a resume reads one bufferful again and is exact.
 
     Args:
-        group: Sorts examples, given their lengths, into items.
+        group: Sorts examples into items, given their lengths and which are of the same row as the one before.
+        is_packed: Whether those items are packs.
         seed: None for no shuffling.
     """
 
@@ -33,11 +37,16 @@ class StreamItems:
     items: list[list[Any]]
 
     def __init__(
-        self, dataset: Any, buffer_size: int, group: Callable[[list[int]], Sequence[Sequence[int]]], seed: int | None
+        self,
+        dataset: Any,
+        buffer_size: int,
+        group: Callable[..., Sequence[Sequence[int]]],
+        is_packed: bool,
+        seed: int | None,
     ) -> None:
         self.dataset = dataset
         self.buffer_size = buffer_size
-        self.group = group
+        self.group, self.is_packed = group, is_packed
         self.seed = seed
         self.load_state_dict({"first": 0, "start": Position()})
 
@@ -58,8 +67,11 @@ class StreamItems:
             if not (taken := list(itertools.islice(self.source, self.buffer_size))):
                 raise RecipeError("dataset: a whole pass over the stream gave no example to learn from.")
         self.end = taken[-1][1]
-        groups = self.group([len(example["input_ids"]) for example, _ in taken])
-        order = range(len(groups)) if self.seed is None else permutation(len(groups), self.seed, "buffer", self.first)
+        continues = np.array([False, *(Position(*position).example > 0 for _, position in taken[:-1])])
+        groups = self.group([len(example["input_ids"]) for example, _ in taken], continues)
+        order: Iterable[int] = range(len(groups))
+        if self.seed is not None:
+            order = shuffled(len(groups), None if self.is_packed else continues, self.seed, "buffer", self.first)
         self.items = [[taken[index][0] for index in groups[place]] for place in order]
 
     def state_dict(self) -> dict[str, Any]:

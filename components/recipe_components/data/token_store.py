@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recipe_components.data.examples import IGNORE_INDEX, Example
+from recipe_components.data.examples import IGNORE_INDEX, EncodedRow, Example
 from recipe_components.data.file_rows import hash_file
 from recipe_components.data.tally import Tally
 from recipe_components.data.token_shards import Shard
@@ -21,27 +21,33 @@ _DTYPE = np.dtype("<u4")
 _TAUGHT_BIT = 1 << 31
 _FILES = ("tokens.bin", "lengths.bin")
 NOTES = "notes.jsonl"
+# A byte for each example: 1 if it is of the same conversation as the one before.
+_CONTINUES = "continues.bin"
+_ALL_FILES = (*_FILES, NOTES, _CONTINUES)
 
 
 class Chunk(NamedTuple):
     tokens: bytes
     lengths: bytes
     notes: bytes
+    continues: bytes
 
 
-def to_chunk(examples: Sequence[Example]) -> Chunk:
-    input_ids = np.fromiter(itertools.chain.from_iterable(example["input_ids"] for example in examples), np.int64)
-    labels = np.fromiter(itertools.chain.from_iterable(example["labels"] for example in examples), np.int64)
-    tokens = (input_ids | (labels != IGNORE_INDEX) * _TAUGHT_BIT).astype(_DTYPE)
+def to_chunk(rows: Sequence[EncodedRow]) -> Chunk:
+    examples = [example for row in rows for example in row.examples]
+    continues = bytes(row.is_conversation and number > 0 for row in rows for number in range(len(row.examples)))
+    tokens = np.fromiter(itertools.chain.from_iterable(example["input_ids"] for example in examples), _DTYPE)
+    labels = np.fromiter(itertools.chain.from_iterable(example["labels"] for example in examples), np.int32)
+    tokens[labels != IGNORE_INDEX] |= _TAUGHT_BIT
     lengths = np.array([len(example["input_ids"]) for example in examples], _DTYPE)
     notes = "".join(json.dumps(example["note"]) + "\n" for example in examples if "note" in example)
-    return Chunk(tokens.tobytes(), lengths.tobytes(), notes.encode())
+    return Chunk(tokens.tobytes(), lengths.tobytes(), notes.encode(), continues)
 
 
 def write_store(folder: Path, chunks: Iterable[Chunk], tally: Tally) -> None:
     """`tally` is read once the chunks have run out."""
     with ExitStack() as stack:
-        files = [stack.enter_context((folder / name).open("wb")) for name in (*_FILES, NOTES)]
+        files = [stack.enter_context((folder / name).open("wb")) for name in _ALL_FILES]
         for chunk in chunks:
             for file, content in zip(files, chunk, strict=True):
                 file.write(content)
@@ -55,11 +61,11 @@ def is_whole(folder: Path) -> bool:
         checksums = json.loads((folder / "index.json").read_text(encoding="utf-8"))["checksums"]
     except (OSError, ValueError, KeyError):
         return False
-    return all((folder / name).is_file() for name in (*_FILES, NOTES)) and checksums == _checksums(folder)
+    return all((folder / name).is_file() for name in _ALL_FILES) and checksums == _checksums(folder)
 
 
 def _checksums(folder: Path) -> list[str]:
-    return [hash_file(folder / name) for name in (*_FILES, NOTES)]
+    return [hash_file(folder / name) for name in _ALL_FILES]
 
 
 class StoredExamples:
@@ -74,8 +80,9 @@ class StoredExamples:
         self.tokens = np.memmap(folder / _FILES[0], _DTYPE, mode="r")
         self.lengths = np.fromfile(folder / _FILES[1], _DTYPE)
         self.ends = np.cumsum(self.lengths, dtype=np.int64)
+        self.continues = np.fromfile(folder / _CONTINUES, bool)
         if chosen is not None:
-            self.lengths, self.ends = self.lengths[chosen], self.ends[chosen]
+            self.lengths, self.ends, self.continues = self.lengths[chosen], self.ends[chosen], self.continues[chosen]
             self.fingerprint = hashlib.sha256(self.fingerprint.encode() + chosen.astype("<i8").tobytes()).hexdigest()
 
     def __len__(self) -> int:

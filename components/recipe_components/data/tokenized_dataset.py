@@ -11,9 +11,11 @@ from recipe_components.data.cache import RowSource, TokenCache
 from recipe_components.data.encoding import RowEncoder
 from recipe_components.data.examples import Example
 from recipe_components.data.fields import placeholders
+from recipe_components.data.lengths import SPLIT_OR_TRUNCATE, LengthLimits
 from recipe_components.data.shapes import SHAPES, ShapeReader
 from recipe_components.data.token_store import StoredExamples
 from recipe_engine import OptionError, Recipe
+from recipe_engine.declarations import ContextLength
 from recipe_engine.errors import suggest
 from recipe_engine.rng import permutation
 
@@ -22,8 +24,9 @@ class TokenizedDataset:
     """Rows of any known shape, tokenized once into a cache.
 
     Args:
-        max_length: The most tokens in an example. By default, any number.
-        on_long_row: What happens to a row over `max_length`. One that is cut to no label token is dropped.
+        max_length: The most tokens in an example. By default, any number, or for plain text the model's context.
+        on_long_row: What happens to a row over `max_length`. One that is cut to no label token is dropped. Unless
+            this is set, plain text is cut into several examples instead, so that none of it is lost.
         on_bad_row: Whether a row that cannot be used stops the run or is counted and left out.
         train_on: What is trained on: every reply with its stop token, the last one, or all tokens.
         columns: Fields of a known shape, each with the name that it has in the data.
@@ -35,17 +38,19 @@ class TokenizedDataset:
         cache_dir: By default, ~/.cache/recipe-run/data.
         rebuild_cache: Tokenize again, even if the cache has the result.
         num_workers: Processes that tokenize. By default, one for each core, up to 16.
+        reasoning: Train on the reasoning that replies have, or take it out of them.
     """
 
     # The examples themselves are compared on resume, so where they come from may change.
     free_on_resume: ClassVar[tuple[str, ...]] = ("path", "on_bad_row", "cache_dir", "rebuild_cache", "num_workers")
+    checks_context = True
 
     def __init__(
         self,
         tokenizer: Any,
         processor: Any = None,
         max_length: Annotated[int, Field(ge=2)] | None = None,
-        on_long_row: Literal["truncate", "drop", "refuse"] = "truncate",
+        on_long_row: Literal["truncate", "drop", "refuse"] = SPLIT_OR_TRUNCATE,
         on_bad_row: Literal["refuse", "skip"] = "refuse",
         train_on: Literal["replies", "last_reply", "everything"] = "replies",
         columns: dict[str, str] | None = None,
@@ -57,11 +62,14 @@ class TokenizedDataset:
         cache_dir: Path | None = None,
         rebuild_cache: bool = False,
         num_workers: PositiveInt | None = None,
+        reasoning: Literal["keep", "drop"] = "keep",
+        model_context: ContextLength | None = None,
     ) -> None:
         self.shapes = ShapeReader(columns or {}, format or {})
         image_tokens = filter(None, getattr(processor, "image_token_ids", ()))
+        limits = LengthLimits(max_length, on_long_row, model_context)
         self.encoder = RowEncoder(
-            tokenizer, self.shapes, train_on, max_length, on_long_row, template_variables or {}, image_tokens
+            tokenizer, self.shapes, train_on, limits, template_variables or {}, reasoning == "drop", image_tokens
         )
         self.cache = TokenCache(cache_dir, rebuild_cache, num_workers)
         self.on_bad_row = on_bad_row
@@ -74,19 +82,24 @@ class TokenizedDataset:
         self.examples = self.open(self.cache.prepare(source, self.encoder, self.max_rows, self.on_bad_row))
         tally = self.examples.tally
         self.summary, self.warnings, self.stop_tokens = tally.summary(), tally.warnings(source.names), tally.stop_tokens
+        self.prompt_style = tally.prompt_style().as_data()
         if self.validation_fraction:
-            self._hold_out(max(round(self.validation_fraction * len(self)), 1))
+            self._hold_out(self.validation_fraction)
         self.lengths, self.fingerprint = self.examples.lengths, self.examples.fingerprint
+        self.continues = self.examples.continues
 
     def open(self, folder: Path, chosen: np.ndarray | None = None) -> StoredExamples:
         return StoredExamples(folder, chosen)
 
-    def _hold_out(self, count: int) -> None:
-        if count >= len(self):
+    def _hold_out(self, fraction: float) -> None:
+        """A conversation's examples stay on one side, since the later ones hold the earlier ones' replies."""
+        groups = np.cumsum(~self.examples.continues) - 1
+        total = int(groups[-1]) + 1
+        if (count := max(round(fraction * total), 1)) >= total:
             raise OptionError("validation_fraction", f"leaves none of the {len(self)} examples to train on. Lower it.")
-        order, folder = permutation(len(self), self.split_seed, "split"), self.examples.folder
-        self.held_out, self.examples = (self.open(folder, np.sort(part)) for part in (order[:count], order[count:]))
-        self.summary += f" {count:,} of the examples are held out for validation."
+        is_held, folder = np.isin(groups, permutation(total, self.split_seed, "split")[:count]), self.examples.folder
+        self.held_out, self.examples = (self.open(folder, np.flatnonzero(part)) for part in (is_held, ~is_held))
+        self.summary += f" {len(self.held_out):,} of the examples are held out for validation."
 
     def __len__(self) -> int:
         return len(self.examples)

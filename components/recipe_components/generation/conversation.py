@@ -4,9 +4,9 @@ import json
 import logging
 import secrets
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,15 +18,18 @@ from recipe_components.checkpoint.manifest import read_manifest
 from recipe_components.checkpoint.store import step_of
 from recipe_components.checkpoint.stored_run import StoredRun
 from recipe_components.data.examples import BadRow
+from recipe_components.data.json_files import parse_json
+from recipe_components.generation.attachments import read_image, read_tools_file
 from recipe_components.generation.decoding import Decoder, context_of
+from recipe_components.generation.dialogue import Given, Speaker
 from recipe_components.generation.labelling import check_labelling, label_of
 from recipe_components.generation.loading import RunModels
-from recipe_components.generation.prompting import Message, Prompter, read_image
+from recipe_components.generation.prompting import Prompter
 from recipe_components.kernels.kernels import threads_within_quota
 from recipe_components.lm import GenerationSettings
 from recipe_components.traits import CLASSIFIER, DENOISER, SEES_IMAGES
 from recipe_engine import Recipe, RecipeError, TrainingError
-from recipe_engine.errors import first_line
+from recipe_engine.errors import first_line, printable
 from recipe_engine.mesh import choose_mesh
 from recipe_engine.out_of_memory import is_out_of_memory
 from recipe_engine.rng import Generators
@@ -40,6 +43,8 @@ class Request:
 
     run: Path
     prompt: str | None
+    row: str | None
+    tools: Path | None
     system: str | None
     image: Sequence[Path]
     plain: bool
@@ -49,16 +54,6 @@ class Request:
     seed: int | None
     step: str | None
     device: str | None
-
-
-@dataclass
-class _Speaker:
-    """One model's side of the conversation. Each goes on from its own replies."""
-
-    name: str
-    decoder: Decoder
-    history: list[Message]
-    turn: Callable[[], AbstractContextManager[Any]] = field(default=nullcontext)
 
 
 def generate(request: Request) -> None:
@@ -84,6 +79,8 @@ def generate(request: Request) -> None:
 
 
 def _check(request: Request, recipe: Recipe) -> None:
+    if request.row is not None and request.prompt is not None:
+        raise RecipeError("--row takes the place of --prompt. Give one of the two.")
     if recipe.provides(DENOISER):
         raise RecipeError(
             f"{request.run} trained a diffusion model, which writes no text. Load its model/ with diffusers, "
@@ -92,7 +89,9 @@ def _check(request: Request, recipe: Recipe) -> None:
     if request.image and not recipe.provides(SEES_IMAGES):
         raise RecipeError(f"--image: the model of {request.run} sees no images. Leave it out.")
     if recipe.provides(CLASSIFIER):
-        check_labelling(recipe, [flag for flag in ("system", "base", "temperature") if getattr(request, flag)])
+        check_labelling(
+            recipe, [flag for flag in ("system", "base", "temperature", "tools", "row") if getattr(request, flag)]
+        )
 
 
 def _checkpoint(request: Request, run: StoredRun) -> Path | None:
@@ -112,42 +111,53 @@ def _checkpoint(request: Request, run: StoredRun) -> Path | None:
 
 
 def _converse(request: Request, models: RunModels, checkpoint: Path | None, images: Sequence[Any]) -> None:
-    prompter = Prompter(models.recipe, models.tokenizer, models.processor, request.plain)
-    if request.system is not None and prompter.is_plain:
-        raise RecipeError("--system has no place in plain text, which is what this model is given. Leave it out.")
-    speakers = _speakers(request, models, checkpoint)
+    style = models.run.summary.get("prompt_style", {})
+    prompter = Prompter(models.recipe, style, models.tokenizer, models.processor, request.plain)
+    for flag in ("system", "tools") if prompter.is_plain else ():
+        if getattr(request, flag) is not None:
+            raise RecipeError(f"--{flag} has no place in plain text, which is what this model is given. Leave it out.")
+    tools = read_tools_file(request.tools.expanduser()) if request.tools else None
+    given: Iterable[Given] = _prompts(request, "Type a text to continue" if prompter.is_plain else "Type a message")
+    if request.row is not None:
+        given = [_row(request.row)]
+    speakers = _speakers(request, models, checkpoint, partial(Speaker, prompter, request.system, tools, images))
     seed = secrets.randbits(63) if request.seed is None else request.seed
-    invitation = "Type a text to continue" if prompter.is_plain else "Type a message"
-    for number, prompt in enumerate(_prompts(request, invitation)):
-        for speaker in speakers:
-            messages = [*speaker.history, {"role": "user", "content": prompt}]
-            inputs = prompter.inputs(messages, images)
+    for number, message in enumerate(given):
+        for name, speaker in speakers.items():
+            if not (prompt := speaker.hear(message)):
+                continue
             if request.base:
-                print(f"--- {speaker.name}", flush=True)
+                print(f"--- {name}", flush=True)
             Generators(models.mesh.device).seed(seed + number)
-            with speaker.turn():
-                reply = speaker.decoder.reply(inputs, prompter.is_plain, partial(print, end="", flush=True))
+            reply = speaker.answer(prompt, _show)
             print(flush=True)
-            if not prompter.is_plain:
-                speaker.history = [*messages, {"role": "assistant", "content": reply.text}]
-                if reply.is_cut:
-                    log.info(f"The reply was cut off. --max-new-tokens is {request.max_new_tokens}.")
+            if reply.is_cut and not prompter.is_plain:
+                log.info(f"The reply was cut off. --max-new-tokens is {request.max_new_tokens}.")
+            elif speaker.awaited and request.prompt is None and request.row is None:
+                log.info(f"The model has called {', '.join(speaker.awaited)}. Type each call's result, on a line.")
 
 
-def _speakers(request: Request, models: RunModels, checkpoint: Path | None) -> list[_Speaker]:
-    opening = [] if request.system is None else [{"role": "system", "content": request.system}]
+def _row(text: str) -> dict[str, Any]:
+    if not isinstance(row := parse_json(text, "--row"), dict):
+        raise BadRow('--row must be an object with the fields of a row of the data, such as {"question": "Why?"}.')
+    return row
+
+
+def _show(text: str) -> None:
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def _speakers(
+    request: Request, models: RunModels, checkpoint: Path | None, speaker: Callable[..., Speaker]
+) -> dict[str, Speaker]:
     stops, context = _stop_tokens(models.run, checkpoint), context_of(models.recipe)
     settings = GenerationSettings(request.max_new_tokens, request.temperature, stops, context=context)
-
-    def speaker(name: str, model: Any) -> _Speaker:
-        return _Speaker(name, Decoder(model, models.tokenizer, models.mesh, settings), opening)
-
-    trained = speaker("trained", model := models.trained(checkpoint))
+    decoder = Decoder(models.trained(checkpoint), models.tokenizer, models.mesh, settings)
     if not request.base:
-        return [trained]
-    if not (built := BuiltModel.of(model)).adapter_configs:
-        return [trained, speaker("base", models.base())]
-    return [trained, _Speaker("base", trained.decoder, opening, partial(built.adapter, None))]
+        return {"trained": speaker(decoder)}
+    if (built := BuiltModel.of(decoder.model)).adapter_configs:
+        return {"trained": speaker(decoder), "base": speaker(decoder, partial(built.adapter, None))}
+    return {"trained": speaker(decoder), "base": speaker(replace(decoder, model=models.base()))}
 
 
 def _stop_tokens(run: StoredRun, checkpoint: Path | None) -> list[int]:

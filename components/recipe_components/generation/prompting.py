@@ -1,108 +1,161 @@
-"""From a conversation to the model's inputs, written as the run's data was."""
+"""From a typed text or a row to the model's inputs, by the same way that the run's data took."""
 
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+import logging
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 
-from recipe_components.data.chat_masks import ChatMasks
+from recipe_components.data.chat.parsing import ParsedReply, ReplyParser
+from recipe_components.data.chat.renderer import Renderer
+from recipe_components.data.chat.template import ChatTemplate
 from recipe_components.data.examples import BadRow
-from recipe_components.data.image_encoding import processed
-from recipe_components.data.image_files import ImageFiles
+from recipe_components.data.image_encoding import TemplateWithImages, image_in_template, processed
+from recipe_components.data.image_rows import MARK
+from recipe_components.data.messages import Message, Tools
 from recipe_components.data.pretraining_dataset import PretrainingDataset
+from recipe_components.data.prompt_style import PromptStyle
+from recipe_components.data.shapes import Conversation, ShapeReader
+from recipe_components.data.tokenizing import TextTokenizer
+from recipe_components.data.typed_text import TypedText
 from recipe_engine import Recipe
-from recipe_engine.errors import first_line
+from recipe_engine.errors import some
 
-Message = dict[str, str]
+log = logging.getLogger(__name__)
 
 _PLACEHOLDER = "<image>"
-# Above this, Pillow refuses an image itself.
-_MOST_PIXELS = 178_000_000
+
+
+class Prompt(NamedTuple):
+    text: str
+    inputs: dict[str, Any]
 
 
 class Prompter:
     """Raises `BadRow` for a prompt that the model cannot be given.
 
+    Args:
+        style: The `prompt_style` of the run's data.
+        plain: Continue each text just as it is given.
+
     Attributes:
         is_plain: Whether a prompt is text to continue, rather than a message to reply to.
     """
 
-    def __init__(self, recipe: Recipe, tokenizer: Any, processor: Any, plain: bool) -> None:
-        self.tokenizer, self.processor = tokenizer, processor
-        datasets = recipe.specs["dataset"].family
-        # A tokenizer may bring a template that pretraining has never shown the model.
-        is_pretraining = all(spec.target is PretrainingDataset for spec in datasets if len(spec.family) == 1)
-        self.is_plain = plain or is_pretraining or not tokenizer.chat_template
-        variables = (spec.options.get("template_variables") for spec in datasets)
-        self.variables: dict[str, Any] = next(filter(None, variables), {})
-        self.wants_parts = not self.is_plain and ChatMasks(tokenizer, self.variables).wants_parts
+    def __init__(self, recipe: Recipe, style: Mapping[str, Any], tokenizer: Any, processor: Any, plain: bool) -> None:
+        self.tokenizer, self.processor, self.style, self.as_given = tokenizer, processor, PromptStyle(**style), plain
+        datasets = [spec for spec in recipe.specs["dataset"].family if len(spec.family) == 1]
+        ways = [tuple(spec.options.get(name) or {} for name in ("columns", "format")) for spec in datasets]
+        self.has_one_way = all(way[1] == ways[0][1] for way in ways)
+        self.shapes = ShapeReader(*ways[0]) if self.has_one_way else ShapeReader({}, {})
+        # A tokenizer may bring a template that the data has never shown the model.
+        is_pretraining = all(spec.target is PretrainingDataset for spec in datasets)
+        self.is_plain = plain or is_pretraining or self.style.is_plain or not tokenizer.chat_template
+        self.variables = dict(next(filter(None, (spec.options.get("template_variables") for spec in datasets)), {}))
+        self.variables |= {self.style.switch: True} if self.style.switch else {}
+        self._has_warned_of_tools = False
+        self.drops_reasoning = all(spec.options.get("reasoning") == "drop" for spec in datasets)
 
-    def inputs(self, messages: Sequence[Message], images: Sequence[Any] = ()) -> dict[str, Any]:
+    def read(
+        self, given: str | Mapping[str, Any], system: str | None = None, tools: Tools = None
+    ) -> Conversation | str:
+        """Read a typed text, or a row like the data's, with or without its reply.
+
+        Args:
+            system: In place of the data's system message. If it is empty, there is none.
+            tools: In place of any that the row has.
+        """
+        if not isinstance(given, str):
+            read = self.shapes.read_prompt(dict(given), self.is_plain)
+        elif self.as_given or not given.strip():
+            read = given if self.is_plain else Conversation([{"role": "user", "content": given}], None)
+        else:
+            read = self._typed.read(given)
+        if isinstance(read, str) != self.is_plain:
+            kinds = ("a conversation", "plain text")
+            raise BadRow(f"the row is {kinds[not self.is_plain]}, and this model is given {kinds[self.is_plain]}.")
+        if isinstance(read, str):
+            return read
+        messages = [{key: value for key, value in own.items() if key != "weight"} for own in read.messages]
+        own = messages.pop(0)["content"] if messages and messages[0]["role"] == "system" else self.style.system
+        system = own if system is None else system
+        if self.style.has_tools and not (tools or read.tools or self._has_warned_of_tools):
+            self._has_warned_of_tools = True
+            log.warning("Every conversation of the data offered tools, and this prompt offers none. Name their file.")
+        return Conversation(
+            [{"role": "system", "content": system}, *messages] if system else messages, tools or read.tools
+        )
+
+    def prompt(self, request: Conversation | str, images: Sequence[Any] = ()) -> Prompt:
         """The images belong to the first request: where it says `<image>`, or else before it."""
+        text = self._continued(request, len(images)) if isinstance(request, str) else self._asked(request, len(images))
         try:
-            "".join(message["content"] for message in messages).encode()
+            text.encode()
         except UnicodeEncodeError as error:
             raise BadRow("the text is not valid Unicode. Give it as UTF-8.") from error
-        text = self._text(messages, len(images))
         if self.processor and (count := text.count(str(self.processor.image_token))) != len(images):
             raise BadRow(f"the text has {count} places for images, and there are {len(images)}. Give one for each.")
-        if images:
-            inputs = dict(processed(self.processor, text, list(images)))
-        else:
-            inputs = {"input_ids": torch.tensor([self.tokenizer.encode(text, add_special_tokens=False, verbose=False)])}
+        inputs = dict(processed(self.processor, text, list(images))) if images else {"input_ids": self._tokens(text)}
         if not inputs["input_ids"].numel():
             raise BadRow("the text is empty, so there is nothing to continue. Give its first words.")
-        return inputs
+        return Prompt(text, inputs)
 
-    def _text(self, messages: Sequence[Message], image_count: int) -> str:
-        turns: list[dict[str, Any]] = [dict(message) for message in messages]
-        request = next(turn for turn in turns if turn["role"] == "user")
-        if not image_count:
-            return self._rendered(turns)
-        pieces = request["content"].split(_PLACEHOLDER)
-        pieces = pieces if len(pieces) > 1 else [""] * image_count + pieces
-        token = str(self.processor.image_token)
-        if self._template_writes(token):
-            parts = [part for text in pieces for part in ({"type": "image"}, {"type": "text", "text": text})]
-            request["content"] = [part for part in parts[1:] if part.get("text") != ""]
-        else:
-            request["content"] = token.join(pieces)
-        return self._rendered(turns)
+    def parse(self, reply: str, prompt: Prompt) -> ParsedReply:
+        return self._parser.parse(reply, prompt.text, self.style.has_reasoning_apart)
 
-    def _template_writes(self, image_token: str) -> bool:
-        try:
-            return not self.is_plain and image_token in self._rendered(
-                [{"role": "user", "content": [{"type": "image"}]}]
-            )
-        except BadRow:
-            return False
+    @property
+    def shown_tokens(self) -> set[int]:
+        """The control tokens without which a call or reasoning could not be told from a reply's text."""
+        return set() if self.is_plain else set(self.tokenizer.convert_tokens_to_ids(list(self._parser.control_tokens)))
 
-    def _rendered(self, turns: list[dict[str, Any]]) -> str:
-        if self.is_plain:
-            return self._with_opening(turns[-1]["content"])
-        if self.wants_parts:
-            turns = [
-                turn | {"content": [{"type": "text", "text": turn["content"]}]}
-                if type(turn["content"]) is str
-                else turn
-                for turn in turns
-            ]
-        try:
-            return self.tokenizer.apply_chat_template(
-                turns, tokenize=False, add_generation_prompt=True, **self.variables
-            )
-        except Exception as error:  # A template may raise anything.
-            raise BadRow(f"the chat template refuses this conversation: {first_line(error)}.") from error
+    def _asked(self, conversation: Conversation, image_count: int) -> str:
+        messages: list[Message] = [dict(message) for message in conversation.messages]
+        if request := next((message for message in messages if message["role"] == "user"), None):
+            request["content"] = _with_marks(request["content"], image_count)
+        return self._renderer.prompt(messages, conversation.tools)
 
-    def _with_opening(self, text: str) -> str:
-        """Put before a text the tokens that the tokenizer starts one with, and not those that it ends one with."""
-        bare, dressed = (self.tokenizer.encode("a", add_special_tokens=added) for added in (False, True))
-        opening = self.tokenizer.decode(dressed[: dressed.index(bare[0])])
+    def _continued(self, text: str, image_count: int) -> str:
+        if image_count:
+            token = str(self.processor.image_token)
+            text = _with_marks(text, image_count).replace(MARK, image_in_template(self.tokenizer, token) or token)
+        if self.style.is_plain and not self.as_given and text.endswith(" "):
+            # In training, a space at the prompt's end was part of the completion's first token.
+            alone, followed = (self._tokens(own)[0].tolist() for own in (text, f"{text}a"))
+            text = text if followed[: len(alone)] == alone else text[:-1]
+        opening = self.tokenizer.decode(TextTokenizer(self.tokenizer).opening)
         return opening + text.removeprefix(opening)
 
+    def _tokens(self, text: str) -> torch.Tensor:
+        options = {"add_special_tokens": False, "split_special_tokens": False, "verbose": False}
+        return torch.tensor([self.tokenizer.encode(text, **options)])
 
-def read_image(path: Path) -> Any:
-    if not path.is_file():
-        raise BadRow(f"the image {path} does not exist. Check the path.")
-    return ImageFiles(Path(), False, _MOST_PIXELS).read(path.absolute())
+    @cached_property
+    def _typed(self) -> TypedText:
+        typed = TypedText(self.shapes, self.style.shape, self.is_plain)
+        if not self.has_one_way:
+            log.warning("The data sets differ in their `format`, so none is applied to the prompt. Write it out.")
+        elif typed.unfilled:
+            log.warning(
+                f"The data's `format` needs {some(typed.unfilled)}, which a text alone does not give, so the prompt is "
+                "not as in training. Give a row with those fields instead."
+            )
+        return typed
+
+    @cached_property
+    def _renderer(self) -> Renderer:
+        if self.processor:
+            template: ChatTemplate = TemplateWithImages(self.tokenizer, self.variables, str(self.processor.image_token))
+        else:
+            template = ChatTemplate(self.tokenizer, self.variables)
+        return Renderer(template, self.drops_reasoning)
+
+    @cached_property
+    def _parser(self) -> ReplyParser:
+        return ReplyParser(Renderer(self._renderer.template))
+
+
+def _with_marks(text: str, image_count: int) -> str:
+    if not image_count:
+        return text
+    return text.replace(_PLACEHOLDER, MARK) if _PLACEHOLDER in text else MARK * image_count + text

@@ -1,5 +1,6 @@
 """Prompts the model as it trains."""
 
+import json
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,14 +12,16 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import nn
 
 from recipe_components.data.examples import BadRow, stop_tokens_of
+from recipe_components.generation.attachments import read_image, read_tools_file
 from recipe_components.generation.decoding import Decoder, context_of
-from recipe_components.generation.prompting import Prompter, read_image
+from recipe_components.generation.prompting import Prompter
 from recipe_components.lm import GenerationSettings
 from recipe_components.lm.generation import room_after
 from recipe_components.loggers.samples import publish
 from recipe_components.traits import CLASSIFIER, DENOISER, SEES_IMAGES
 from recipe_engine import BaseRecipe, Callback, OptionError, Recipe, Sample
 from recipe_engine.config.values import InputPath
+from recipe_engine.declarations import DatasetInfo
 from recipe_engine.errors import first_line
 from recipe_engine.out_of_memory import is_out_of_memory
 from recipe_engine.rng import derive_seed
@@ -35,18 +38,28 @@ class ImagePrompt:
         return f"[{Path(self.image).name}] {self.text}"
 
 
+@dataclass(frozen=True)
+class RowPrompt:
+    row: dict[str, Any]
+
+    def __str__(self) -> str:
+        return json.dumps(self.row, ensure_ascii=False)
+
+
 class SampleText(Callback):
     """Log the replies to fixed prompts whenever validation is due, even if the recipe has no validation set.
 
     The training is the same, bit for bit, as without it.
 
     Args:
-        prompts: Each is a request, or text to continue for a model with no chat template or from pretraining. For a
-            model that sees images, it may be a mapping of `text` and `image`.
-        system: A system message to put before each.
+        prompts: Each is a request, or text to continue for a model that is trained on plain text. It is put into the
+            data's `format`. It may also be a mapping with a `row` like the data's or, for a model that sees images,
+            with `text` and `image`.
+        system: A system message to put before each. By default, the one that all of the data has.
         max_new_tokens: Where a reply is cut off.
         temperature: At 0, decoding is greedy. Above it, tokens are drawn, from the same seed each time.
         plain: Continue each prompt as it is, without the chat template.
+        tools: A JSON file with the tools that the model may call.
     """
 
     conflicts: ClassVar = {
@@ -60,25 +73,31 @@ class SampleText(Callback):
         model: nn.Module,
         tokenizer: Any,
         processor: Any,
-        prompts: Annotated[list[str | ImagePrompt], Field(min_length=1)],
+        prompts: Annotated[list[str | ImagePrompt | RowPrompt], Field(min_length=1)],
         system: str | None = None,
         max_new_tokens: PositiveInt = 64,
         temperature: NonNegativeFloat = 0.0,
         plain: bool = False,
+        tools: InputPath | None = None,
+        training_data: Any = None,
     ) -> None:
         if tokenizer is None:
             raise OptionError("", "needs a tokenizer, and the model has none. Name one in `tokenizer`.")
         self.prompts, self.max_new_tokens, self.temperature = prompts, max_new_tokens, temperature
-        prompter = Prompter(recipe, tokenizer, processor, plain)
-        self.is_plain = prompter.is_plain
-        if system is not None and self.is_plain:
-            raise OptionError("system", "has no place in plain text, which is what this model is given. Remove it.")
-        opening = [] if system is None else [{"role": "system", "content": system}]
+        prompter = Prompter(recipe, DatasetInfo(training_data).prompt_style, tokenizer, processor, plain)
+        self.is_plain, self.shown_tokens = prompter.is_plain, prompter.shown_tokens
+        for option, value in {"system": system, "tools": tools}.items():
+            if value is not None and self.is_plain:
+                raise OptionError(option, "has no place in plain text, which is what this model is given. Remove it.")
+        offered = read_tools_file(Path(tools)) if tools else None
         self.inputs = []
         for number, prompt in enumerate(prompts):
             try:
-                text, images = (prompt, []) if isinstance(prompt, str) else (prompt.text, [read_image(prompt.image)])
-                self.inputs.append(prompter.inputs([*opening, {"role": "user", "content": text}], images))
+                images = [read_image(prompt.image)] if isinstance(prompt, ImagePrompt) else []
+                given = (
+                    prompt if isinstance(prompt, str) else prompt.row if isinstance(prompt, RowPrompt) else prompt.text
+                )
+                self.inputs.append(prompter.prompt(prompter.read(given, system, offered), images).inputs)
                 room_after(self.inputs[-1]["input_ids"].shape[1], model, max_new_tokens)
             except BadRow as error:
                 raise OptionError(f"prompts.{number}", f"cannot be used: {error}") from error
@@ -106,7 +125,7 @@ class SampleText(Callback):
         with run.generators.preserved():
             for number, (prompt, inputs) in enumerate(zip(self.prompts, self.inputs, strict=True)):
                 run.generators.seed(derive_seed("sample", run.recipe.seed, number))
-                samples.append(Sample(str(prompt), decoder.reply(inputs, self.is_plain).text))
+                samples.append(Sample(str(prompt), decoder.reply(inputs, self.is_plain, None, self.shown_tokens).text))
         return samples
 
     @staticmethod
@@ -116,5 +135,5 @@ class SampleText(Callback):
             yield OptionError("", f"cannot pass single tokens through the stages of distributed.pp_size. {remedy}")
         if "distributed" in recipe.specs and recipe.specs["distributed"].options.get("sequence_parallel"):
             yield OptionError("", "makes one token at a time, which cannot be shared out. Remove sequence_parallel.")
-        if not recipe.provides(SEES_IMAGES) and not all(isinstance(prompt, str) for prompt in options["prompts"]):
+        if not recipe.provides(SEES_IMAGES) and any(isinstance(prompt, ImagePrompt) for prompt in options["prompts"]):
             yield OptionError("prompts", "has an image, and the model sees none. Give each prompt as text alone.")

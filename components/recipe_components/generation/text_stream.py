@@ -14,12 +14,19 @@ class TextStream:
     """A streamer for transformers' `generate`, whose own would hold text back until each word ends.
 
     Attributes:
-        text: All that has been shown. It has no control token, and a reply has no white space before it.
+        text: All that was shown. It has no control token but `shown_tokens`, and a reply has no white space before it.
     """
 
     def __init__(
-        self, tokenizer: Any, stops: Collection[int], is_plain: bool, show: Callable[[str], None] | None
+        self,
+        tokenizer: Any,
+        stops: Collection[int],
+        is_plain: bool,
+        show: Callable[[str], None] | None,
+        shown_tokens: Collection[int] = (),
     ) -> None:
+        special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self.hidden = special.union(tokenizer.all_special_ids).difference(shown_tokens)
         self.tokenizer, self.stops, self.is_plain, self.show = tokenizer, stops, is_plain, show
         self.lead: list[int] | None = None
         self.tokens: list[int] = []
@@ -44,7 +51,8 @@ class TextStream:
         return text if self.is_plain else text.lstrip()
 
     def _decoded(self, tokens: list[int]) -> str:
-        return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        kept = [token for token in tokens if token not in self.hidden]
+        return self.tokenizer.decode(kept, clean_up_tokenization_spaces=False)
 
     def _advance(self, text: str) -> None:
         if piece := text[len(self.text) :]:

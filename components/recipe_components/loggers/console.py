@@ -11,6 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from recipe_components.loggers.reports import closing_report, opening_report, resume_command
 from recipe_engine import BaseRecipe, Callback, Sample
+from recipe_engine.errors import printable
 
 _MOST_SAMPLES = 3
 
@@ -80,4 +81,4 @@ def _in_a_line(text: str, width: int) -> str:
 
 
 def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(printable(text), file=sys.stderr, flush=True)

@@ -82,8 +82,9 @@ def _part_size(model: nn.Module, paths: Sequence[str]) -> str:
 
 
 def _trial(run: BaseRecipe) -> str:
-    image = " --image YOUR_IMAGE" * (run.processor is not None)
-    return f"recipe-run generate {shlex.quote(_shortened(run.output_dir))} --prompt 'YOUR PROMPT'{image}"
+    image = " --image YOUR_IMAGE" if run.processor is not None else ""
+    tools = " --tools YOUR_TOOLS.json" if run.summary.get("prompt_style", {}).get("has_tools") else ""
+    return f"recipe-run generate {shlex.quote(_shortened(run.output_dir))} --prompt 'YOUR PROMPT'{image}{tools}"
 
 
 def _batch_arithmetic(scheduler: Any, loader: Any, shares: int) -> str:

@@ -9,11 +9,13 @@ import torch
 from torch import nn
 
 from recipe_components.models.hub import fetch, hub_errors, weight_files
+from recipe_components.models.info import context_in
 from recipe_components.models.on_meta import built_on_meta, follow_dtype_plan
 from recipe_components.models.random_weights import RandomWeights
 from recipe_components.models.weights import Weights, load_weights
 from recipe_engine import Mesh, OptionError, Recipe
 from recipe_engine.config.values import NameOrPath
+from recipe_engine.declarations import ContextLength
 from recipe_engine.errors import suggest
 
 _NAME = "pretrained_model_name_or_path"
@@ -76,6 +78,15 @@ class CausalLM:
 
     def load(self, model: nn.Module) -> None:
         load_weights(model, self.weights, self.device)
+
+    @staticmethod
+    def context_length(options: Mapping[str, Any]) -> ContextLength | None:
+        hub = {key: options.get(key) for key in ("revision", "cache_dir")}
+        hub["trust_remote_code"] = bool(options.get("trust_remote_code"))
+        try:
+            return context_in(_read_config(options.get(_NAME), options.get("config"), hub).get_text_config())
+        except OptionError:  # It is reported when the model is built, after the data's own faults.
+            return None
 
     @staticmethod
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:

@@ -8,14 +8,39 @@ from jinja2 import TemplateSyntaxError
 from recipe_engine import OptionError
 from recipe_engine.errors import suggest
 
+# Calls are written in the form that most servers can parse: a JSON object between tool_call tags.
+_TOOLS = """
+{%- set has_system = messages and messages[0].role == 'system' -%}
+{%- macro offered() -%}
+    {{- messages[0].content + '\\n\\n' if has_system and messages[0].content -}}
+    {{- 'Tools that you can call:' -}}
+    {%- for tool in tools %}{{ '\\n' + (tool.function if tool.function is defined else tool) | tojson }}{% endfor -%}
+{%- endmacro -%}
+{%- macro said(turn) -%}
+    {{- turn.content or '' -}}
+    {%- for call in turn.tool_calls or [] -%}
+        {%- set called = call.function if call.function is defined else call -%}
+        {{- '\\n' if turn.content or not loop.first -}}
+        {{- '<tool_call>\\n{"name": ' + called.name | tojson + ', "arguments": ' -}}
+        {{- called.arguments if called.arguments is string else (called.arguments or {}) | tojson -}}
+        {{- '}\\n</tool_call>' -}}
+    {%- endfor -%}
+{%- endmacro -%}
+{%- set turns = messages[1:] if tools and has_system else messages -%}
+""".lstrip()
+
 _NAMED = {
-    "chatml": (
-        "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
+    "chatml": _TOOLS
+    + (
+        "{% if tools %}<|im_start|>system\n{{ offered() }}<|im_end|>\n{% endif %}"
+        "{% for turn in turns %}<|im_start|>{{ turn.role }}\n{{ said(turn) }}<|im_end|>\n{% endfor %}"
         "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     ),
     # It needs no token that a base model has not been trained on.
-    "plain": (
-        "{{ bos_token or '' }}{% for turn in messages %}{{ turn.role | capitalize }}: {{ turn.content }}"
+    "plain": _TOOLS
+    + (
+        "{{ bos_token or '' }}{% if tools %}System: {{ offered() }}\n{% endif %}"
+        "{% for turn in turns %}{{ turn.role | capitalize }}: {{ said(turn) }}"
         "{{ eos_token if turn.role == 'assistant' }}\n{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
     ),
 }

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from recipe_engine.declarations import Declarations
+from recipe_engine.declarations import ContextLength, Declarations
 
 
 class ModelInfo(Declarations):
@@ -57,11 +57,24 @@ def text_config(model: nn.Module) -> Any:
     return config.get_text_config() if hasattr(config, "get_text_config") else config
 
 
+def context_in(config: Any) -> ContextLength | None:
+    """Return a language model's context. A table of learned positions ends there, and rotary positions go on."""
+    positions, rotation = (
+        getattr(config, "max_position_embeddings", None) or 0,
+        getattr(config, "rope_parameters", None),
+    )
+    if positions <= 0:
+        return None
+    if rotation and rotation.get("rope_type") in ("linear", "dynamic", "yarn"):  # Each stretches the trained length.
+        trained = rotation.get("original_max_position_embeddings") or positions
+        positions = max(positions, int(trained * (rotation.get("factor") or 1)))
+    return ContextLength(positions, is_strict=not rotation)
+
+
 def position_limit(model: nn.Module) -> int | None:
-    """Return the length of a table of learned positions. Rotary positions go on past the trained length."""
-    config = text_config(model)
-    positions = getattr(config, "max_position_embeddings", None) or 0
-    return positions if positions > 0 and not getattr(config, "rope_parameters", None) else None
+    """Return the length of a table of learned positions."""
+    context = context_in(text_config(model))
+    return context.tokens if context and context.is_strict else None
 
 
 def has_fixed_rotation(model: nn.Module) -> bool:

@@ -41,7 +41,7 @@ def under(merging, read, shown):
         tokenizer = deepcopy(merging)
         tokenizer.chat_template = template
         texts = [shown(example, tokenizer) for example in read(list(rows), tokenizer=tokenizer, **options)]
-        return texts if len(rows) > 1 else texts[0]
+        return texts if len(texts) > 1 else texts[0]
 
     return render
 
@@ -71,13 +71,6 @@ TEMPLATES = {
         + "{% if loop.last and m.role == 'assistant' %}(thought){% endif %}{{ m.content }}<|end|>{% endfor %}"
         + PROMPT,
         lambda q, a, last: f"<|user|>{q}<|end|><|assistant|>⟦{'(thought)' * last}{a}<|end|>⟧",
-    ),
-    "puts a note in the last request": (
-        EACH
-        + HEADER
-        + "{% if m.role == 'user' and loop.revindex <= 2 %}(note){% endif %}{{ m.content }}<|end|>{% endfor %}"
-        + PROMPT,
-        lambda q, a, last: f"<|user|>{'(note)' * last}{q}<|end|><|assistant|>⟦{a}<|end|>⟧",
     ),
     "closes the whole with its end token": (
         EACH
@@ -114,12 +107,33 @@ def test_prompt_and_completion_are_one_text_and_the_end_token_is_taught_though_i
     assert example["labels"] == [-100] * 3 + example["input_ids"][3:] and merging.pad_token == "</s>"
 
 
-def test_a_template_with_no_stop_token_gets_one_only_where_that_is_right(under):
-    template = EACH + "{{ m.role }}:\n{{ m.content }}\n{% endfor %}"
-    assert under(template, {"messages": chat("q", "a")}) == "user:\nq\nassistant:\n⟦a\n</s>⟧"
-    with pytest.raises(RecipeError, match="no control token after a reply"):
-        under(template, {"messages": chat("q", "a", "r </s>", "b")})
-    assert under(template, {"messages": chat("q", "a", "r", "b")}, train_on="last_reply").count("⟦") == 1
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (
+            EACH + HEADER + "{% if m.role == 'user' and loop.revindex <= 2 %}(note){% endif %}"
+            "{{ m.content }}<|end|>{% endfor %}" + PROMPT,
+            [
+                "<|user|>(note)q<|end|><|assistant|>⟦a<|end|>⟧",
+                "<|user|>q<|end|><|assistant|>a<|end|><|user|>(note)r<|end|><|assistant|>⟦b<|end|>⟧",
+            ],
+        ),
+        (
+            EACH + "{{ m.role }}:\n{{ m.content }}\n{% endfor %}",
+            ["user:\nq\nassistant:\n⟦a\n</s>⟧", "user:\nq\nassistant:\na\nuser:\nr\nassistant:\n⟦b\n</s>⟧"],
+        ),
+        (
+            EACH + "{% if m.role != 'assistant' or loop.last and not add_generation_prompt %}{{ m.content }}</s>"
+            "{% endif %}{% endfor %}",
+            ["q</s>⟦a</s>⟧", "q</s>r</s>⟦b</s>⟧"],
+        ),
+    ],
+    ids=["a note in the last request", "no stop token", "no earlier replies"],
+)
+def test_a_reply_that_the_template_rewrites_later_gets_an_example_of_its_own(under, template, expected):
+    row = {"messages": chat("q", "a", "r", "b")}
+    assert under(template, row) == expected
+    assert under(template, row, train_on="last_reply") == expected[-1]
 
 
 @pytest.mark.parametrize(
@@ -129,18 +143,16 @@ def test_a_template_with_no_stop_token_gets_one_only_where_that_is_right(under):
             EACH + "{% if m.role != 'system' %}{{ m.content }}</s>{% endif %}{% endfor %}",
             'leaves out messages from "system"',
         ),
-        (
-            EACH + "{% if m.role != 'assistant' or loop.last %}{{ m.content }}</s>{% endif %}{% endfor %}",
-            "drops or rewrites",
-        ),
+        (EACH + "{% if m.role != 'assistant' %}{{ m.content }}{% endif %}</s>{% endfor %}", "drops or rewrites"),
+        (EACH + "{{ m.content[:12] }}</s>{% endfor %}", "drops a part of 'b and some more words'"),
         (EACH + "{{ m.content }}{{ m.content }}</s>{% endfor %}", "repeats the reply"),
-        (EACH + "{{ m.content | length }}:{{ m.content }}</s>{% endfor %}", "no way to tell"),
+        (EACH + "{{ '</s>' if m.role == 'assistant' }}{{ m.content }}</s>{% endfor %}" + PROMPT, "writes </s> inside"),
         ("{{ raise_exception('No system role') }}", "refuses this conversation: No system role"),
     ],
 )
 def test_a_template_that_allows_no_right_mask_is_refused(under, template, cause):
     with pytest.raises(RecipeError, match=f"rows.jsonl:1: the chat template .*{cause}"):
-        under(template, {"system": "s", "messages": chat("q", "a", "r", "b")})
+        under(template, {"system": "s", "messages": chat("q", "a", "r", "b and some more words")})
 
 
 def test_a_template_gets_its_variables_and_a_date_that_never_changes(under):
@@ -198,13 +210,13 @@ def test_tool_arguments_gain_no_nulls_from_other_rows(under, merging, shown):
     ] == from_jsonl
 
 
-def test_tools_and_calls_that_the_template_ignores_are_refused(read):
-    row = call_row({"x": 1})
+def test_tools_and_calls_that_the_template_ignores_are_refused(under):
+    row, template = call_row({"x": 1}), TEMPLATES["no markers"][0]
     with pytest.raises(RecipeError, match="ignores `tools`"):
-        read([row])
+        under(template, row)
     row["messages"][1]["content"] = "I will add them."
     with pytest.raises(RecipeError, match="ignores tool_calls"):
-        read([{"messages": row["messages"]}])
+        under(template, {"messages": row["messages"]})
 
 
 def test_a_base_model_is_shown_the_way_and_the_way_works(cli, merging, shown, read):

@@ -1,0 +1,33 @@
+"""Keeps the examples of one conversation together, so that a micro-batch computes what they begin with only once."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from recipe_components.data.packing import best_fit
+from recipe_engine.rng import permutation
+
+
+def shuffled(count: int, continues: np.ndarray | None, seed: int, *keys: object) -> np.ndarray:
+    """Return an order of `count` examples in which one that `continues` another still follows it."""
+    if continues is None or not continues.any():
+        return permutation(count, seed, *keys)
+    groups = np.cumsum(~continues) - 1
+    return np.argsort(permutation(int(groups[-1]) + 1, seed, *keys)[groups], kind="stable")
+
+
+def packs_of(
+    lengths: Sequence[int] | np.ndarray, continues: np.ndarray | None, capacity: int, seed: int | None
+) -> list[list[int]]:
+    """Fit examples into packs. As many of a conversation's as there is room for go into the same one."""
+    if continues is None or not continues.any():
+        return best_fit(lengths, capacity, seed)
+    bundles: list[list[int]] = []
+    sizes: list[int] = []
+    for index, length in enumerate(map(int, lengths)):
+        if not (bundles and continues[index] and sizes[-1] + length <= capacity):
+            bundles.append([])
+            sizes.append(0)
+        bundles[-1].append(index)
+        sizes[-1] += length
+    return [[index for number in pack for index in bundles[number]] for pack in best_fit(sizes, capacity, seed)]
