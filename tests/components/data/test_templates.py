@@ -10,6 +10,7 @@ from recipe_components.data.chat.parsing import ReplyParser
 from recipe_components.data.chat.renderer import Renderer
 from recipe_components.data.chat.template import ChatTemplate
 from recipe_components.data.examples import BadRow, Row
+from recipe_components.data.shapes import ShapeReader
 from recipe_components.data.tokenized_dataset import TokenizedDataset
 from recipe_components.models.chat_templates import set_chat_template
 from tests.chat_rule import KINDS, TEMPLATES, Writer, can_express, conversation, faults_in, tokenizer_for, verdict
@@ -84,31 +85,30 @@ def test_the_check_itself_finds_each_kind_of_fault(damage, fault):
     assert fault in "".join(faults_in([damaged], tally.stop_tokens, tokenizer, row, {}))
 
 
-REPLIES = [
-    {},
-    {"reasoning": "reasoning_content"},
-    {"calls": 1, "text": False},
-    {"calls": 2, "text": False},
-    {"calls": 1},
-]
+CALL = {"calls": 1, "text": False}
+REPLIES = [{}, {"reasoning": "thinking"}, CALL, CALL | {"reasoning": "thinking"}, CALL | {"calls": 2}, {"calls": 1}]
 
 
 @pytest.mark.parametrize("name", EVERY)
-def test_a_reply_is_read_back_as_the_message_that_it_was_trained_from(name):
+def test_a_reply_that_is_read_back_gives_the_next_prompt_of_the_row_that_it_was_trained_from(name):
     renderer = Renderer(ChatTemplate(tokenizer_for(EVERY[name]), {}))
-    parser = ReplyParser(renderer)
-    for row in (conversation("user", reply) for reply in REPLIES):
+    parser, compared = ReplyParser(renderer), 0
+    for row in (conversation("user", reply, "user") for reply in REPLIES):
+        request, reply, *later = ShapeReader({}, {}).read(row).content.messages
+        tools, calls = row.get("tools"), reply.get("tool_calls", ())
+        later = [{"role": own["role"], "content": own["content"]} for own in later[: len(calls) or 1]]
+        for call in calls:
+            del call["id"]
+            call["function"]["arguments"] |= {"days": 3, "note": "a, b: (c)\nd"}
         try:
-            rendered = renderer.render(row["messages"], [1], row.get("tools"))
+            (turn,) = renderer.render([request, reply], [1], tools).turns
+            expected = renderer.prompt([request, reply, *later], tools)
         except BadRow:
             continue
-        (turn,), reply = rendered.turns, row["messages"][1]
         message, called = parser.parse(turn.completion.removesuffix(turn.stop), turn.prompt, True)
-        functions = [call["function"] for call in reply.get("tool_calls", ())]
-        assert called == [function["name"] for function in functions]
-        assert message.get("reasoning_content") == reply.get("reasoning_content")
-        if functions and not parser.has_json:
-            assert all(function["arguments"]["city"] in message["content"] for function in functions)
-        else:
-            assert [call["function"] for call in message.get("tool_calls", ())] == functions
-            assert message["content"].strip() == reply["content"]
+        assert called == [call["function"]["name"] for call in calls]
+        assert renderer.prompt([request, message, *later], tools) == expected
+        compared += 1
+    assert compared >= 2
+    code = 'Try [print(city="Oslo")] or {"city": 3}, and mail to=me.'
+    assert parser.parse(code, "") == ({"role": "assistant", "content": code}, [])
