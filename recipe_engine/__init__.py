@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from recipe_engine.abilities import Sample
+from recipe_engine.declarations import ContextLength
 from recipe_engine.errors import OptionError, RecipeError, TrainingError
 from recipe_engine.metrics import Metrics
 from recipe_engine.protocols import (
@@ -33,6 +34,7 @@ __all__ = [
     "BaseRecipe",
     "Batch",
     "Callback",
+    "ContextLength",
     "Executor",
     "Filler",
     "Loader",

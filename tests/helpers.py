@@ -151,3 +151,19 @@ def free_port():
 
 def kept_steps(folder):
     return sorted(int(path.name.removeprefix("step_")) for path in Path(folder).glob("checkpoints/step_*"))
+
+
+# ChatML that writes only the last reply's reasoning, as the templates of reasoning models do.
+FORGETFUL = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{{ '<think>' + m.reasoning_content + '</think>' if m.reasoning_content and loop.last }}"
+    "{{ m.content }}<|im_end|>\n{% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+)
+
+
+def reasoned(*contents):
+    """A row in which each reply has reasoning: "why" and its own text."""
+    messages = chat(*contents)
+    return {
+        "messages": [own | {"thinking": f"why {own['content']}"} if at % 2 else own for at, own in enumerate(messages)]
+    }

@@ -46,3 +46,25 @@ def test_a_stored_checkpoint_exports_to_the_files_that_the_release_wrote(kind):
 def test_a_stored_run_replies_as_it_did_in_the_release(cli, kind, source):
     reply = cli("generate", f"runs/{kind}", "--prompt", "lights off", "--max-new-tokens", 6, *source)
     assert reply.out == json.loads(Path("runs/replies.json").read_bytes())[kind]
+
+
+def test_a_run_whose_tokens_were_wrong_says_so_and_goes_on_only_with_the_flag(cli):
+    """The release taught a reply with `loss: false`, and a row with `label: false`."""
+    run = Path("runs/wrong_tokens")
+    command = [run / "recipe.yaml", "step_scheduler.max_steps_this_run=1"]
+    assert "marked_rows.jsonl:3: the row has `label: false`" in cli(*command).err
+    refused = cli(*command, "dataset.on_bad_row=skip")
+    assert refused.status == 2 and "the wrong tokens" in refused.err and "--accept_corrected_data true" in refused.err
+    accepted = cli(*command, "dataset.on_bad_row=skip", "--accept_corrected_data", "true")
+    assert accepted.status == 0 and "goes on with corrected examples" in accepted.err
+    lines = read_jsonl(run / "training.jsonl")
+    wrong, right = ("No.", "Done.", "Added.", "Never."), ("Done.", "Added.")
+    counts = [sum(len(reply) + 1 for reply in replies) for replies in (wrong, wrong, right)]
+    assert [(line["step"], line["num_label_tokens"]) for line in lines] == list(enumerate(counts, 1))
+
+    # From here on the run is held to its new examples, with the flag or without.
+    rows = Path("runs/marked_rows.jsonl")
+    rows.write_text((original := rows.read_text()).replace("milk", "silk"))
+    assert "Restore the data" in cli(*command, "--accept_corrected_data", "true").err
+    rows.write_text(original)
+    assert cli(*command).status == 0 and read_jsonl(run / "training.jsonl")[-1]["step"] == 4

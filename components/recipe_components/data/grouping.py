@@ -16,6 +16,25 @@ def shuffled(count: int, continues: np.ndarray | None, seed: int, *keys: object)
     return np.argsort(permutation(int(groups[-1]) + 1, seed, *keys)[groups], kind="stable")
 
 
+def gathered(drawn: Sequence[int], continues: np.ndarray | None) -> tuple[list[int], np.ndarray | None]:
+    """Put together again the examples of a conversation that a mixture has drawn between others.
+
+    Returns:
+        The examples, and for each whether it continues the one before.
+    """
+    if continues is None or not continues.any():
+        return list(drawn), None
+    groups: list[list[int]] = []
+    by_last: dict[int, list[int]] = {}
+    for index in drawn:
+        if not (group := by_last.pop(index - 1, []) if continues[index] else []):
+            groups.append(group)
+        group.append(index)
+        by_last[index] = group
+    places = [(index, place > 0) for group in groups for place, index in enumerate(group)]
+    return [index for index, _ in places], np.array([follows for _, follows in places])
+
+
 def packs_of(
     lengths: Sequence[int] | np.ndarray, continues: np.ndarray | None, capacity: int, seed: int | None
 ) -> list[list[int]]:

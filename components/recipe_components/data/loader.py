@@ -10,7 +10,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch.utils.data import DataLoader, Dataset
 
 from recipe_components.data.examples import IGNORE_INDEX
-from recipe_components.data.grouping import packs_of, shuffled
+from recipe_components.data.grouping import gathered, packs_of, shuffled
 from recipe_components.data.info import Interleaves, TokenDatasetInfo
 from recipe_components.data.lengths import check_context
 from recipe_components.data.stream import StreamItems
@@ -79,8 +79,8 @@ class PackedLoader:
         known = DatasetInfo(self.dataset).lengths
         lengths = np.asarray(self.maker.measure() if known is None else known)
         if self.is_drawn:
-            drawn = self._items(Span(1, 0, len(self)))
-            packs = self._group(lengths[drawn], None)
+            drawn, continues = gathered(self._items(Span(1, 0, len(self))), self.continues)
+            packs = self._group(lengths[drawn], continues)
             self.packs = [[drawn[place] for place in pack] for pack in packs[:max_packs]]
             if unused := len(lengths) - len(set(drawn)):
                 log.warning(f"dataloader: packs are made once, from the first epoch, so {unused:,} examples go unused.")

@@ -1,4 +1,4 @@
-"""Conversations in OpenAI's and ShareGPT's spellings, as the messages that chat templates expect."""
+"""Conversations in OpenAI's, Anthropic's and ShareGPT's spellings, as the messages that chat templates expect."""
 
 import json
 import re
@@ -16,6 +16,7 @@ Tools = list[Any] | None
 # A message that has been read has its reasoning under the first.
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
+_BLOCKS = ("tool_use", "tool_result")
 _CALLERS = ("function_call", "tool_call")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -41,7 +42,7 @@ def as_list(value: Any, what: str) -> list[Any]:
 
 def read_messages(value: Any, what: str) -> list[Message]:
     """Return messages that each have a standard `role`, text as their `content`, and a `weight` of 0 or 1."""
-    turns = [message for turn in as_list(value, what) for message in _unpaired(turn)]
+    turns = [own for turn in as_list(value, what) for message in _unpaired(turn) for own in _blocks_apart(message)]
     if len(turns) > MAX_MESSAGES:
         raise BadRow(f"{what} has {len(turns):,} messages, over the limit of {MAX_MESSAGES:,}. Split it.")
     return [_read_message(turn, f"message {number}") for number, turn in enumerate(turns, 1)]
@@ -51,9 +52,28 @@ def read_tools(value: Any) -> Tools:
     tools = as_list(value, "tools")
     if not all(isinstance(tool, dict) for tool in tools):
         raise BadRow("each of the tools must be an object that describes a function.")
+    tools = [{"parameters" if key == "input_schema" else key: own for key, own in tool.items()} for tool in tools]
     return [
         tool if "function" in tool or "name" not in tool else {"type": "function", "function": tool} for tool in tools
     ] or None
+
+
+def _blocks_apart(turn: Any) -> list[Any]:
+    """Anthropic's format has calls among the parts of a reply, and their results among those of the next request."""
+    if not (isinstance(turn, dict) and isinstance(parts := turn.get("content"), list)):
+        return [turn]
+    kinds = [part.get("type") if isinstance(part, dict) else None for part in parts]
+    calls, results, rest = (
+        [part for part, kind in zip(parts, kinds, strict=True) if (kind if kind in _BLOCKS else None) == wanted]
+        for wanted in (*_BLOCKS, None)
+    )
+    messages = [
+        {"role": "tool", "content": result.get("content", ""), "tool_call_id": result.get("tool_use_id")}
+        for result in results
+    ]
+    if rest or calls or not results:
+        messages.append(turn | {"content": rest} | ({"tool_calls": calls} if calls else {}))
+    return messages
 
 
 def _unpaired(turn: Any) -> list[Any]:
@@ -149,7 +169,7 @@ def _read_call(call: Any, what: str) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow(f"a tool call in {what} has no function name.")
-    arguments: Any = next((function[key] for key in ("arguments", "parameters", "args") if function.get(key)), {})
+    arguments: Any = next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), {})
     while isinstance(arguments, str):  # An export may have written JSON text as JSON once more.
         arguments = parse_json(arguments, f"the text of the arguments in {what}")
     arguments = {} if arguments is None else arguments

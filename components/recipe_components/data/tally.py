@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from recipe_components.data.examples import IGNORE_INDEX, EncodedRow, Row
+from recipe_components.data.messages import REASONING_KEYS
 from recipe_components.data.prompt_style import PromptStyle
 from recipe_components.data.shapes import Conversation, ReadRow
 from recipe_engine.errors import some
@@ -78,6 +79,7 @@ class Tally:
         if isinstance(read.content, Conversation):
             self.count("conversations")
             self.count("with tools", bool(read.content.tools))
+            self.count("reasoning apart", any(own.get(REASONING_KEYS[0]) for own in read.content.messages))
             first = read.content.messages[0]
             self.systems = _distinct([*self.systems, first["content"] if first["role"] == "system" else ""], 2)
         if read.unknown_marks:
@@ -145,7 +147,7 @@ class Tally:
             system=self.systems[0] if len(self.systems) == 1 else "",
             has_tools=0 < totals["with tools"] == totals["conversations"],
             switch=self.switch if is_always_switched else None,
-            has_reasoning_apart=bool(totals["reasoning added"]),
+            has_reasoning_apart=bool(totals["reasoning apart"]),
         )
 
     def _share(self, what: str) -> str:

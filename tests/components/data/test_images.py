@@ -16,7 +16,7 @@ from recipe_components.data import ImageTextDataset
 from recipe_components.data.image_files import ImageFiles
 from recipe_components.models import ByteProcessor
 from recipe_engine import RecipeError
-from tests.helpers import chat, chatml, write_jsonl
+from tests.helpers import FORGETFUL, chat, chatml, reasoned, write_jsonl
 from tests.vision import noise
 
 COLOURS = {"r": (255, 0, 0), "g": (0, 255, 0), "b": (0, 0, 255)}
@@ -228,3 +228,13 @@ def test_a_url_is_fetched_only_if_the_recipe_allows_it_and_then_once(read):
 def test_a_json_list_of_captions_is_found_with_its_images_in_another_folder(read):
     Path("captions.json").write_text(json.dumps([{"image": f"{name}.png", "caption": name} for name in "rb"]))
     assert shown(read(path="captions.json", image_dir=Path("data")), 1) == "[b]⟦b<|im_end|>⟧"
+
+
+def test_each_example_of_a_split_conversation_has_just_the_images_so_far(read):
+    processor = ByteProcessor()
+    processor.tokenizer.chat_template = FORGETFUL
+    dataset = read(reasoned("<image>q", "a", "<image>r", "b") | {"images": ["r.png", "g.png"]}, processor=processor)
+    assert [shown(dataset, index) for index in range(len(dataset))] == [
+        chatml("[r]q", "<think>why a</think>a").strip(),
+        chatml("[r]q", "a", "[g]r", "<think>why b</think>b", untaught=[1]),
+    ]
