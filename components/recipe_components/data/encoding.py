@@ -9,7 +9,8 @@ from recipe_components.data.chat.renderer import Rendered, Renderer
 from recipe_components.data.chat.template import ChatTemplate
 from recipe_components.data.examples import IGNORE_INDEX, BadRow, EncodedRow, Example, MarkedText, Row
 from recipe_components.data.lengths import LengthLimits, TooLong, pieces_of
-from recipe_components.data.messages import Message
+from recipe_components.data.messages import Message, Tools
+from recipe_components.data.reply_marks import unknown_parts
 from recipe_components.data.shapes import Conversation, ReadRow, ShapeReader
 from recipe_components.data.tally import Tally
 from recipe_components.data.tokenizing import TextTokenizer
@@ -98,7 +99,13 @@ class RowEncoder:
 
     def _conversation(self, conversation: Conversation, events: set[str], tally: Tally) -> Iterator[Example]:
         messages = [{key: value for key, value in turn.items() if key != "weight"} for turn in conversation.messages]
-        rendered = self._renderer.render(messages, self._labelled_messages(conversation.messages), conversation.tools)
+        labelled = self._labelled_messages(conversation.messages)
+        rendered = self._rendered(messages, labelled, conversation.tools, events)
+        if unknown := [name for at in labelled for name in unknown_parts(messages[at])]:
+            tally.unknown_parts += (unread := [name for name in unknown if name not in self._renderer.template.source])
+            events |= {"unknown part"} if unread else set()
+        if any(self._renderer.reasoning.is_left_open(messages[at]) for at in labelled):
+            events.add("reasoning open")
         events |= set(self._events_of(messages, rendered))
         if conversation.tools and self._renderer.template.lacks_only_tools:
             events.add("no tools")
@@ -108,6 +115,19 @@ class RowEncoder:
             yield from self._replies(marked, rendered.header, messages[:count], events)
         stops = {self.tokenizer.convert_tokens_to_ids(turn.stop) for turn in rendered.turns}
         tally.stop_tokens = sorted({*tally.stop_tokens, *stops})
+
+    def _rendered(self, messages: list[Message], labelled: list[int], tools: Tools, events: set[str]) -> Rendered:
+        try:
+            rendered = self._renderer.render(messages, labelled, tools)
+        except BadRow:
+            first_request = next((at for at, message in enumerate(messages) if message["role"] == "user"), 0)
+            if not labelled[0] < first_request < labelled[-1]:
+                raise
+            rendered = self._renderer.render(messages, [at for at in labelled if at > first_request], tools)
+            events.add("greeting")
+        if self.train_on == "everything" and rendered.message_counts[-1] < len(messages):
+            return rendered._replace(texts=[self._renderer.whole(messages, tools)], message_counts=[len(messages)])
+        return rendered
 
     def _events_of(self, messages: list[Message], rendered: Rendered) -> Iterator[str]:
         reasoning, template = self._renderer.reasoning, self._renderer.template

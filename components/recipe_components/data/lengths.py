@@ -38,7 +38,9 @@ class LengthLimits:
         """The most tokens in a piece of plain text, if that is to be cut up."""
         if not isinstance(self.on_long_row, _LeftOut) and self.max_length:
             return None
-        return min(filter(None, (self.max_length, self.context and self.context.tokens)), default=None)
+        if not self.context or (self.max_length and not self.context.is_strict):
+            return self.max_length
+        return min(self.max_length or self.context.tokens, self.context.tokens)
 
     @property
     def enough(self) -> int | None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from recipe_components.data.examples import MAX_MESSAGES, BadRow
@@ -17,6 +18,8 @@ Tools = list[Any] | None
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 _BLOCKS = ("tool_use", "tool_result")
+_TEXT_KINDS = ("text", "input_text", "output_text")
+_ARGUMENT_KEYS = ("arguments", "parameters", "params", "args", "input")
 _CALLERS = ("function_call", "tool_call")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -37,6 +40,14 @@ def as_list(value: Any, what: str) -> list[Any]:
     value = parse_json(value, what) if isinstance(value, str) else value
     if not isinstance(value, list):
         raise BadRow(f"{what} must be a list.")
+    return value
+
+
+def as_messages(value: Any) -> Any:
+    """Return the messages that a table's cell holds as JSON text, and any other value as it is."""
+    if isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"(role|from|content)"', value):
+        with suppress(BadRow):
+            return parse_json(value, "the messages")
     return value
 
 
@@ -111,8 +122,8 @@ def _read_message(turn: Any, what: str) -> Message:
         if _ROLES[speaker] != "assistant":
             raise BadRow(f"{what} has tool_calls, but is not from the assistant.")
         message["tool_calls"] = [_read_call(call, what) for call in calls]
-    elif content is None:
-        raise BadRow(f"{what} has null or no content. Only a message with tool_calls may.")
+    elif content is None and _ROLES[speaker] != "tool":
+        raise BadRow(f"{what} has null or no content. Only a call or its result may.")
     if _ROLES[speaker] == "tool" and _is_structured(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
     parts = [_read_part(part, what) for part in content] if isinstance(content, list) else None
@@ -125,10 +136,11 @@ def _is_structured(result: Any) -> bool:
     """Tell whether a tool's result is data, and not text or a list of content parts."""
     if not isinstance(result, list):
         return isinstance(result, dict)
-    kinds = (part.get("type", "text" in part and "text") if isinstance(part, dict) else None for part in result)
-    return not all(
-        isinstance(part, str) or re.search("text|image", str(kind)) for part, kind in zip(result, kinds, strict=True)
+    kinds = (
+        part.get("type", "text" if part.keys() == {"text"} else None) if isinstance(part, dict) else None
+        for part in result
     )
+    return not result or not all(kind in (*_TEXT_KINDS, "image", "image_url", "input_image") for kind in kinds)
 
 
 def _read_reply(message: Message, parts: list["_Part"], what: str) -> Message:
@@ -159,7 +171,7 @@ def _read_part(part: Any, what: str) -> _Part:
     kind, weight = fields.get("type", "text"), take_weight(fields, f"a part of {what}")
     is_reasoning = kind in REASONING_KEYS
     key = next((key for key in (*(REASONING_KEYS if is_reasoning else ()), "text", "value") if key in fields), None)
-    if key is None or not (is_reasoning or kind in ("text", "input_text", "output_text")):
+    if key is None or not (is_reasoning or kind in _TEXT_KINDS):
         raise BadRow(f'{what} has a part of type "{kind}" with no text. For images, use data.ImageTextDataset.')
     text = as_text(fields[key], f"a part of {what}")
     return _Part("", text, weight) if is_reasoning else _Part(text, "", weight)
@@ -169,7 +181,10 @@ def _read_call(call: Any, what: str) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow(f"a tool call in {what} has no function name.")
-    arguments: Any = next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), {})
+    arguments: Any = next(filter(None, map(function.get, _ARGUMENT_KEYS)), {})
+    others = [key for key, own in function.items() if own and key not in ("name", "id", "type", "index", "call_id")]
+    if others and not function.keys() & set(_ARGUMENT_KEYS):
+        raise BadRow(f"a tool call in {what} has `{others[0]}`, and no `arguments`. Give them under that name.")
     while isinstance(arguments, str):  # An export may have written JSON text as JSON once more.
         arguments = parse_json(arguments, f"the text of the arguments in {what}")
     arguments = {} if arguments is None else arguments

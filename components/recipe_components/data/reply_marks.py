@@ -11,6 +11,11 @@ WEIGHT_KEYS = ("weight", "loss_weight", "loss", "train", "training")
 
 _LOOKS_LIKE_A_MARK = re.compile("loss|train|weight|mask|label|learn|teach|ignore|skip|exclude|supervis")
 _TURNS_OFF_WHEN_TRUE = re.compile(r"mask|ignore|skip|exclude|(^|_)not?_")
+_LOOK_ALIKES = {
+    "tool_calls": re.compile(r"calls?$|tool_use"),
+    "reasoning_content": re.compile(r"think|thought|reasoning|rationale|^cot$|^analysis$"),
+}
+_CONTEXTS = ("prompt", "messages", "conversations", "conversation")
 _TRUTHS = {"true": 1, "false": 0, "1": 1, "0": 0, "1.0": 1, "0.0": 0}
 
 
@@ -40,7 +45,8 @@ def refuse_bad_reply(fields: Mapping[str, Any]) -> None:
         if folded(fields.get(name)) == "false":
             raise BadRow(
                 f"the row has `{name}: false`, so its reply is an example of what not to say. That is data for KTO, "
-                "and this data set would teach the reply. Keep only the rows where it is true."
+                "and this data set would teach the reply. Keep only the rows where it is true, or rename the field "
+                "if it means something else."
             )
 
 
@@ -49,8 +55,27 @@ def is_preference(names: Mapping[str, Any] | set[str]) -> bool:
 
 
 def refuse_preference(fields: Mapping[str, Any]) -> None:
-    if is_preference(fields):
-        raise BadRow(
-            "the row has a chosen and a rejected reply. That is data for DPO, and this data set teaches one reply. To "
-            "teach the chosen one, set columns: {response: chosen}, or {messages: chosen} for a whole conversation."
-        )
+    if not is_preference(fields):
+        return
+    remedy = f" To teach the chosen one, set columns: {{{_columns_for_chosen(fields)}}}." if "chosen" in fields else ""
+    raise BadRow(
+        f"the row has a chosen and a rejected reply. That is data for DPO, and this data set teaches one reply.{remedy}"
+    )
+
+
+def _columns_for_chosen(fields: Mapping[str, Any]) -> str:
+    if isinstance(fields["chosen"], list) and len(fields["chosen"]) > 1:
+        return "messages: chosen"
+    if context := next((name for name, value in fields.items() if name in _CONTEXTS and isinstance(value, list)), None):
+        return f"prompt: {context}, completion: chosen"
+    asked = next((name for name in ("instruction", "question", "prompt", "query", "input") if name in fields), None)
+    return {None: "text: chosen", "question": "answer: chosen", "input": "output: chosen"}.get(
+        asked, "response: chosen"
+    )
+
+
+def unknown_parts(reply: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the fields of a reply that look like calls or reasoning, where it has none under a known name."""
+    for known, like in _LOOK_ALIKES.items():
+        if not reply.get(known):
+            yield from (name for name, value in reply.items() if value and like.search(name))

@@ -16,7 +16,15 @@ from recipe_components.data.fields import (
     look_up,
     placeholders,
 )
-from recipe_components.data.messages import REASONING_KEYS, Message, Tools, as_list, read_messages, read_tools
+from recipe_components.data.messages import (
+    REASONING_KEYS,
+    Message,
+    Tools,
+    as_list,
+    as_messages,
+    read_messages,
+    read_tools,
+)
 from recipe_components.data.reply_marks import is_preference, refuse_bad_reply, refuse_preference, unknown_marks
 
 Fields = Mapping[str, Any]
@@ -93,6 +101,8 @@ def _exchange(fields: Fields, asked: str, answered: str) -> Conversation:
 
 
 def _completion(fields: Fields, asked: str, answered: str) -> Content:
+    if isinstance(messages := as_messages(fields[asked]), list):
+        fields = {**fields, asked: messages, answered: as_messages(fields[answered])}
     if not isinstance(fields[asked], list):
         if not is_absent(fields.get("system")):
             raise BadRow("a prompt and a completion are plain text, with no place for `system`. Put it in the prompt.")
@@ -100,7 +110,8 @@ def _completion(fields: Fields, asked: str, answered: str) -> Content:
         text = prompt + _required_text(fields, answered)
         return MarkedText(text, [(len(prompt), len(text))])
     reply = fields[answered]
-    reply = reply if isinstance(reply, list) else [{"role": "assistant", "content": reply}]
+    if not isinstance(reply, list):
+        reply = [reply if isinstance(reply, dict) else {"role": "assistant", "content": reply}]
     context = [message | {"weight": 0} for message in read_messages(fields[asked], asked)]
     return _conversation(context + read_messages(reply, answered), fields)
 
@@ -191,9 +202,14 @@ class ShapeReader:
             is_plain: Whether a `prompt` that is text is to be continued, and not replied to.
         """
         fields = self._fields(row, _REPLY_FIELDS)
-        absent = self.made & _REPLY_FIELDS or _REPLY_FIELDS - fields.keys()
-        if not (is_plain or "completion" in self.made or isinstance(fields.get("prompt"), list)):
-            absent -= {"completion"}
+        takes_completion = is_plain or "completion" in {*self.made, *fields} or isinstance(fields.get("prompt"), list)
+        asking = [
+            shape
+            for shape in self.shapes
+            if shape.required[0] in fields and (takes_completion or "completion" not in shape.required)
+        ]
+        shape = max(asking, key=lambda own: len(fields.keys() & set(own.fields)), default=None)
+        absent = {*(shape.required[1:] if shape else ()), *(self.made & _REPLY_FIELDS)} - fields.keys()
         content = self._read(fields | dict.fromkeys(absent, "?"), row).content
         if isinstance(content, Conversation):
             has_reply = content.messages and content.messages[-1]["role"] == "assistant"
@@ -216,22 +232,23 @@ class ShapeReader:
         fitting = [shape for shape in self.shapes if fields.keys() >= set(shape.required)]
         if not fitting:
             refuse_preference(fields)
-            raise BadRow(
-                f"the row has {', '.join(map(str, row))[:200] or 'no fields'}, which is no known shape. {SHAPES_HINT}"
-            )
+            names = ", ".join(map(str, row))[:200] or "no fields"
+            if self.made and any(fields.keys() >= set(shape.required) for shape in SHAPES):
+                made = " and ".join(sorted(self.made))
+                raise BadRow(f"the row has {names}, a shape with no place for {made}. Mend `columns` or `format`.")
+            raise BadRow(f"the row has {names}, which is no known shape. {SHAPES_HINT}")
         filled = (shape for shape in fitting if not all(is_absent(fields[name]) for name in shape.required))
         shape = next(filled, fitting[0])
         used = {name: fields[name] for name in shape.fields if name in (self.made if name in _ON_REQUEST else fields)}
         content = shape.read(used, *shape.required)
         unused = {name: value for name, value in fields.items() if name not in used and not is_absent(value)}
-        if len(shape.required) == 1 and not isinstance(
-            content, Conversation
-        ):  # It has no reply that a mark could mean.
+        if len(shape.required) == 1 and not isinstance(content, Conversation):
+            # It has no reply that a mark could mean.
             return ReadRow(content, shape.name, list(unused), [])
         refuse_bad_reply(unused)
         messages = content.messages if isinstance(content, Conversation) else []
         if messages and messages[-1]["role"] != "assistant":
-            refuse_preference(unused)
+            refuse_preference(fields)
         replies = (message for message in messages if message["role"] == "assistant" and message["weight"])
         marks = [name for reply in replies for name in unknown_marks(reply) if name != "weight"]
         return ReadRow(content, shape.name, list(unused), [*unknown_marks(unused), *marks])

@@ -17,6 +17,8 @@ QUOTING_REMEDY = 'Put the whole cell in quotes, and write each quote inside it a
 _ROWS_READ_AHEAD = 1000
 # Not all of them, because one of the swallowed rows may have a fault of its own.
 _SHARE_OF_WHOLE_ROWS = 0.75
+# A number's thousands, and what stands in brackets.
+_OWN_SEPARATORS = re.compile(r"(?<=\d),(?=\d{3}\b)|[(\[{][^(\[{\n]*[)\]}]")
 
 
 class Record(NamedTuple):
@@ -79,7 +81,7 @@ class StrayQuoteCheck:
         is_spaced = self.is_spaced or any(other.startswith(" ") for other in row[1:] if "\n" not in other)
         if separator != "\t" and not is_spaced:
             cell = cell.replace(f"{separator} ", " ")
-        return separator not in cell
+        return separator not in _OWN_SEPARATORS.sub("", cell)
 
     def _refusal(self, record: Record) -> RecipeError:
         last = record.line + "".join(record.cells).count("\n")

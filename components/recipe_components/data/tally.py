@@ -29,6 +29,13 @@ _WARNINGS = {
     "no header": "given a reply's header, which the chat template's prompt lacks and other programs must add too",
     "no tools": "with `tools`, which the chat template leaves out, so describe them in the system message instead",
     "joined": "with images, in which a reply's first token takes in the end of its prompt, unlike in use",
+    "partly dropped": "split into examples of which some are dropped for max_length",
+    "greeting": "whose opening reply is not taught, since the chat template gives no prompt before a first request",
+    "reasoning open": "whose reasoning is opened and never closed, as when it was cut off, so mend or remove them",
+    "unknown part": (
+        "with a reply that has {parts}, which is not known and so is not taught. "
+        "Calls go under `tool_calls`, and reasoning under `reasoning_content`"
+    ),
     "unknown mark": (
         "with {marks}, which may be meant to turn a reply off but is not known, so they are taught all the same. "
         "To turn a reply off, give its message `weight: 0`"
@@ -55,6 +62,7 @@ class Tally:
     shapes: dict[str, int] = field(default_factory=dict)
     unused_fields: list[str] = field(default_factory=list)
     unknown_marks: list[str] = field(default_factory=list)
+    unknown_parts: list[str] = field(default_factory=list)
     stop_tokens: list[int] = field(default_factory=list)
     systems: list[str] = field(default_factory=list)
     switch: str | None = None
@@ -86,6 +94,8 @@ class Tally:
             self.note("unknown mark", row)
         if len(encoded.examples) > 1 and encoded.is_conversation:
             events = events | {"split"}
+        if encoded.examples and (dropped := events & {"too long", "nothing left"}):
+            events = events - dropped | {"partly dropped"}
         for event in sorted(events):
             self.note(event, row)
             self.count(f"examples of {event}", len(encoded.examples))
@@ -102,6 +112,7 @@ class Tally:
         self.shapes = dict(Counter(self.shapes) + Counter(later.shapes))
         self.unused_fields = _distinct(self.unused_fields + later.unused_fields, 100)
         self.unknown_marks = _distinct(self.unknown_marks + later.unknown_marks, 100)
+        self.unknown_parts = _distinct(self.unknown_parts + later.unknown_parts, 100)
         self.stop_tokens = sorted({*self.stop_tokens, *later.stop_tokens})
         self.systems = _distinct(self.systems + later.systems, 2)
         self.switch = self.switch or later.switch
@@ -128,7 +139,7 @@ class Tally:
         return [f"{names[file]}:{line}: {cause}" for file, line, cause in self.bad_rows]
 
     def warnings(self, names: Sequence[str]) -> list[str]:
-        details = {"switch": self.switch, "marks": some(self.unknown_marks, 6)}
+        details = {"switch": self.switch, "marks": some(self.unknown_marks, 6), "parts": some(self.unknown_parts, 6)}
         lines = [
             f"{self._share(event)} {_WARNINGS[event].format(**details)}; the first is {names[file]}:{line}."
             for event, (file, line) in self.first_places.items()

@@ -52,19 +52,19 @@ class TextTokenizer:
         Args:
             header: What most prompts end with. It saves tokenizing them again.
         """
-        text, spans, is_long = marked.text, marked.spans, len(marked.text) > _WINDOW
-        offsets: Offsets
-        if is_long:
-            input_ids, offsets = self.labelled(marked, enough)["input_ids"], ()
-        else:
-            input_ids, offsets = self.with_offsets(text)
+        text, input_ids, offsets = marked.text, list[int](), list[tuple[int, int]]()
+        spans = marked.spans
+        for own_ids, own_offsets in self._windows(text):
+            input_ids += own_ids
+            offsets += own_offsets
+            if enough and len(input_ids) > enough and len(text) > _WINDOW:
+                spans = [span for span in spans if span[0] < offsets[-1][0]]
+                break
         joined = [span for span in spans if not self._is_apart(text, span[0], input_ids, offsets, header)]
         apart = MarkedText(text, [span for span in spans if span not in joined])
         examples = [self._kept_apart(text[:end], start, []) for start, end in joined if (start, end) != spans[-1]]
-        if spans[-1] in joined:
+        if joined and spans[-1] in joined:
             return [*examples, self._kept_apart(text[: spans[-1][1]], spans[-1][0], apart.spans)]
-        if is_long:
-            return [*examples, self.labelled(apart, enough)]
         return [*examples, {"input_ids": input_ids, "labels": labels_of(input_ids, offsets, apart)}]
 
     def joins_a_prompt(self, marked: MarkedText, header: str) -> bool:

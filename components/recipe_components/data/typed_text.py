@@ -6,6 +6,17 @@ from recipe_components.data.fields import folded, placeholders
 from recipe_components.data.shapes import Conversation, ShapeReader
 
 
+def as_prompt_and_completion(shapes: ShapeReader) -> ShapeReader | None:
+    """Where a `format` makes plain text of several fields, take the last as what the model is to write."""
+    parts = list(Formatter().parse(shapes.formats.get("text", "")))
+    places = [number for number, part in enumerate(parts) if part[1]]
+    if len(places) < 2:
+        return None
+    texts = [text.replace("{", "{{").replace("}", "}}") + (f"{{{name}}}" if name else "") for text, name, *_ in parts]
+    prompt = "".join(texts[: places[-1] + 1]).rpartition("{")[0]
+    return ShapeReader({}, {"prompt": prompt, "completion": f"{{{parts[places[-1]][1]}}}"})
+
+
 class TypedText:
     """The text goes where a data set's `format` takes its request from.
 

@@ -18,7 +18,7 @@ from recipe_components.data.pretraining_dataset import PretrainingDataset
 from recipe_components.data.prompt_style import PromptStyle
 from recipe_components.data.shapes import Conversation, ShapeReader
 from recipe_components.data.tokenizing import TextTokenizer
-from recipe_components.data.typed_text import TypedText
+from recipe_components.data.typed_text import TypedText, as_prompt_and_completion
 from recipe_engine import Recipe
 from recipe_engine.errors import some
 
@@ -49,6 +49,8 @@ class Prompter:
         ways = [tuple(spec.options.get(name) or {} for name in ("columns", "format")) for spec in datasets]
         self.has_one_way = all(way[1] == ways[0][1] for way in ways)
         self.shapes = ShapeReader(*ways[0]) if self.has_one_way else ShapeReader({}, {})
+        if self.style.shape == "text" and (shapes := as_prompt_and_completion(self.shapes)):
+            self.shapes, self.style = shapes, PromptStyle("prompt/completion", is_plain=True)
         # A tokenizer may bring a template that the data has never shown the model.
         is_pretraining = all(spec.target is PretrainingDataset for spec in datasets)
         self.is_plain = plain or is_pretraining or self.style.is_plain or not tokenizer.chat_template

@@ -75,3 +75,18 @@ def test_any_data_set_that_tells_its_lengths_is_held_to_the_context(train):
     tokens = {"_target_": "recipe_components.data.RandomTokens", "path": None, "vocab_size": 9, "sequence_length": 40}
     with pytest.raises(RecipeError, match="An example has 40 tokens, but the model has only 32 positions"):
         train(**LEARNED, dataset=tokens)
+
+
+@pytest.mark.parametrize("max_length", [None, 900])
+def test_a_conversation_that_is_tokenized_in_windows_gets_the_same_examples(read, monkeypatch, max_length):
+    rows = [{"messages": chat(*(TEXT[start : start + 90] for start in range(0, 3600, 90)))}]
+    whole = list(read(rows, max_length=max_length))
+    monkeypatch.setattr(tokenizing, "_WINDOW", 700)
+    monkeypatch.setattr(tokenizing, "_MARGIN", 100)
+    assert list(read(rows, max_length=max_length, rebuild_cache=True, num_workers=1)) == whole
+
+
+@pytest.mark.parametrize(("is_strict", "longest"), [(True, 50), (False, 80)])
+def test_a_max_length_beyond_the_context_holds_where_the_model_can_run_on_it(read, is_strict, longest):
+    dataset = read([{"text": TEXT}], max_length=80, model_context=ContextLength(50, is_strict))
+    assert max(dataset.lengths) == longest and len(dataset.warnings) == (not is_strict)

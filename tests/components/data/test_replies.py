@@ -1,15 +1,18 @@
 """Marks that turn a reply off, further shapes, reasoning and tools, each against text that is written out here."""
 
 import json
+import re
 from copy import deepcopy
 from pathlib import Path
 
 import pytest
+import yaml
 
 from recipe_components.data import HubDataset, Mixture, PackedLoader
 from recipe_components.models import ByteTokenizer
 from recipe_engine import RecipeError, Span, load_recipe
 from tests.chat_rule import tokenizer_for
+from tests.components.data.test_files import as_csv
 from tests.helpers import FORGETFUL, chat, chatml, reasoned, write_jsonl
 
 
@@ -81,7 +84,6 @@ THOUGHT = "<think>\nwhy\n</think>\n\na"
         ({"messages": chat(*([{"type": "text", "value": text}] for text in "qa"))}, {}, chatml("q", "a")),
         ({"problem": "q", "solution": "a"}, {}, chatml("q", "a")),
         ({"messages": chat("q", "a"), "label": True}, {}, chatml("q", "a")),
-        ({"prompt": "q", "chosen": "a", "rejected": "b"}, {"columns": {"response": "chosen"}}, chatml("q", "a")),
         ({"messages": chat("q", [{"type": "thinking", "thinking": "why"}, "a"])}, {}, chatml("q", THOUGHT)[:-1]),
         ({"question": "q", "answer": "a", "cot": "why"}, {"columns": {"reasoning": "cot"}}, chatml("q", THOUGHT)[:-1]),
         ({"question": "q", "answer": "a", "reasoning": "a remark"}, {}, chatml("q", "a")),
@@ -228,3 +230,43 @@ def test_the_bundled_templates_write_tools_calls_and_results(read, shown, name, 
 def test_arguments_that_are_no_object_are_refused(read):
     with pytest.raises(RecipeError, match="the arguments of a tool call in message 2 must be an object, not 3"):
         read([calling("3")])
+
+
+@pytest.mark.parametrize("result", [["x", "y"], [{"id": 7, "text": "x"}], [{"type": "text/plain"}], []], ids=str)
+def test_a_result_that_is_a_list_of_data_is_written_as_json(read, shown, result):
+    assert f"<|im_start|>tool\n{json.dumps(result)}<|im_end|>" in shown(read([calling({}, result)])[0])
+
+
+def test_calls_and_reasoning_under_unknown_names_are_named(read):
+    assert "a reply that has toolcalls, thought," in read([marked(toolCalls=[ADD], thought="x")]).warnings[0]
+    assert not read([marked(finish_reason="stop", thinking="x", reasoning_details=["x"])]).warnings
+    with pytest.raises(RecipeError, match="has `kwargs`, and no `arguments`"):
+        read([marked(tool_calls=[{"name": "add", "kwargs": {"x": 1}}])])
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "q", "chosen": "a"},
+        {"question": "q", "chosen": "a"},
+        {"instruction": "q", "input": "", "chosen": "a"},
+        {"prompt": "q", "chosen": chat("q", "a")},
+        {"prompt": chat("q"), "chosen": chat("q", "a")[1:]},
+        {"conversations": [{"from": "human", "value": "q"}], "chosen": {"from": "gpt", "value": "a"}},
+    ],
+)
+def test_the_remedy_for_preference_rows_works(read, shown, row):
+    with pytest.raises(RecipeError, match="DPO") as refusal:
+        read(rows := [row | {"rejected": "b"}])
+    columns = yaml.safe_load(re.search(r"columns: (\{.*?\})", str(refusal.value))[1])
+    assert shown(read(rows, columns=columns)[0]) == chatml("q", "a")
+
+
+def test_a_table_may_hold_a_prompt_and_its_completion_as_messages(read, shown):
+    row = {"prompt": json.dumps(chat("q")), "completion": json.dumps(chat("q", "a")[1:])}
+    assert shown(read(as_csv([row]), "rows.csv")[0]) == chatml("q", "a")
+
+
+def test_a_conversation_that_loses_only_some_of_its_examples_is_counted_so(read, under):
+    dataset = read([reasoned(*"qarb")], tokenizer=under(FORGETFUL), max_length=50, on_long_row="drop")
+    assert len(dataset) == 1 and "of which some are dropped" in dataset.warnings[0]

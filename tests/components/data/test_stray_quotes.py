@@ -49,6 +49,8 @@ def test_a_stray_quote_is_found_in_an_untidy_table(read, text, line):
         "a,b;c\td\n1,2;3\t4",
         'Say "x"\na,b;c\td',
         "Sir,\nthanks",
+        "It costs\n$1,200",
+        "def f():\n    return g(a,b)",
     ],
 )
 def test_a_quoted_cell_keeps_its_line_breaks_and_separators(read, shown, separator, cell):

@@ -14,6 +14,7 @@ from recipe_components.data.shapes import ShapeReader
 from recipe_components.data.tokenized_dataset import TokenizedDataset
 from recipe_components.models.chat_templates import set_chat_template
 from tests.chat_rule import KINDS, TEMPLATES, Writer, can_express, conversation, faults_in, tokenizer_for, verdict
+from tests.helpers import chat
 
 BUNDLED = {name: set_chat_template(tokenizer_for(None), name).chat_template for name in ("chatml", "plain")}
 EVERY = TEMPLATES | BUNDLED
@@ -99,7 +100,7 @@ def test_a_reply_that_is_read_back_gives_the_next_prompt_of_the_row_that_it_was_
         later = [{"role": own["role"], "content": own["content"]} for own in later[: len(calls) or 1]]
         for call in calls:
             del call["id"]
-            call["function"]["arguments"] |= {"days": 3, "note": "a, b: (c)\nd"}
+            call["function"]["arguments"] |= {"days": 3, "note": "a, b: (c)\nd", "via": ["x", {"y": "z"}]}
         try:
             (turn,) = renderer.render([request, reply], [1], tools).turns
             expected = renderer.prompt([request, reply, *later], tools)
@@ -112,3 +113,55 @@ def test_a_reply_that_is_read_back_gives_the_next_prompt_of_the_row_that_it_was_
     assert compared >= 2
     code = 'Try [print(city="Oslo")] or {"city": 3}, and mail to=me.'
     assert parser.parse(code, "") == ({"role": "assistant", "content": code}, [])
+
+
+def taught(name, messages, **options):
+    """Return the texts of a row's examples, their labels as text, and any warning or refusal."""
+    tokenizer = tokenizer_for(EVERY[name])
+    ((examples, _),), tally = TokenizedDataset(tokenizer, **options).encoder.encode([Row({"messages": messages}, 0, 1)])
+    labels = [label for example in examples for label in example["labels"] if label != -100]
+    texts = [tokenizer.decode(example["input_ids"]) for example in examples]
+    return texts, tokenizer.decode(labels), " ".join(tally.warnings([name]))
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm4moe", "chatml"])
+@pytest.mark.parametrize("text", ['Use re.sub("<think>.*?</think>", "", s).', "Split on the `</think>` tag."])
+@pytest.mark.parametrize(
+    ("key", "reasoning"), [({}, "keep"), ({"thinking": "Why."}, "keep"), ({"thinking": "Why."}, "drop")]
+)
+def test_a_reasoning_tag_that_a_reply_only_mentions_stays_text(name, text, key, reasoning):
+    request, reply = chat("q", text)
+    _, labels, warning = taught(name, [request, reply | key], reasoning=reasoning)
+    assert text in labels and ("Why." in labels) == (bool(key) and reasoning == "keep") and not warning
+
+
+def test_a_mention_that_the_template_would_cut_the_reply_at_is_refused():
+    assert "skipped as bad" in taught("deepseek_r1_distill", chat("q", "Split on the `</think>` tag."))[2]
+
+
+def test_reasoning_that_lacks_its_opening_tag_is_read_and_one_that_lacks_its_end_is_warned_of():
+    assert taught("qwen3", chat("q", "Why.\n</think>\n\nSo."))[1:] == ("<think>\nWhy.\n</think>\n\nSo.<|im_end|>", "")
+    assert "opened and never closed" in taught("qwen3", chat("q", "<think>\nI was cut"))[2]
+
+
+def test_a_greeting_that_the_template_has_no_prompt_for_is_context_and_counted():
+    (text,), labels, warning = taught("qwen3_5_think", chat("", "Hello!", "q", "Yes.")[1:])
+    assert "Hello!" in text and "Hello!" not in labels and "Yes." in labels and "opening reply is not taught" in warning
+
+
+def test_training_on_everything_keeps_the_messages_after_the_last_reply():
+    messages = chat("q", "a", "Last.")
+    expected = tokenizer_for(EVERY["qwen3_5_think"]).apply_chat_template(messages, tokenize=False)
+    assert taught("qwen3_5_think", messages, train_on="everything")[0] == [expected]
+
+
+@pytest.mark.parametrize("keeps_ids", [True, False])
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v5"])
+def test_results_without_ids_are_given_to_their_calls_in_order(name, keeps_ids):
+    messages = conversation("user", CALL | {"calls": 2}, {})["messages"]
+    expected = taught(name, messages)
+    for call, result in zip(messages[1]["tool_calls"], messages[2:4], strict=True):
+        del result["tool_call_id"], result["name"]
+        if not keeps_ids:
+            del call["id"]
+    assert taught(name, messages) == expected and "response:tool1" in expected[0][-1]

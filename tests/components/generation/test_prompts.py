@@ -65,6 +65,7 @@ HEADLINES = {"system": "Write headlines.", "question": "Sum up: {body}!", "answe
         ),
         ({"q": "q", "a": "a"}, {"dataset__format": {"prompt": "Q: {q}\nA:", "completion": " {a}"}}, "q"),
         ({"prompt": "Q: q", "completion": "a"}, {}, "Q: q"),
+        ({"query": "Do", "input": "q", "response": "a"}, {}, {"query": "Do", "input": "q"}),
         (
             {"body": "q", "paper": "P", "title": "a"},
             {"dataset__format": HEADLINES | {"system": "You write for {paper}."}},
@@ -77,7 +78,17 @@ HEADLINES = {"system": "Write headlines.", "question": "Sum up: {body}!", "answe
             "q",
         ),
     ],
-    ids=["format", "system", "fixed instruction", "plain format", "plain", "two fields", "tools", "switched on"],
+    ids=[
+        "format",
+        "system",
+        "fixed instruction",
+        "plain format",
+        "plain",
+        "input",
+        "two fields",
+        "tools",
+        "switched on",
+    ],
 )
 def test_training_samples_and_generate_have_one_prompt(recipe, scripted, cli, row, options, given):
     is_text = isinstance(given, str)
@@ -86,6 +97,14 @@ def test_training_samples_and_generate_have_one_prompt(recipe, scripted, cli, ro
     result = cli("generate", "run", *(("--prompt", given) if is_text else ("--row", json.dumps(given))))
     assert (result.status, result.err) == (0, "")
     assert scripted.prompts == [trained] * 3
+
+
+def test_a_format_of_plain_text_is_filled_up_to_its_last_field(recipe, scripted, cli, tokenizer):
+    train_on(recipe, {"q": "q", "a": "a"}, dataset__format={"text": "{{Q}}: {q}\nA:{a}."})
+    assert (
+        cli("generate", "run", "--prompt", "why").status == cli("generate", "run", "--row", '{"q": "why"}').status == 0
+    )
+    assert scripted.prompts == [tokenizer.encode("{Q}: why\nA:")] * 2
 
 
 def test_a_text_that_cannot_fill_the_format_is_warned_of(recipe, scripted, cli):

@@ -11,6 +11,8 @@ from recipe_components.data.messages import Message
 
 _NAME, _SECOND_KEY = mark("name0"), mark("later")
 _DECODER = json.JSONDecoder(strict=False)
+# An object as in JSON, but with bare keys and a token in place of each quote.
+_OWN_QUOTES = re.compile(rf"\{{{KEY}:(\S+?){mark('value0')}\1\}}")
 _WORD = r"[\w.-]+"
 
 
@@ -21,7 +23,7 @@ class FoundCall(NamedTuple):
 
 
 class CallForm:
-    """A call is a name, and then either a JSON object or keys and values between marks of the template's own.
+    """A call is a name, and then either an object or keys and values between marks of the template's own.
 
     Args:
         written: Gives what the model is to write for a reply, or nothing if the template refuses that reply.
@@ -40,6 +42,7 @@ class CallForm:
         middle = after[: as_json.start()] if as_json else shared_start(after, bare)
         self.head = re.compile(rf"{_loosely(anchor)}\s*(?P<name>{_WORD})\s*{_loosely(middle)}\s*" if found else "(?!)")
         self.pair = None if as_json or not found else _pair_pattern(written)
+        self.quote = quoted[1] if (quoted := _OWN_QUOTES.search(after)) else None
 
     def found_in(self, text: str) -> Iterator[FoundCall]:
         if (start := text.find(self.before_calls)) < 0:
@@ -49,7 +52,11 @@ class CallForm:
             yield FoundCall(head.start(), head["name"], self._arguments(text[head.end() : end]))
 
     def _arguments(self, text: str) -> dict[str, Any] | None:
-        if not self.pair:
+        if self.quote:
+            quote = re.escape(self.quote)
+            bare = rf"(?s){quote}(.*?){quote}|(?<=[{{,])({_WORD})(?=:)"
+            text = re.sub(bare, lambda found: json.dumps(found[2] or found[1]), "{" + text)
+        if self.quote or not self.pair:
             with suppress(ValueError, RecursionError):
                 return whole if isinstance(whole := _DECODER.raw_decode(text)[0], dict) else None
             return None

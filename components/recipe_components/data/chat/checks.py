@@ -56,6 +56,8 @@ def check_reply(completion: str, words: Words, reply: Message, stop: str, number
     texts = [*words, *(text for call in reply.get("tool_calls", ()) for text in _texts_in(call["function"]))]
     if lost := next((text for text in texts if not has_words(completion, text)), None):
         raise BadRow(f"the chat template drops a part of {lost[:40]!r} in message {number}. {OTHER_TEMPLATE}")
+    if "</think>" in words.text and words.text.strip() not in completion:
+        raise BadRow(f"the chat template takes the </think> in message {number}'s text for a tag. {OTHER_TEMPLATE}")
     if not completion.endswith(stop):
         raise BadRow(
             f"the chat template gives no way to tell where the reply in message {number} ends. {OTHER_TEMPLATE}"

@@ -26,6 +26,7 @@ class Tags(NamedTuple):
 
 
 _USUAL = Tags("<think>\n", "\n</think>\n\n")
+_AROUND_A_MENTION = re.compile(r"""[ `"'(][ `"').,]?""")
 
 
 class Words(NamedTuple):
@@ -75,7 +76,7 @@ class ReasoningForm:
         return prompt[-200:].rstrip().endswith(self.tags.closing.strip())
 
     def words_of(self, reply: Message) -> Words:
-        given, inline = reply.get(REASONING_KEYS[0], "").strip(), self._inline(reply["content"])
+        given, inline = reply.get(REASONING_KEYS[0], "").strip(), self._inline(reply)
         if inline and given and inline.reasoning not in ("", given):
             raise BadRow("a reply has reasoning both in a field and in its content, and the two differ. Keep one.")
         return Words(given or inline.reasoning, inline.text) if inline else Words(given, reply["content"])
@@ -85,8 +86,8 @@ class ReasoningForm:
         if message["role"] != "assistant":
             return message
         given = message.get(REASONING_KEYS[0], "")
-        if not self._inline(message["content"]):
-            return with_reasoning(message, given) if given.strip() else message
+        if not self._inline(message):
+            return with_reasoning(message, given) if given.strip() else self._as_text(message)
         words = self.words_of(message)
         # Many templates cut the content at its last closing tag, and would lose what stands before a second one.
         if self.keeps_inline and not given.strip() and not (self.reads_key and _USUAL.closing.strip() in words.text):
@@ -96,7 +97,7 @@ class ReasoningForm:
     def without(self, message: Message) -> Message:
         if message["role"] != "assistant":
             return message
-        return with_reasoning(message | {"content": self.words_of(message).text}, "")
+        return self._as_text(with_reasoning(message | {"content": self.words_of(message).text}, ""))
 
     def before(self, answer: str, reasoning: str, prompt: str) -> str:
         """Put reasoning before what the template writes for a reply that has none."""
@@ -113,12 +114,23 @@ class ReasoningForm:
             return self.tags.closing.lstrip() + answer.lstrip()
         return answer
 
-    def _inline(self, content: str) -> Words | None:
+    def _as_text(self, reply: Message) -> Message:
+        """Keep a template from looking for reasoning in the content, by giving it an empty one under each key."""
+        return reply | dict.fromkeys(REASONING_KEYS, "") if _USUAL.closing.strip() in reply["content"] else reply
+
+    def is_left_open(self, reply: Message) -> bool:
+        """Tell whether a reply starts with reasoning that never ends, as when it was cut off."""
+        return reply["content"].lstrip().startswith(self.tags.opening.strip()) and not self._inline(reply)
+
+    def _inline(self, reply: Message) -> Words | None:
         for opening, closing in ((tag.strip() for tag in tags) for tags in (self.tags, _USUAL)):
-            reasoning, found, text = content.partition(closing)
-            # A model whose prompt opens the reasoning writes only the closing tag, and its replies are stored so.
-            if found and (reasoning.lstrip().startswith(opening) or self.knows_think_tags):
+            reasoning, found, text = reply["content"].partition(closing)
+            if found and reasoning.lstrip().startswith(opening):
                 return Words(reasoning.lstrip().removeprefix(opening).strip(), text.lstrip())
+            # A model whose prompt opens the reasoning writes only the closing tag, and its replies are stored so.
+            is_mention = opening in reasoning or _AROUND_A_MENTION.fullmatch(reasoning[-1:] + text[:1])
+            if found and self.knows_think_tags and not is_mention and not reply.get(REASONING_KEYS[0], "").strip():
+                return Words(reasoning.strip(), text.lstrip())
         return None
 
 

@@ -71,6 +71,9 @@ class Renderer:
         used = len(texts) if texts[-1].spans else -1
         return Rendered(texts[:used], counts[:used], turns, self.header)
 
+    def whole(self, messages: Sequence[Message], tools: Tools) -> MarkedText:
+        return MarkedText(self.template.render(self._as_read(messages), tools), [])
+
     def _as_read(self, messages: Sequence[Message]) -> list[Message]:
         return list(map(self.reasoning.without if self.drops_reasoning else self.reasoning.as_read, messages))
 

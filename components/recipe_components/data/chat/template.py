@@ -9,7 +9,18 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from recipe_components.data.chat.marks import ANSWERING, ASKING, KEY, REQUEST, RETURNING, TEXT, TOOL, TOOLS, calling
+from recipe_components.data.chat.marks import (
+    ANSWERING,
+    ANY_MARK,
+    ASKING,
+    KEY,
+    REQUEST,
+    RETURNING,
+    TEXT,
+    TOOL,
+    TOOLS,
+    calling,
+)
 from recipe_components.data.examples import BadRow
 from recipe_components.data.messages import Message, Tools
 from recipe_engine.errors import first_line
@@ -41,8 +52,17 @@ class ChatTemplate:
         for self.wants_ids, self.wants_json_text in ((False, False), (False, True), (True, False), (True, True)):
             text = self.tried([ASKING, calling()], TOOLS)
             if text and f"{{'{KEY}':" not in text and self.tried([ASKING, calling(), RETURNING], TOOLS):
+                self.wants_ids = self.wants_ids or self._finds_names_by_id()
                 return
         self.wants_ids, self.wants_json_text = False, False
+
+    def _finds_names_by_id(self) -> bool:
+        """Tell whether it writes no ids, and yet needs them to put the right tool's name before each result."""
+        answered = [ASKING, calling(2), RETURNING, RETURNING]
+        numbered = self.tried(list(_with_ids(answered, True)), TOOLS)
+        return "call0000" not in numbered and ANY_MARK.findall(numbered) != ANY_MARK.findall(
+            self.tried(answered, TOOLS)
+        )
 
     def with_variables(self, variables: Mapping[str, Any]) -> "ChatTemplate":
         other = copy.copy(self)
@@ -54,7 +74,7 @@ class ChatTemplate:
         return self.tokenizer.get_chat_template(None, None)
 
     def render(self, messages: Sequence[Message], tools: Tools = None, for_reply: bool = False) -> str:
-        given = [self._as_read(message) for message in (_with_ids(messages) if self.wants_ids else messages)]
+        given = [self._as_read(message) for message in _with_ids(messages, self.wants_ids)]
         try:
             template = self.tokenizer.get_chat_template(None, tools)
             return self.tokenizer.apply_chat_template(
@@ -116,13 +136,18 @@ def _with_json_text(call: dict[str, Any]) -> dict[str, Any]:
     return call | {"function": call["function"] | {"arguments": arguments}}
 
 
-def _with_ids(messages: Sequence[Message]) -> Iterator[Message]:
-    """Number the calls that have no id, in the nine characters that such templates ask for. Results come in order."""
+def _with_ids(messages: Sequence[Message], numbers_calls: bool) -> Iterator[Message]:
+    """Give each result the id of its call, taking them in order.
+
+    Args:
+        numbers_calls: Give each call an id first, in the nine characters that some templates ask for.
+    """
     count, waiting = 0, deque[str]()
     for message in messages:
         if calls := message.get("tool_calls"):
-            calls = [{"id": f"call{number:05}"} | call for number, call in enumerate(calls, count)]
-            count, waiting = count + len(calls), deque(call["id"] for call in calls)
+            if numbers_calls:
+                calls = [{"id": f"call{number:05}"} | call for number, call in enumerate(calls, count)]
+            count, waiting = count + len(calls), deque(call["id"] for call in calls if "id" in call)
             message = message | {"tool_calls": calls}
         elif message["role"] == "tool" and waiting:
             message = {"tool_call_id": waiting.popleft()} | message
