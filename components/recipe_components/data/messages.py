@@ -148,6 +148,8 @@ def _read_reply(message: Message, parts: list["_Part"], what: str) -> Message:
     if len(weights) > 1:
         raise BadRow(f"{what} turns only some of its parts off. A reply is taught whole or not at all.")
     weight = min([take_weight(message, what), *weights])
+    if not parts and message.keys().isdisjoint(REASONING_KEYS):
+        return message | {"weight": weight}
     given = [as_text(message.get(key), f"{key} in {what}") for key in REASONING_KEYS]
     found = {text.strip(): text for text in (*given, "".join(part.reasoning for part in parts)) if text.strip()}
     if len(found) > 1:

@@ -23,7 +23,7 @@ def take_weight(fields: dict[str, Any], what: str) -> int:
     """Take the known marks out of a reply or a part of one, and return 1 if it is to be taught and else 0."""
     weights = set()
     for key in WEIGHT_KEYS:
-        if not is_absent(value := fields.pop(key, None)):
+        if key in fields and not is_absent(value := fields.pop(key)):
             if folded(value) not in _TRUTHS:
                 raise BadRow(f"{what} has the {key} {value!r}. Use 1 or true to teach it, and 0 or false not to.")
             weights.add(_TRUTHS[folded(value)])
@@ -42,7 +42,7 @@ def unknown_marks(fields: Mapping[str, Any]) -> Iterator[str]:
 
 def refuse_bad_reply(fields: Mapping[str, Any]) -> None:
     for name in ("label", "kto_tag"):
-        if folded(fields.get(name)) == "false":
+        if name in fields and folded(fields[name]) == "false":
             raise BadRow(
                 f"the row has `{name}: false`, so its reply is an example of what not to say. That is data for KTO, "
                 "and this data set would teach the reply. Keep only the rows where it is true, or rename the field "

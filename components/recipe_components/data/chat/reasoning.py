@@ -61,7 +61,8 @@ class ReasoningForm:
         found = (learned, _tags_in_prompt(template), _tags_in_prompt(template.with_variables({})))
         usable = (tags for tags in found if tags and all(tag.strip() for tag in tags))
         self.tags = _USUAL if self.knows_think_tags else next(usable, _USUAL)
-        opening, closing = (re.escape(tag.strip()) for tag in self.tags)
+        self._bare_tags = list(dict.fromkeys(Tags(*map(str.strip, tags)) for tags in (self.tags, _USUAL)))
+        opening, closing = map(re.escape, self._bare_tags[0])
         self.empty_block = re.compile(rf"\s*(?:{opening})?\s*{closing}")
         self.is_switched_off = self.closes(prompt) and not (REASONING in by_key and by_key.startswith(prompt))
         inline = template.after_request(ANSWERING | {"content": _USUAL.opening + REASONING + _USUAL.closing + TEXT})
@@ -123,13 +124,15 @@ class ReasoningForm:
         return reply["content"].lstrip().startswith(self.tags.opening.strip()) and not self._inline(reply)
 
     def _inline(self, reply: Message) -> Words | None:
-        for opening, closing in ((tag.strip() for tag in tags) for tags in (self.tags, _USUAL)):
+        for opening, closing in self._bare_tags:
             reasoning, found, text = reply["content"].partition(closing)
-            if found and reasoning.lstrip().startswith(opening):
+            if not found:
+                continue
+            if reasoning.lstrip().startswith(opening):
                 return Words(reasoning.lstrip().removeprefix(opening).strip(), text.lstrip())
             # A model whose prompt opens the reasoning writes only the closing tag, and its replies are stored so.
             is_mention = opening in reasoning or _AROUND_A_MENTION.fullmatch(reasoning[-1:] + text[:1])
-            if found and self.knows_think_tags and not is_mention and not reply.get(REASONING_KEYS[0], "").strip():
+            if self.knows_think_tags and not is_mention and not reply.get(REASONING_KEYS[0], "").strip():
                 return Words(reasoning.strip(), text.lstrip())
         return None
 
