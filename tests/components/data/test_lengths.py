@@ -73,7 +73,7 @@ def test_a_conversation_beyond_a_rotary_models_context_is_warned_of(cli):
 
 def test_any_data_set_that_tells_its_lengths_is_held_to_the_context(train):
     tokens = {"_target_": "recipe_components.data.RandomTokens", "path": None, "vocab_size": 9, "sequence_length": 40}
-    with pytest.raises(RecipeError, match="An example has 40 tokens, but the model has only 32 positions"):
+    with pytest.raises(RecipeError, match=r"has 40 tokens, .* only 32 positions. Set dataset.sequence_length to 32"):
         train(**LEARNED, dataset=tokens)
 
 
