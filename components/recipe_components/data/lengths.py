@@ -92,7 +92,7 @@ def pieces_of(input_ids: list[int], opening: Sequence[int], length: int) -> Iter
         yield {"input_ids": before + own, "labels": [IGNORE_INDEX] * lead + own}
 
 
-def check_context(dataset: Any, context: ContextLength | None, slot: str) -> None:
+def check_context(dataset: Any, context: ContextLength | None) -> None:
     """Find examples that are too long for the model in a data set that has not looked for them, if it tells lengths."""
     info = DatasetInfo(dataset)
     if not context or TokenDatasetInfo(dataset).checks_context:
@@ -101,7 +101,8 @@ def check_context(dataset: Any, context: ContextLength | None, slot: str) -> Non
     longest = info.sequence_length or (0 if info.lengths is None else int(np.max(info.lengths, initial=0)))
     if longest <= context.tokens:
         return
-    remedy = f"Set {slot}.{'sequence_length' if info.sequence_length else 'max_length'} to {context.tokens}."
+    option = "sequence_length" if info.sequence_length else "max_length"
+    remedy = f"Set dataset.{option} to {context.tokens}, and likewise on any validation set."
     if context.is_strict:
         raise RecipeError(
             f"An example has {longest} tokens, but the model has only {context.tokens} positions. {remedy}"

@@ -50,7 +50,7 @@ class PackedLoader:
         shuffle_buffer: PositiveInt | None = None,
         model_context: ContextLength | None = None,
     ) -> None:
-        check_context(dataset, model_context, "dataset" if training else "validation_dataset")
+        check_context(dataset, model_context)
         self.dataset = dataset
         self.shuffle_seed = seed if shuffle and training else None
         self.num_workers = num_workers
