@@ -101,9 +101,10 @@ class RowEncoder:
         messages = [{key: value for key, value in turn.items() if key != "weight"} for turn in conversation.messages]
         labelled = self._labelled_messages(conversation.messages)
         rendered = self._rendered(messages, labelled, conversation.tools, events)
-        if unknown := [name for at in labelled for name in unknown_parts(messages[at])]:
-            tally.unknown_parts += (unread := [name for name in unknown if name not in self._renderer.template.source])
-            events |= {"unknown part"} if unread else set()
+        unknown = (name for at in labelled for name in unknown_parts(messages[at]))
+        if unread := [name for name in unknown if name not in self._renderer.template.source]:
+            tally.unknown_parts += unread
+            events.add("unknown part")
         if any(self._renderer.reasoning.is_left_open(messages[at]) for at in labelled):
             events.add("reasoning open")
         events |= set(self._events_of(messages, rendered))
@@ -139,11 +140,13 @@ class RowEncoder:
         if template.missing_header:
             yield "no header"
         if self.drops_reasoning:
-            yield from ["reasoning dropped"] * any(own[0] for own in words)
-        elif any(turn.adds_reasoning for turn in rendered.turns):
+            if any(own[0] for own in words):
+                yield "reasoning dropped"
+            return
+        if any(turn.adds_reasoning for turn in rendered.turns):
             yield "reasoning added"
-        if self.train_on == "everything" and not self.drops_reasoning:
-            yield from ["reasoning lost"] * any(not has_words(rendered.texts[-1].text, own[0]) for own in words)
+        if self.train_on == "everything" and not all(has_words(rendered.texts[-1].text, own[0]) for own in words):
+            yield "reasoning lost"
 
     def _replies(self, marked: MarkedText, header: str, messages: list[Message], events: set[str]) -> list[Example]:
         return self._text_tokenizer.replies(marked, header, self.limits.enough)

@@ -17,7 +17,6 @@ Tools = list[Any] | None
 # A message that has been read has its reasoning under the first.
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
-_BLOCKS = ("tool_use", "tool_result")
 _TEXT_KINDS = ("text", "input_text", "output_text")
 _ARGUMENT_KEYS = ("arguments", "parameters", "params", "args", "input")
 _CALLERS = ("function_call", "tool_call")
@@ -73,11 +72,10 @@ def _blocks_apart(turn: Any) -> list[Any]:
     """Anthropic's format has calls among the parts of a reply, and their results among those of the next request."""
     if not (isinstance(turn, dict) and isinstance(parts := turn.get("content"), list)):
         return [turn]
-    kinds = [part.get("type") if isinstance(part, dict) else None for part in parts]
-    calls, results, rest = (
-        [part for part, kind in zip(parts, kinds, strict=True) if (kind if kind in _BLOCKS else None) == wanted]
-        for wanted in (*_BLOCKS, None)
-    )
+    calls, results, rest = list[Any](), list[Any](), list[Any]()
+    for part in parts:
+        kind = part.get("type") if isinstance(part, dict) else None
+        (calls if kind == "tool_use" else results if kind == "tool_result" else rest).append(part)
     messages = [
         {"role": "tool", "content": result.get("content", ""), "tool_call_id": result.get("tool_use_id")}
         for result in results

@@ -6,7 +6,7 @@ import secrets
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -89,9 +89,8 @@ def _check(request: Request, recipe: Recipe) -> None:
     if request.image and not recipe.provides(SEES_IMAGES):
         raise RecipeError(f"--image: the model of {request.run} sees no images. Leave it out.")
     if recipe.provides(CLASSIFIER):
-        check_labelling(
-            recipe, [flag for flag in ("system", "base", "temperature", "tools", "row") if getattr(request, flag)]
-        )
+        for_text = ("system", "base", "temperature", "tools", "row")
+        check_labelling(recipe, [flag for flag, value in asdict(request).items() if value and flag in for_text])
 
 
 def _checkpoint(request: Request, run: StoredRun) -> Path | None:
@@ -113,8 +112,8 @@ def _checkpoint(request: Request, run: StoredRun) -> Path | None:
 def _converse(request: Request, models: RunModels, checkpoint: Path | None, images: Sequence[Any]) -> None:
     style = models.run.summary.get("prompt_style", {})
     prompter = Prompter(models.recipe, style, models.tokenizer, models.processor, request.plain)
-    for flag in ("system", "tools") if prompter.is_plain else ():
-        if getattr(request, flag) is not None:
+    for flag, value in {"system": request.system, "tools": request.tools}.items():
+        if value is not None and prompter.is_plain:
             raise RecipeError(f"--{flag} has no place in plain text, which is what this model is given. Leave it out.")
     tools = read_tools_file(request.tools.expanduser()) if request.tools else None
     given: Iterable[Given] = _prompts(request, "Type a text to continue" if prompter.is_plain else "Type a message")
