@@ -28,6 +28,15 @@ class ContextLength(NamedTuple):
     is_strict: bool
 
 
+class BaseIdentity(NamedTuple):
+    """A pretrained model's name and revision as a recipe gives them, with its hub commit or its folder's hash."""
+
+    name: str
+    revision: str | None = None
+    commit: str | None = None
+    fingerprint: str | None = None
+
+
 class TargetInfo(Declarations):
     """What the class or function of a `_target_` declares, so that `check` need not build it.
 
@@ -39,6 +48,9 @@ class TargetInfo(Declarations):
         free_on_resume: The options that may change when a run resumes.
         extra_by_module: The optional libraries that it imports, each with the extra that installs it.
         context_length: For a model, a static method that gives its `ContextLength` from the options, if it has one.
+        identify: For a model, a static method that gives its `BaseIdentity` from the options. A run stays on that.
+        starting_point: For a checkpointer, a static method of the options. It gives the manifest and the place of the
+            checkpoint elsewhere that a run with none of its own would start from.
     """
 
     provides: Sequence[str] | Callable[[Mapping[str, Any]], Sequence[str]] = ()
@@ -48,6 +60,8 @@ class TargetInfo(Declarations):
     free_on_resume: Sequence[str] = ()
     extra_by_module: Mapping[str, str] = {}
     context_length: Callable[[Mapping[str, Any]], ContextLength | None] | None = None
+    identify: Callable[[Mapping[str, Any]], BaseIdentity | None] | None = None
+    starting_point: Callable[[Mapping[str, Any]], tuple[Mapping[str, Any], object] | None] | None = None
 
 
 class TransformInfo(Declarations):

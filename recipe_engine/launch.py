@@ -18,6 +18,7 @@ from recipe_engine.job_variables import rank_count
 from recipe_engine.mesh import Mesh, mesh_for
 from recipe_engine.out_of_memory import memory_explained
 from recipe_engine.run_folder import RunFolder, claim_folder
+from recipe_engine.same_base import hold_commits
 
 log = logging.getLogger(__name__)
 
@@ -61,12 +62,14 @@ def _launch_in(job: Job, recipe: Recipe, mesh: Mesh) -> Result:
         job.remember_folder(folder.path)
         parts = Assembler(recipe, mesh, folder.path)
         if folder.was_finished and not folder.changes:
+            hold_commits(recipe, folder.previous.get("bases", {}))
             parts.build_tokenizer()
             folder.check_data({"dataset": parts.build("dataset")})
             log.info(f"This run has already finished, so nothing was changed: {folder.path}")
             summary = folder.previous
         else:
             folder.check_can_continue()
+            job.ranks.without_timeout(lambda: folder.hold_bases(job.ranks))
             with parts.in_use:
                 _train(parts, folder, job)
             summary = folder.summary

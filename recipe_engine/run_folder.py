@@ -7,6 +7,7 @@ import platform
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from recipe_engine.folder_lock import locked_folder, require_shared
 from recipe_engine.job_variables import local_rank_count, rank_count
 from recipe_engine.mesh import Mesh
 from recipe_engine.ranks import Ranks
+from recipe_engine.same_base import ACCEPT_CHANGED_BASE, Bases, hold_commits, identify_bases, refuse_other_bases
 from recipe_engine.same_data import DATA_VERSION, refuse_other_data, with_data_freed
 
 log = logging.getLogger(__name__)
@@ -80,6 +82,22 @@ class RunFolder:
         changes = with_data_freed(changes, self.previous, self.recipe)
         refuse_unsafe(changes, saved)
         return changes
+
+    def hold_bases(self, ranks: Ranks) -> None:
+        """Keep the models at the commits that this run, or the one that it starts from, began with."""
+        before, place = ranks.from_first(self._earlier_bases)
+        if not self.recipe.accept_changed_base:
+            hold_commits(self.recipe, before)
+        self.summary["bases"] = now = ranks.from_first(partial(identify_bases, self.recipe))
+        refuse_other_bases(before, now, self.recipe, place, ACCEPT_CHANGED_BASE)
+        hold_commits(self.recipe, now)  # A branch may also move while the run starts or trains.
+
+    def _earlier_bases(self) -> tuple[Bases, object]:
+        if self.has_results:
+            return self.previous.get("bases", {}), self.path
+        spec = self.recipe.specs.get("checkpoint")
+        found = spec.info.starting_point(spec.settings) if spec and spec.info.starting_point else None
+        return (found[0].get("bases", {}), found[1]) if found else ({}, self.path)
 
     def check_data(self, datasets: Mapping[str, Any]) -> None:
         found = {slot: DatasetInfo(data).fingerprint for slot, data in datasets.items()}

@@ -256,6 +256,7 @@ SCALARS: dict[str, tuple[Any, Any]] = {
     "precision": (Literal["auto", "fp32", "bf16", "fp16"], "auto"),
     "import_paths": (list[Path], []),
     "accept_corrected_data": (bool, False),
+    "accept_changed_base": (bool, False),
 }
 
 

@@ -148,6 +148,7 @@ class Recipe:
     axis_sizes: dict[str, int] = field(default_factory=lambda: dict.fromkeys(AXES, 1))
     models: dict[str, "Recipe"] = field(default_factory=dict)
     accept_corrected_data: bool = False
+    accept_changed_base: bool = False
 
     @property
     def all_specs(self) -> dict[str, Spec]:

@@ -49,14 +49,10 @@ def load_adapter_weights(model: Any, name: str) -> None:
         raise OptionError("adapter_path", f"does not fit this model: only one of the two has {some(misfits)}.")
 
 
-def save_adapter(
-    tensors: Mapping[str, torch.Tensor], config: Any, folder: Path, base_model: Path | None, dtype: torch.dtype | None
-) -> None:
+def save_adapter(tensors: Mapping[str, torch.Tensor], config: Any, folder: Path, dtype: torch.dtype | None) -> None:
     named = {_PREFIX + key: value for key, value in tensors.items()}
     casts = {name: dtype for name, value in named.items() if dtype and value.is_floating_point()}
     write_safetensors(named, folder / "adapter_model.safetensors", casts)
     config = deepcopy(config)
     config.inference_mode = True
-    if base_model:
-        config.base_model_name_or_path = str(base_model)
     config.save_pretrained(folder)

@@ -87,7 +87,6 @@ class LoRA(Transform):
             )
         if dropout is not None:
             self.config.lora_dropout = dropout
-        self.config.revision = recipe.specs["model"].options.get("revision")
 
     def apply(self, model: nn.Module) -> nn.Module:
         from peft import inject_adapter_in_model

@@ -94,6 +94,8 @@ class _Builder:
             options=self.specs["model"].settings if self.specs else {},
             file_dtype=DeferredModelInfo(made).file_dtype,
             weight_count=sum(parameter.numel() for parameter in self.module.parameters()),
+            weights=self.weights,
+            pretrained=DeferredModelInfo(made).pretrained,
         )
 
     def transforms_of_recipe(self) -> dict[str, Any]:

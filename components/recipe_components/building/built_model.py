@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 from weakref import WeakValueDictionary
@@ -17,7 +18,8 @@ from recipe_components.models.blocks import find_blocks
 from recipe_components.models.info import ModelInfo
 from recipe_components.models.names import stock_name
 from recipe_components.models.placement import home_of
-from recipe_components.models.weights import PackedLayer
+from recipe_components.models.pretrained import Pretrained
+from recipe_components.models.weights import PackedLayer, Weights
 from recipe_components.parallel import Distributed
 from recipe_components.parallel.stages import Stages
 from recipe_components.storage.tensor_files import StoredTensor, on_demand
@@ -40,12 +42,16 @@ class Source(NamedTuple):
         options: The settings of the `model` slot, such as `revision`.
         file_dtype: The type of the weights in its files, if they say.
         weight_count: How many weights it has before any transform.
+        weights: The values that it was loaded with, if it was built on meta.
+        pretrained: Its folder and its own config, if it is a pretrained transformers model.
     """
 
     name: str | None = None
     options: Mapping[str, Any] = {}
     file_dtype: torch.dtype | None = None
     weight_count: int = 0
+    weights: Weights | None = None
+    pretrained: Pretrained | None = None
 
 
 @dataclass(eq=False)
@@ -114,12 +120,29 @@ class BuiltModel:
         """
         tensors = self.module.state_dict(keep_vars=True).items()
         is_adapter = re.compile(r"\.(lora_|modules_to_save\.)").search
-        weights = {stock_name(name): home_of(tensor) for name, tensor in tensors if not is_adapter(name)}
+        own = {stock_name(name): tensor for name, tensor in tensors if not is_adapter(name)}
+        homes = {id(tensor): self._unrounded(name, tensor) for name, tensor in own.items()}
+        weights = {name: homes[id(tensor)] for name, tensor in own.items()}
         for name, layer in self.module.named_modules():
             if isinstance(layer, PackedLayer):
                 shape = layer.out_features, layer.in_features
                 weights[stock_name(f"{name}.weight")] = on_demand(layer.dequantized, torch.float32, shape)
         return weights | (merged_weights(self.module) if merge else {})
+
+    def _unrounded(self, name: str, tensor: Tensor) -> Tensor | StoredTensor:
+        """A frozen weight that is held in fewer bits than its file has is the file's, whatever the run's precision."""
+        home, base = home_of(tensor), self.source.weights
+        is_narrow = home.dtype.is_floating_point and home.dtype.itemsize < 4
+        if not is_narrow or tensor.requires_grad or base is None or name not in base:
+            return home
+        if isinstance(home, StoredTensor):
+            return base.locate(name) or on_demand(partial(base.read, name), torch.float32, home.shape)
+
+        def unless_changed() -> Tensor:
+            original, held = base.read(name), home.detach().cpu()
+            return original if torch.equal(original.to(held.dtype), held) else held
+
+        return on_demand(unless_changed, torch.float32, home.shape)
 
     def adapter_weights(self) -> dict[str, Tensor]:
         """Return the adapter's weights, by peft's names."""

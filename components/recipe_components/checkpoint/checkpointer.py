@@ -19,10 +19,10 @@ from recipe_components.checkpoint.encoding import Encoded
 from recipe_components.checkpoint.manifest import read_manifest
 from recipe_components.checkpoint.mirror import Mirror
 from recipe_components.checkpoint.named_state import optimizer_state
-from recipe_components.checkpoint.remote import Remote
-from recipe_components.checkpoint.restoring import Extent, resume, start_from
+from recipe_components.checkpoint.remote import Remote, checkpoints_at
+from recipe_components.checkpoint.restoring import Extent, resume, start_from, starting_point
 from recipe_components.checkpoint.snapshot import Snapshot
-from recipe_components.checkpoint.store import CheckpointStore, checkpoint_in, logs_in, name_of, none_whole, step_of
+from recipe_components.checkpoint.store import CheckpointStore, checkpoint_in, logs_in, name_of, none_whole
 from recipe_engine import BaseRecipe, Callback, Mesh, OptionError, Recipe
 from recipe_engine.config.values import NameOrPath
 from recipe_engine.files import sync
@@ -129,11 +129,9 @@ class Checkpointer(Callback):
         """The checkpoint on this machine, and what to call it."""
         place: object
         if "://" in source:
-            root, _, name = source.rstrip("/").rpartition("/checkpoints/")
-            is_one = bool(root) and step_of(name) is not None
-            remote = Remote(root if is_one else source, self.remote_options, "restore_from")
+            remote, names = checkpoints_at(source, self.remote_options, "restore_from")
             with remote.refusing():
-                path = remote.download_newest([name] if is_one else remote.saved(), self.incoming)
+                path = remote.download_newest(names, self.incoming)
             place = remote.place_of(path.name) if path else remote.label
         else:
             path = checkpoint_in(Path(source).expanduser())
@@ -230,6 +228,8 @@ class Checkpointer(Callback):
             run.summary["best_checkpoint"] = str(best[0].relative_to(run.output_dir))
         old = [path for path in self.store.saved()[: -self.keep_last] if path not in best] if self.keep_last else []
         self.store.remove(path for path in old if not self.mirror or path.name in self.mirror.verified)
+
+    starting_point = staticmethod(starting_point)
 
     @staticmethod
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:

@@ -11,8 +11,10 @@ from recipe_components.checkpoint.snapshot import Snapshot
 from recipe_components.checkpoint.store import CheckpointStore, name_of
 from recipe_components.data.examples import stop_tokens_of
 from recipe_components.export.hugging_face import HuggingFaceExport
+from recipe_components.export.trained import Trained
 from recipe_components.traits import RESULT
 from recipe_engine import BaseRecipe, Callback
+from recipe_engine.declarations import BaseIdentity
 from recipe_engine.errors import some
 from recipe_engine.mesh import DTYPES
 
@@ -57,5 +59,16 @@ class ModelExport(Callback):
                 shutil.rmtree(scratch, ignore_errors=True)
 
     def _write(self, run: BaseRecipe, model: BuiltModel) -> None:
-        result = HuggingFaceExport(model, run.processor or run.tokenizer, stop_tokens_of(run.dataloader), self.dtype)
-        result.write(run.output_dir / "model", run.output_dir / "base_model")
+        base = run.summary.get("bases", {}).get("model")
+        trained = Trained(
+            model,
+            run.tokenizer,
+            run.processor,
+            run.recipe,
+            run.output_dir,
+            run.step,
+            stop_tokens_of(run.dataloader),
+            run.summary.get("prompt_style", {}),
+            BaseIdentity(**base) if base else None,
+        )
+        HuggingFaceExport(trained, self.dtype).write(run.output_dir / "model")

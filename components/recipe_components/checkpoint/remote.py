@@ -129,3 +129,12 @@ class Remote:
         # The asynchronous ones are object stores. They need no folder, and would make a bucket of a misspelt name.
         if not self.files.async_impl:
             self.files.makedirs(path, exist_ok=True)
+
+
+def checkpoints_at(url: str, options: Mapping[str, Any], option: str) -> tuple[Remote, list[str]]:
+    """Open a run's URL or a checkpoint's, and name the checkpoints that it stands for, the newest first."""
+    root, _, name = url.rstrip("/").rpartition("/checkpoints/")
+    is_one = bool(root) and step_of(name) is not None
+    remote = Remote(root if is_one else url, options, option)
+    with remote.refusing():
+        return remote, [name] if is_one else remote.saved()

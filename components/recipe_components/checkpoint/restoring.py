@@ -4,6 +4,7 @@ import logging
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,8 +19,10 @@ from recipe_components.callbacks.score import validation_hashes
 from recipe_components.checkpoint.encoding import read_shared_state, read_state
 from recipe_components.checkpoint.manifest import read_manifest
 from recipe_components.checkpoint.named_state import load_model, load_optimizer
+from recipe_components.checkpoint.remote import checkpoints_at
 from recipe_components.checkpoint.replicas import read_optimizer_state
-from recipe_engine import BaseRecipe, RecipeError
+from recipe_components.checkpoint.store import CheckpointStore
+from recipe_engine import BaseRecipe, OptionError, RecipeError
 from recipe_engine.config.changes import (
     ORDER_SLOTS,
     RATE_SLOTS,
@@ -30,6 +33,7 @@ from recipe_engine.config.changes import (
     refuse_unsafe,
 )
 from recipe_engine.errors import some
+from recipe_engine.same_base import ACCEPT_CHANGED_BASE, refuse_other_bases
 from recipe_engine.same_data import refuse_other_data, with_data_freed
 
 log = logging.getLogger(__name__)
@@ -42,10 +46,28 @@ _LENGTH_KEYS = ("step_scheduler.max_steps", "step_scheduler.max_tokens", "step_s
 _RATES = ("lr", "weight_decay", "initial_lr", "max_lr", "min_lr")
 
 
+def starting_point(options: Mapping[str, Any]) -> tuple[dict[str, Any], object] | None:
+    """Read the manifest of the checkpoint that a run with none of its own would take, and fetch nothing else."""
+    for option in ("remote", "restore_from"):
+        if not (source := options.get(option)):
+            continue
+        if option == "restore_from" and "://" not in source:
+            place = Path(source).expanduser()
+            saved = CheckpointStore(place.parent if place.name == "checkpoints" else place).saved()
+            return next(filter(None, map(read_manifest, [place, *reversed(saved)])), {}), place
+        with suppress(OptionError):  # The checkpointer reports it.
+            remote, names = checkpoints_at(source, options.get("remote_options") or {}, option)
+            with remote.refusing():
+                if manifest := next(filter(None, map(remote.manifest, names)), None):
+                    return manifest, remote.label
+    return None
+
+
 def resume(run: BaseRecipe, path: Path, place: object) -> list[Change]:
     """Resume, and return what has changed since this checkpoint, which may be older than the run's recipe.yaml."""
     changes = _changes_since(path, run)
     refuse_unsafe(changes, place)
+    _check_bases(run, path, place)
     _check_data(run, path, place, START_ANEW)
     load_model(run.model, read_shared_state(path, "model"), place, run.mesh.ranks)
     _load_progress(run, path, changes, left_out=())
@@ -54,6 +76,7 @@ def resume(run: BaseRecipe, path: Path, place: object) -> list[Change]:
 
 def start_from(run: BaseRecipe, path: Path, place: object, extent: Extent) -> None:
     changes = _changes_since(path, run)
+    _check_bases(run, path, place)
     if extent == "all":
         remedy = "To start at step 0 instead, set checkpoint.restore to weights_and_optimizer or weights."
         if reordering := [f"{place}: {item}." for item in changes if item.slot in ORDER_SLOTS and not item.safe]:
@@ -71,6 +94,13 @@ def start_from(run: BaseRecipe, path: Path, place: object, extent: Extent) -> No
         if not change.safe and (extent == "all" or change.slot in WEIGHT_SLOTS):
             log.warning(f"{place}: {change}.")
     log.info(f"Starting at step {run.step} from {place} ({extent.replace('_', ' ')})")
+
+
+def _check_bases(run: BaseRecipe, path: Path, place: object) -> None:
+    """Check again, since this may be another checkpoint than the one that was expected before the models were built."""
+    if not run.recipe.accept_changed_base:
+        before = read_manifest(path).get("bases", {})
+        refuse_other_bases(before, run.summary.get("bases", {}), run.recipe, place, ACCEPT_CHANGED_BASE)
 
 
 def _check_data(run: BaseRecipe, path: Path, place: object, remedy: str) -> None:

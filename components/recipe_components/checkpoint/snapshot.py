@@ -40,6 +40,7 @@ class Snapshot:
         self.facts = {
             "step": run.step,
             "data_hash": run.summary["data_hashes"].get("dataset"),
+            "bases": run.summary.get("bases", {}),
             "data_version": run.summary["data_version"],
             "validation": dict(run.validation),
             "validation_hashes": validation_hashes(run.summary),

@@ -3,18 +3,22 @@
 import json
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from recipe_components.building.builder import TrainedWeights
 from recipe_components.callbacks.score import Score, validation_hashes
 from recipe_components.checkpoint.encoding import read_shared_state
+from recipe_components.checkpoint.manifest import read_manifest
 from recipe_components.checkpoint.store import CheckpointStore, checkpoint_in, name_of, step_of
 from recipe_engine import Recipe, RecipeError
 from recipe_engine.config.loading import check_recipe, python_overrides
 from recipe_engine.config.slots import GROUPS, SLOTS
 from recipe_engine.config.tree import Findings
+from recipe_engine.declarations import BaseIdentity
 from recipe_engine.errors import some
+from recipe_engine.same_base import hold_commits, identify_bases, refuse_other_bases
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +37,8 @@ class StoredRun:
         named_checkpoint: The checkpoint, if that is what was named.
     """
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, accept_changed_base: bool = False) -> None:
+        self.accept_changed_base = accept_changed_base
         self.typed, source = path, Path(path).expanduser().resolve()
         self.named_checkpoint = source if source.parent.name == "checkpoints" else None
         self.folder = source.parent.parent if self.named_checkpoint else source
@@ -44,7 +49,21 @@ class StoredRun:
 
     def recipe_with(self, overrides: Mapping[str, Any]) -> Recipe:
         changes = python_overrides({**dict.fromkeys(_UNREAD), **overrides})
-        return check_recipe(self.folder / "recipe.yaml", changes, Findings(), needs_inputs=None)
+        recipe = check_recipe(self.folder / "recipe.yaml", changes, Findings(), needs_inputs=None)
+        recipe.accept_changed_base = self.accept_changed_base
+        hold_commits(recipe, {} if self.accept_changed_base else self.summary.get("bases", {}))
+        return recipe
+
+    def checked_base(self, checkpoint: Path | None) -> BaseIdentity | None:
+        """Identify the base model, and refuse another than that of the checkpoint, or with None of the run."""
+        recipe = replace(self.recipe, models={})
+        before, now = (
+            (read_manifest(checkpoint) if checkpoint else self.summary).get("bases", {}),
+            identify_bases(recipe),
+        )
+        refuse_other_bases(before, now, recipe, self.typed, "--accept-changed-base")
+        hold_commits(recipe, now)
+        return BaseIdentity(**now["model"]) if now else None
 
     @property
     def summary(self) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from recipe_components.diffusion.image_families import SD3, SDXL, Chroma, Flux, 
 from recipe_components.diffusion.pipeline_files import NAME, PipelineFiles
 from recipe_components.diffusion.processes import Flow
 from recipe_components.diffusion.video_families import Cosmos, CosmosPredict2, HunyuanVideo, LTXVideo, Wan
+from recipe_components.models.identity import identify_model
 from recipe_components.models.on_meta import built_on_meta
 from recipe_components.models.weights import Weights, load_weights
 from recipe_components.storage.safetensors_files import index_safetensors
@@ -22,6 +23,7 @@ from recipe_components.storage.tensor_files import StoredTensor
 from recipe_components.traits import ADAPTER, DENOISER, DENOISING
 from recipe_engine import Mesh, OptionError, Recipe
 from recipe_engine.config.values import NameOrPath
+from recipe_engine.declarations import BaseIdentity
 from recipe_engine.errors import some
 
 log = logging.getLogger(__name__)
@@ -80,6 +82,10 @@ class DiffusionModel:
     def load(self, model: nn.Module) -> None:
         if self.weights:
             load_weights(model, self.weights, self.device)
+
+    @staticmethod
+    def identify(options: Mapping[str, Any]) -> BaseIdentity | None:
+        return identify_model(options, "model_index.json", ("transformer", "unet"))
 
     @staticmethod
     def make_processor(recipe: Recipe) -> Family:

@@ -1,8 +1,9 @@
-"""A model as a folder that stock transformers, peft or diffusers loads. Nothing else turns a model into files."""
+"""A model as a folder that stock transformers, peft or diffusers loads."""
 
-import json
+import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,14 +15,23 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from recipe_components.adapters.files import save_adapter
-from recipe_components.building.built_model import BuiltModel, NamedWeights
+from recipe_components.building.built_model import NamedWeights
+from recipe_components.export import weight_files
+from recipe_components.export.base_files import base_files, copy_files, is_of_tokenizer
+from recipe_components.export.card import write_card
+from recipe_components.export.config_files import config_document, read_json, with_stop_tokens, write_json
+from recipe_components.export.loading_lines import for_diffusers, for_transformers
+from recipe_components.export.modelfile import write_modelfile
+from recipe_components.export.tokenizer_files import is_the_models, write_tokenizer
+from recipe_components.export.trained import Trained
+from recipe_components.export.weight_files import once_each, write_as_usual, write_like_base, write_shards
 from recipe_components.models.info import ModelInfo
 from recipe_components.models.names import stock_name
-from recipe_components.storage.safetensors_files import write_safetensors
 from recipe_engine import TrainingError
+from recipe_engine.errors import some
 from recipe_engine.files import published_folder
 
-_SHARD_BYTES = 5 * 10**9
+log = logging.getLogger(__name__)
 
 
 @runtime_checkable
@@ -33,42 +43,58 @@ class WritesForDiffusers(Protocol):
     def write_adapter(self, model: Any, folder: Path, dtype: torch.dtype | None) -> None: ...
 
 
+@contextmanager
+def result_folder(path: Path) -> Iterator[Path]:
+    """Give an empty folder that takes the place of `path` once it is whole."""
+    try:
+        with published_folder(path) as folder:
+            yield folder
+    except (OSError, SafetensorError) as error:
+        raise TrainingError(f"{path} could not be saved: {error}. Rerun to retry.") from error
+
+
 @dataclass
 class HuggingFaceExport:
-    """Writes a piece at a time, so that a swapped model is never whole in memory.
+    """Writes a piece at a time, so that a swapped model is never whole in memory."""
 
-    Attributes:
-        tokenizer: The tokenizer, or the processor that has it.
-        stop_tokens: The tokens that the replies of the training data end with.
-    """
-
-    model: BuiltModel
-    tokenizer: Any
-    stop_tokens: Sequence[int]
+    trained: Trained
     dtype: torch.dtype | None
 
-    def write(self, path: Path, base_path: Path, merge: bool = False) -> None:
-        """Write the adapter if there is one and it is not to be merged, and else the whole model.
+    def __post_init__(self) -> None:
+        self.model, processor = self.trained.model, self.trained.processor
+        self.diffusers = processor if isinstance(processor, WritesForDiffusers) else None
 
-        An adapter is useless without its base, so a base that exists nowhere else is written to `base_path`.
-        """
-        try:
-            with published_folder(path) as folder:
-                if self.model.adapter_configs and not merge:
-                    self._write_adapter(folder, None if self.model.source.name else self._written_base(base_path))
-                else:
-                    self._write_whole(folder, self.dtype or torch.float32, merge)
-                self._write_tokenizer(folder)
-                self._write_generation_config(folder)
-                self.model.finish_export(folder)
-        except (OSError, SafetensorError) as error:
-            raise TrainingError(f"{path} could not be saved: {error}. Rerun to retry.") from error
+    def write(self, path: Path, merge: bool = False) -> None:
+        """Write the adapter if there is one and it is not to be merged, and else the whole model."""
+        is_adapter = bool(self.model.adapter_configs) and not merge
+        with result_folder(path) as folder:
+            if is_adapter:
+                self._write_adapter(folder)
+            else:
+                self._write_whole(folder, self.dtype or torch.float32, merge)
+                write_modelfile(self.trained, folder, ".")
+            self._write_tokenizer(folder)
+            self._write_generation_config(folder)
+            self.trained.record.write(folder)
+            usage = for_diffusers if self.diffusers else for_transformers
+            write_card(self.trained, folder, is_adapter, usage(self.trained, is_adapter))
+            self.model.finish_export(folder)
 
-    def _write_adapter(self, folder: Path, base: Path | None) -> None:
-        if isinstance(self.tokenizer, WritesForDiffusers):
-            self.tokenizer.write_adapter(self.model.module, folder, self.dtype)
-        else:
-            save_adapter(self.model.adapter_weights(), self.model.adapter_configs["default"], folder, base, self.dtype)
+    def _write_adapter(self, folder: Path) -> None:
+        config, base = deepcopy(self.model.adapter_configs["default"]), self.trained.base
+        config.revision = (base and base.commit) or self.model.source.options.get("revision")
+        if not self.model.source.name:  # An adapter is useless without its base, and this one exists nowhere else.
+            config.base_model_name_or_path = str(self._written_base(self.trained.folder / "base_model"))
+        if self.diffusers:
+            return self.diffusers.write_adapter(self.model.module, folder, self.dtype)
+        save_adapter(self.model.adapter_weights(), config, folder, self.dtype)
+        if changed := [
+            key for key in self.trained.config_changes if key in (self.model.source.options.get("config") or ())
+        ]:
+            log.warning(
+                f"model.config sets {some(changed)}, which peft's files have no place for. Load the adapter with the "
+                "lines in its README.md, or export it with --merge."
+            )
 
     def _written_base(self, path: Path) -> Path:
         if not path.exists():
@@ -80,73 +106,70 @@ class HuggingFaceExport:
     def _write_whole(self, folder: Path, dtype: torch.dtype, merge: bool) -> None:
         module: Any = self.model.module
         weights = self.model.named_weights(merge)
-        is_untied = len(_once_each(weights)) > len(_once_each(self.model.named_weights()))
+        is_untied = len(once_each(weights)) > len(once_each(self.model.named_weights()))
         parameters = {stock_name(name) for name, _ in module.named_parameters(remove_duplicate=False)}
         casts = {name: dtype for name in parameters & weights.keys() if weights[name].dtype.is_floating_point}
-        distinct = weights if is_untied else _once_each(weights)
-        if isinstance(self.tokenizer, WritesForDiffusers):
-            _write_shards(distinct, casts, folder / "diffusion_pytorch_model", _SHARD_BYTES)
-            self.tokenizer.write_config(folder)
+        needed = weights if is_untied else once_each(weights)
+        is_users_own = not (self.model.source.pretrained or type(module).__module__.startswith("transformers."))
+        is_in_memory = all(_is_in_memory_as(weights[name], dtype) for name in parameters & weights.keys())
+        if self.diffusers:
+            write_shards(needed, casts, folder / "diffusion_pytorch_model", weight_files.SHARD_BYTES)
+            self.diffusers.write_config(folder)
         elif not hasattr(module, "save_pretrained"):
-            _write_shards(distinct, casts, folder / "model", None)
-        elif not self.model.adapter_configs and all(_is_in_memory_as(weights[name], dtype) for name in parameters):
-            # It restores the layout of the model's original files.
+            write_shards(needed, casts, folder / "model", None)
+        elif is_users_own and is_in_memory and not self.model.adapter_configs:
             module.save_pretrained(folder, state_dict=tree_map_only(Tensor, Tensor.detach, weights))
         else:
             # Some architectures name weights that must not be held in 16 bits.
             wide = [pattern.replace("*", ".*") for pattern in module._get_dtype_plan(dtype)]
             casts |= {name: torch.float32 for name in casts if any(re.search(pattern, name) for pattern in wide)}
-            _write_shards(distinct, casts, folder / "model", _SHARD_BYTES)
-            _write_config(module, folder, dtype, is_untied)
+            config = deepcopy(module.config)
+            if is_untied:  # Or loading would put the embedding in the place of the head that was trained.
+                config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+            self._write_transformers(folder, config, weights, needed, casts, str(dtype).removeprefix("torch."))
+
+    def _write_transformers(
+        self,
+        folder: Path,
+        config: Any,
+        weights: NamedWeights,
+        needed: NamedWeights,
+        casts: weight_files.Casts,
+        dtype: str,
+    ) -> None:
+        from recipe_components.models.pretrained_weights import PretrainedWeights
+
+        source, kind = self.model.source, type(self.model.module).__name__
+        base, changes = source.pretrained, {}
+        if base and source.name:
+            files, keeps = base_files(base.folder, source.name, source.options), is_the_models(self.trained.recipe)
+            copy_files({name: path for name, path in files.items() if keeps or not is_of_tokenizer(name)}, folder)
+        # A classifier, or the language model of a larger one, is another kind of model than its base.
+        if (
+            base
+            and isinstance(source.weights, PretrainedWeights)
+            and kind in base.document.get("architectures", [kind])
+        ):
+            document, changes = base.document, base.changes_in(config)
+            write_like_base(weights, needed, casts, source.weights, bool(changes), folder)
+        else:
+            config.architectures = [kind]
+            config.save_pretrained(folder)
+            document = read_json(folder / "config.json")
+            write_as_usual(needed, casts, self.model.module, folder)
+        write_json(config_document(config, document, changes, dtype), folder / "config.json")
 
     def _write_tokenizer(self, folder: Path) -> None:
-        if hasattr(self.tokenizer, "save_pretrained"):
-            self.tokenizer.save_pretrained(folder)
+        write_tokenizer(self.trained.tokenizer, self.trained.processor, folder)
 
     def _write_generation_config(self, folder: Path) -> None:
         """A template may end a reply with a token at which the base model's generation would not stop."""
         if (config := deepcopy(ModelInfo(self.model.module).generation_config)) is None:
-            return
-        ends = [config.eos_token_id] if isinstance(config.eos_token_id, int) else list(config.eos_token_id or ())
-        if added := [token for token in self.stop_tokens if token not in ends]:
-            config.eos_token_id = ends + added
+            return (folder / "generation_config.json").unlink(missing_ok=True)
+        config.eos_token_id = with_stop_tokens(config.eos_token_id, self.trained.stop_tokens)
         # Not save_pretrained, which refuses settings that many published models have.
         config.to_json_file(folder / "generation_config.json")
 
 
-def _once_each(weights: NamedWeights) -> NamedWeights:
-    """Keep a tied weight only under its first name."""
-    first_names = {id(value): name for name, value in reversed(weights.items())}
-    return {name: value for name, value in weights.items() if first_names[id(value)] == name}
-
-
 def _is_in_memory_as(value: object, dtype: torch.dtype) -> bool:
     return isinstance(value, Tensor) and value.dtype is dtype
-
-
-def _write_config(module: Any, folder: Path, dtype: torch.dtype, is_untied: bool) -> None:
-    config = deepcopy(module.config)
-    config.architectures, config.dtype = [type(module).__name__], dtype
-    if is_untied:  # Or loading would put the embedding in the place of the head that was trained.
-        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-    config.save_pretrained(folder)
-
-
-def _write_shards(values: NamedWeights, casts: Mapping[str, torch.dtype], stem: Path, most_bytes: int | None) -> None:
-    shards: list[NamedWeights] = [{}]
-    size = total = 0
-    for name, value in values.items():
-        nbytes = value.numel() * casts.get(name, value.dtype).itemsize
-        if size and most_bytes and size + nbytes > most_bytes:
-            shards.append({})
-            size = 0
-        shards[-1][name] = value
-        size, total = size + nbytes, total + nbytes
-    files: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
-        filename = stem.name + f"-{number:05d}-of-{len(shards):05d}" * (len(shards) > 1) + ".safetensors"
-        write_safetensors(shard, stem.with_name(filename), casts)
-        files |= dict.fromkeys(shard, filename)
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": files}
-        stem.with_suffix(".safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")

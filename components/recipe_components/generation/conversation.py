@@ -19,8 +19,9 @@ from recipe_components.checkpoint.store import step_of
 from recipe_components.checkpoint.stored_run import StoredRun
 from recipe_components.data.examples import BadRow
 from recipe_components.data.json_files import parse_json
+from recipe_components.data.prompting import Prompting
 from recipe_components.generation.attachments import read_image, read_tools_file
-from recipe_components.generation.decoding import Decoder, context_of
+from recipe_components.generation.decoding import Decoder
 from recipe_components.generation.dialogue import Given, Speaker
 from recipe_components.generation.labelling import check_labelling, label_of
 from recipe_components.generation.loading import RunModels
@@ -111,7 +112,7 @@ def _checkpoint(request: Request, run: StoredRun) -> Path | None:
 
 def _converse(request: Request, models: RunModels, checkpoint: Path | None, images: Sequence[Any]) -> None:
     style = models.run.summary.get("prompt_style", {})
-    prompter = Prompter(models.recipe, style, models.tokenizer, models.processor, request.plain)
+    prompter = Prompter(Prompting.of(models.recipe, style), models.tokenizer, models.processor, request.plain)
     for flag, value in {"system": request.system, "tools": request.tools}.items():
         if value is not None and prompter.is_plain:
             raise RecipeError(f"--{flag} has no place in plain text, which is what this model is given. Leave it out.")
@@ -149,7 +150,7 @@ def _show(text: str) -> None:
 def _speakers(
     request: Request, models: RunModels, checkpoint: Path | None, speaker: Callable[..., Speaker]
 ) -> dict[str, Speaker]:
-    stops, context = _stop_tokens(models.run, checkpoint), context_of(models.recipe)
+    stops, context = _stop_tokens(models.run, checkpoint), Prompting.of(models.recipe, {}).context
     settings = GenerationSettings(request.max_new_tokens, request.temperature, stops, context=context)
     decoder = Decoder(models.trained(checkpoint), models.tokenizer, models.mesh, settings)
     if not request.base:

@@ -8,7 +8,7 @@ from torch import nn
 
 from recipe_components.generation.text_stream import TextStream
 from recipe_components.lm.generation import GenerationSettings, generate, stop_tokens_for
-from recipe_engine import Mesh, Recipe
+from recipe_engine import Mesh
 
 
 class Reply(NamedTuple):
@@ -38,9 +38,3 @@ class Decoder:
         settings = replace(self.settings, stop_tokens=stops, vocabulary=len(self.tokenizer))
         (completion,) = generate(self.model, self.mesh, [inputs], settings, stream)
         return Reply(stream.text, completion.is_cut)
-
-
-def context_of(recipe: Recipe) -> int | None:
-    """Return the length of pretraining's examples. The model has never seen tokens that are further apart."""
-    lengths = (spec.settings.get("sequence_length") for spec in recipe.specs["dataset"].family)
-    return max(filter(None, lengths), default=None)

@@ -14,12 +14,10 @@ from recipe_components.data.examples import BadRow
 from recipe_components.data.image_encoding import TemplateWithImages, image_in_template, processed
 from recipe_components.data.image_rows import MARK
 from recipe_components.data.messages import Message, Tools
-from recipe_components.data.pretraining_dataset import PretrainingDataset
-from recipe_components.data.prompt_style import PromptStyle
+from recipe_components.data.prompting import Prompting
 from recipe_components.data.shapes import Conversation, ShapeReader
 from recipe_components.data.tokenizing import TextTokenizer
-from recipe_components.data.typed_text import TypedText, as_prompt_and_completion
-from recipe_engine import Recipe
+from recipe_components.data.typed_text import TypedText
 from recipe_engine.errors import some
 
 log = logging.getLogger(__name__)
@@ -36,28 +34,18 @@ class Prompter:
     """Raises `BadRow` for a prompt that the model cannot be given.
 
     Args:
-        style: The `prompt_style` of the run's data.
         plain: Continue each text just as it is given.
 
     Attributes:
         is_plain: Whether a prompt is text to continue, rather than a message to reply to.
     """
 
-    def __init__(self, recipe: Recipe, style: Mapping[str, Any], tokenizer: Any, processor: Any, plain: bool) -> None:
-        self.tokenizer, self.processor, self.style, self.as_given = tokenizer, processor, PromptStyle(**style), plain
-        datasets = [spec for spec in recipe.specs["dataset"].family if len(spec.family) == 1]
-        ways = [tuple(spec.options.get(name) or {} for name in ("columns", "format")) for spec in datasets]
-        self.has_one_way = all(way[1] == ways[0][1] for way in ways)
-        self.shapes = ShapeReader(*ways[0]) if self.has_one_way else ShapeReader({}, {})
-        if self.style.shape == "text" and (shapes := as_prompt_and_completion(self.shapes)):
-            self.shapes, self.style = shapes, PromptStyle("prompt/completion", is_plain=True)
-        # A tokenizer may bring a template that the data has never shown the model.
-        is_pretraining = all(spec.target is PretrainingDataset for spec in datasets)
-        self.is_plain = plain or is_pretraining or self.style.is_plain or not tokenizer.chat_template
-        self.variables = dict(next(filter(None, (spec.options.get("template_variables") for spec in datasets)), {}))
-        self.variables |= {self.style.switch: True} if self.style.switch else {}
+    def __init__(self, prompting: Prompting, tokenizer: Any, processor: Any, plain: bool) -> None:
+        self.prompting, self.style = prompting, prompting.style
+        self.tokenizer, self.processor, self.as_given = tokenizer, processor, plain
+        self.shapes = ShapeReader(prompting.columns, prompting.format)
+        self.is_plain = plain or prompting.is_plain(tokenizer)
         self._has_warned_of_tools = False
-        self.drops_reasoning = all(spec.options.get("reasoning") == "drop" for spec in datasets)
 
     def read(
         self, given: str | Mapping[str, Any], system: str | None = None, tools: Tools = None
@@ -135,7 +123,7 @@ class Prompter:
     @cached_property
     def _typed(self) -> TypedText:
         typed = TypedText(self.shapes, self.style.shape, self.is_plain)
-        if not self.has_one_way:
+        if not self.prompting.has_one_format:
             log.warning("The data sets differ in their `format`, so none is applied to the prompt. Write it out.")
         elif typed.unfilled:
             log.warning(
@@ -146,11 +134,12 @@ class Prompter:
 
     @cached_property
     def _renderer(self) -> Renderer:
+        variables = self.prompting.variables
         if self.processor:
-            template: ChatTemplate = TemplateWithImages(self.tokenizer, self.variables, str(self.processor.image_token))
+            template: ChatTemplate = TemplateWithImages(self.tokenizer, variables, str(self.processor.image_token))
         else:
-            template = ChatTemplate(self.tokenizer, self.variables)
-        return Renderer(template, self.drops_reasoning)
+            template = ChatTemplate(self.tokenizer, variables)
+        return Renderer(template, self.prompting.drops_reasoning)
 
     @cached_property
     def _parser(self) -> ReplyParser:

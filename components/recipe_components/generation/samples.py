@@ -12,8 +12,9 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import nn
 
 from recipe_components.data.examples import BadRow, stop_tokens_of
+from recipe_components.data.prompting import Prompting
 from recipe_components.generation.attachments import read_image, read_tools_file
-from recipe_components.generation.decoding import Decoder, context_of
+from recipe_components.generation.decoding import Decoder
 from recipe_components.generation.prompting import Prompter
 from recipe_components.lm import GenerationSettings
 from recipe_components.lm.generation import room_after
@@ -84,7 +85,8 @@ class SampleText(Callback):
         if tokenizer is None:
             raise OptionError("", "needs a tokenizer, and the model has none. Name one in `tokenizer`.")
         self.prompts, self.max_new_tokens, self.temperature = prompts, max_new_tokens, temperature
-        prompter = Prompter(recipe, DatasetInfo(training_data).prompt_style, tokenizer, processor, plain)
+        prompting = Prompting.of(recipe, DatasetInfo(training_data).prompt_style)
+        prompter, self.context = Prompter(prompting, tokenizer, processor, plain), prompting.context
         self.is_plain, self.shown_tokens = prompter.is_plain, prompter.shown_tokens
         for option, value in {"system": system, "tools": tools}.items():
             if value is not None and self.is_plain:
@@ -119,7 +121,7 @@ class SampleText(Callback):
             log.warning(f"The samples of step {run.step} could not be made: {first_line(error)}. {remedy}")
 
     def _samples(self, run: BaseRecipe) -> list[Sample]:
-        stops, context = stop_tokens_of(run.dataloader), context_of(run.recipe)
+        stops, context = stop_tokens_of(run.dataloader), self.context
         settings = GenerationSettings(self.max_new_tokens, self.temperature, stops, context=context)
         decoder, samples = Decoder(run.model, run.tokenizer, run.mesh, settings), []
         with run.generators.preserved():

@@ -1,5 +1,6 @@
 """Any causal language model that transformers knows."""
 
+import json
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -9,8 +10,10 @@ import torch
 from torch import nn
 
 from recipe_components.models.hub import fetch, hub_errors, weight_files
+from recipe_components.models.identity import identify_model
 from recipe_components.models.info import context_in
 from recipe_components.models.on_meta import built_on_meta, follow_dtype_plan
+from recipe_components.models.pretrained import Pretrained
 from recipe_components.models.random_weights import RandomWeights
 from recipe_components.models.weights import Weights, load_weights
 from recipe_engine import Mesh, OptionError, Recipe
@@ -64,6 +67,10 @@ class CausalLM:
             return
         with hub_errors(_NAME, name):
             files = weight_files(name, hub)
+            if found := fetch(name, "config.json", hub):
+                self.pretrained = Pretrained(
+                    found.parent, json.loads(found.read_bytes()), _read_config(name, None, hub)
+                )
             if self.module.can_generate() and (generation := fetch(name, "generation_config.json", hub)):
                 self.module.generation_config = GenerationConfig.from_pretrained(generation.parent)
         self.weights = self.read_weights(files)
@@ -78,6 +85,8 @@ class CausalLM:
 
     def load(self, model: nn.Module) -> None:
         load_weights(model, self.weights, self.device)
+
+    identify = staticmethod(identify_model)
 
     @staticmethod
     def context_length(options: Mapping[str, Any]) -> ContextLength | None:

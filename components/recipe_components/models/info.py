@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from recipe_components.models.pretrained import Pretrained
 from recipe_engine.declarations import ContextLength, Declarations
 
 
@@ -40,9 +41,11 @@ class DeferredModelInfo(Declarations):
 
     Attributes:
         file_dtype: The type of the weights in its files, if it has files and they say.
+        pretrained: For a transformers model, the folder that a result is to be modelled on.
     """
 
     file_dtype: torch.dtype | None = None
+    pretrained: Pretrained | None = None
 
 
 def head_of(model: nn.Module) -> nn.Module | None:

@@ -104,7 +104,7 @@ class QAT(Transform, Callback):
 
         if not self.export_quantized:
             return
-        if json.loads((folder / "config.json").read_text(encoding="utf-8")).get("dtype") != "float32":
+        if (document := json.loads((folder / "config.json").read_bytes())).get("dtype") != "float32":
             raise RecipeError(f"--dtype {_ROUNDED_TWICE}")
         config = TorchAoConfig(self.config, modules_to_not_convert=self.others)
         model = self.kind.from_pretrained(folder, dtype="auto", quantization_config=config, device_map="cpu")
@@ -113,8 +113,10 @@ class QAT(Transform, Callback):
             for path in folder.glob("model*.safetensors*"):
                 path.unlink()
             for path in Path(draft).iterdir():
-                if path.name != "generation_config.json":
+                if path.name.startswith("model"):
                     path.replace(folder / path.name)
+            document["quantization_config"] = json.loads(Path(draft, "config.json").read_bytes())["quantization_config"]
+        (folder / "config.json").write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
 
     @staticmethod
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:

@@ -143,3 +143,7 @@ def pieces_of(value: Tensor | StoredTensor) -> Iterator[Tensor]:
         yield from (piece.read() for piece in value.pieces())
     elif value.numel():
         yield from value.detach().contiguous().view(-1).split(PIECE_ELEMENTS)
+
+
+def whole(value: Tensor | StoredTensor) -> Tensor:
+    return value.read() if isinstance(value, StoredTensor) else value.detach()

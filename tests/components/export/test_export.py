@@ -89,7 +89,7 @@ def test_a_merge_never_holds_the_matrices_of_the_base_and_splits_large_files(tra
         )
 
     monkeypatch.setattr(HuggingFaceExport, "write", watched)
-    monkeypatch.setattr("recipe_components.export.hugging_face._SHARD_BYTES", 50_000)
+    monkeypatch.setattr("recipe_components.export.weight_files.SHARD_BYTES", 50_000)
     export_checkpoint(trained.folder, "out", merge=True)
     assert max(held) == 32 * 4, "a norm's weight"
     assert len(list(Path("out").glob("*.safetensors"))) > 1

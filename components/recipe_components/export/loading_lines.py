@@ -1,0 +1,92 @@
+"""The part of a model card that shows how the result is loaded."""
+
+import json
+from typing import Any, NamedTuple
+
+from recipe_components.export.trained import Trained
+from recipe_components.models import CausalLM
+from recipe_components.models.info import ModelInfo
+from recipe_components.traits import CLASSIFIER
+
+
+class Usage(NamedTuple):
+    """Lines to run in the result's folder, with their language and the library that the hub is to name."""
+
+    library: str
+    language: str
+    lines: list[str]
+
+
+def for_transformers(trained: Trained, is_adapter: bool) -> Usage:
+    if not hasattr(trained.model.module, "save_pretrained"):
+        lines = ["from safetensors.torch import load_model", "", "# Build `model` as the recipe below does."]
+        if is_adapter:
+            return Usage("peft", "python", ["from peft import PeftModel", *lines[1:], _ADAPTING])
+        return Usage("pytorch", "python", [*lines, 'load_model(model, "model.safetensors")'])
+    kind = trained.recipe.specs["model"].kind
+    auto_class = (kind if kind and issubclass(kind, CausalLM) else CausalLM).auto_class
+    reader = "AutoProcessor" if trained.processor else "AutoTokenizer"
+    trust = {"trust_remote_code": True} if trained.model.source.options.get("trust_remote_code") else {}
+    lines = [f"from transformers import {auto_class}, {reader}", ""]
+    if trained.tokenizer is not None:
+        lines.append(f"{reader[4:].lower()} = {reader}.from_pretrained({_arguments('.', trust)})")
+    if not is_adapter:
+        loading = f"model = {auto_class}.from_pretrained({_arguments('.', trust)})"
+        return Usage("transformers", "python", [*lines, loading, *_asking(trained)])
+    config, base = ModelInfo(trained.model.module).config, _base(trained)
+    changes = {key: getattr(config, key) if key == "id2label" else own for key, own in trained.config_changes.items()}
+    loading = f"model = {auto_class}.from_pretrained({_arguments(base[0], base[1] | trust | changes)})"
+    return Usage("peft", "python", ["from peft import PeftModel", *lines, loading, _ADAPTING, *_asking(trained)])
+
+
+_ADAPTING = 'model = PeftModel.from_pretrained(model, ".")'
+
+
+def _asking(trained: Trained) -> list[str]:
+    tokenizer, prompting = trained.tokenizer, trained.prompting
+    if trained.processor or trained.recipe.provides(CLASSIFIER) or not hasattr(tokenizer, "chat_template"):
+        return []
+    if prompting.is_plain(tokenizer):
+        lines = ['inputs = tokenizer("Your text", return_tensors="pt")']
+    else:
+        system = [{"role": "system", "content": prompting.style.system}] if prompting.style.system else []
+        options = {"add_generation_prompt": True, "return_dict": True, "return_tensors": "pt"} | prompting.variables
+        lines = [
+            f"messages = {_literal([*system, {'role': 'user', 'content': 'Your request'}])}",
+            f"inputs = tokenizer.apply_chat_template(messages, {_arguments(None, options)})",
+        ]
+    return [
+        *lines,
+        "output = model.generate(**inputs, max_new_tokens=64, do_sample=False)",
+        'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))',
+    ]
+
+
+def for_diffusers(trained: Trained, is_adapter: bool) -> Usage:
+    name, options = _base(trained)
+    loading, part = (
+        f"pipeline = DiffusionPipeline.from_pretrained({_arguments(name, options)}",
+        trained.processor.denoiser,
+    )
+    if is_adapter:
+        lines = ["from diffusers import DiffusionPipeline", "", f"{loading})", 'pipeline.load_lora_weights(".")']
+        return Usage("diffusers", "python", lines)
+    kind = type(trained.model.module).__name__
+    lines = [f"from diffusers import DiffusionPipeline, {kind}", "", f'{loading}, {part}={kind}.from_pretrained("."))']
+    return Usage("diffusers", "python", lines)
+
+
+def _base(trained: Trained) -> tuple[str, dict[str, Any]]:
+    base = trained.base
+    return (base.name, {"revision": base.commit}) if base and base.commit else ("path/to/the/base", {})
+
+
+def _arguments(first: str | None, options: dict[str, Any]) -> str:
+    named = [
+        f"{key}={_literal(item)}" if key.isidentifier() else f"**{ {key: item}!r}" for key, item in options.items()
+    ]
+    return ", ".join([_literal(first), *named] if first else named)
+
+
+def _literal(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)

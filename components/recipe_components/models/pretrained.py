@@ -1,0 +1,54 @@
+"""A pretrained model as it was found, and how a run's config differs from its own."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Document = dict[str, Any]
+
+# These say how a model was loaded or saved, and nothing of what it computes.
+_INCIDENTAL = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "architectures", "use_cache")
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """It is read when the model is built, since the files may be gone by the time that a result is written.
+
+    Attributes:
+        folder: The model's folder, or its snapshot in the hub's cache.
+        document: Its config.json.
+        config: What transformers makes of that, with none of the recipe's changes.
+    """
+
+    folder: Path
+    document: Document
+    config: Any
+
+    def changes_in(self, config: Any) -> Document:
+        """Return the settings that a config has otherwise. It may be that of the language model alone."""
+        own = self.config if type(config) is type(self.config) else self.config.get_text_config()
+        return differences(settings_of(own), settings_of(config))
+
+
+def settings_of(config: Any) -> Document:
+    """Return every setting of a config, defaults too, in the form that JSON gives them."""
+    return _essential(json.loads(json.dumps(config.to_dict(), default=str)))
+
+
+def _essential(document: Document) -> Document:
+    kept = {key: value for key, value in document.items() if key not in _INCIDENTAL}
+    return {key: _essential(value) if is_part(value) else value for key, value in kept.items()}
+
+
+def is_part(value: object) -> bool:
+    return isinstance(value, dict) and "model_type" in value
+
+
+def differences(before: Document, after: Document) -> Document:
+    """Return the settings of `after` that `before` has otherwise. Of a part, such as `text_config`, only those."""
+    changed = {key: value for key, value in after.items() if key not in before or before[key] != value}
+    return {
+        key: differences(before[key], value) if is_part(value) and is_part(before.get(key)) else value
+        for key, value in changed.items()
+    }

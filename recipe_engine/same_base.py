@@ -1,0 +1,60 @@
+"""Keeps a run on the base models that it began with: a hub model at its commit, and a folder unchanged."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from recipe_engine.config.spec import Recipe, Spec
+from recipe_engine.declarations import BaseIdentity
+from recipe_engine.errors import RecipeError
+
+log = logging.getLogger(__name__)
+
+# What summaries and checkpoints keep under `bases`: the fields of each model's `BaseIdentity`, by recipe path.
+Bases = Mapping[str, Mapping[str, Any]]
+ACCEPT_CHANGED_BASE = "--accept_changed_base true"
+
+
+def hold_commits(recipe: Recipe, bases: Bases) -> None:
+    """Make each hub model load at its recorded commit. The recipe is still saved and compared as it was written."""
+    for spec, base in _recorded(recipe, bases):
+        if base.commit and "revision" in spec.signature.options:
+            spec.options["revision"] = base.commit
+
+
+def identify_bases(recipe: Recipe) -> dict[str, dict[str, Any]]:
+    """Find what each model's name stands for now."""
+    found = {path: spec.info.identify(spec.settings) for path, spec in recipe.all_specs.items() if spec.info.identify}
+    return {
+        path: base._replace(revision=recipe.all_specs[path].written.get("revision"))._asdict()
+        for path, base in found.items()
+        if base
+    }
+
+
+def refuse_other_bases(before: Bases, now: Bases, recipe: Recipe, place: object, flag: str) -> None:
+    """Refuse a model whose name no longer stands for what it did. `flag` is how the user accepts that."""
+    for spec, base in _recorded(recipe, before):
+        found = BaseIdentity(**now[spec.path]) if spec.path in now else None
+        if found == base or not (found or base.commit):  # A folder that is gone is reported when it is read.
+            continue
+        if not base.commit:
+            problem = f"the weights or the config in {base.name} have changed since {place} was trained on them."
+            remedy = "Put the original files back."
+        elif found:
+            problem = f"{place} was trained on {base.name} at commit {base.commit}, and this is another."
+            remedy = f"Set {spec.path}.revision to that commit, in a run that starts from this one."
+        else:
+            problem = f"{place} was trained on {base.name} at commit {base.commit}, which cannot be fetched."
+            remedy = "Check the network and `hf auth login`."
+        if not recipe.accept_changed_base:
+            raise RecipeError(f"{spec.path}: {problem} {remedy}", f"To go on with the model as it is now, add {flag}")
+        log.warning(f"{spec.path}: {problem} What was learned may not fit the model as it is now.")
+
+
+def _recorded(recipe: Recipe, bases: Bases) -> Iterator[tuple[Spec, BaseIdentity]]:
+    """Yield the records of the models that the recipe still names in the same words."""
+    for path, fields in bases.items():
+        spec, base = recipe.all_specs.get(path), BaseIdentity(**fields)
+        if spec and base.name in spec.options.values() and base.revision == spec.written.get("revision"):
+            yield spec, base
