@@ -72,11 +72,14 @@ class Assembler:
         self.build("processor")
         return self.build("tokenizer")
 
-    def build_datasets(self) -> dict[str, Any]:
-        """Return the data sets by slot, the training set first."""
+    def inject_model_context(self) -> None:
         model = self.recipe.specs["model"]
         find_context = model.info.context_length
         self.injected["model_context"] = find_context(model.settings) if callable(find_context) else None
+
+    def build_datasets(self) -> dict[str, Any]:
+        """Return the data sets by slot, the training set first."""
+        self.inject_model_context()
         self.injected["training_data"] = self.build("dataset")
         datasets = {"dataset": self.injected["training_data"]} | {
             slot: self.build(slot) for slot in self.recipe.validation_slots

@@ -14,7 +14,9 @@ from recipe_engine.errors import RecipeError, Signalled, TrainingError, printabl
 
 COMMANDS = {
     "check": check,
-    **{name: from_components(f"commands.{name}") for name in ("plan", "data", "generate", "report", "export")},
+    **{
+        name: from_components(f"commands.{name}") for name in ("plan", "data", "generate", "report", "export", "verify")
+    },
     "list": listing,
     "new": new,
 }

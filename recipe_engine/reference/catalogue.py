@@ -24,7 +24,7 @@ _SETTINGS = {
     "precision": "Of the arithmetic. `auto` is bf16 on a CUDA device that has it, fp16 on another, and else fp32.",
     "import_paths": "Further folders that targets are imported from.",
     "accept_corrected_data": "Resume a run whose rows an earlier version read wrongly, with the corrected examples.",
-    "accept_changed_base": "Go on with the base model as it is now, though the run began with another. It is not saved.",
+    "accept_changed_base": "Go on with the base model as it is now, though the run began with another. Not saved.",
 }
 
 

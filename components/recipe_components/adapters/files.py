@@ -16,7 +16,7 @@ from recipe_engine import OptionError
 from recipe_engine.errors import first_line, some
 
 # peft's files name tensors as its wrapper model does. We adapt the model in place, so that its names stay stable.
-_PREFIX = "base_model.model."
+PREFIX = "base_model.model."
 
 
 def read_adapter_config(name: str) -> Any:
@@ -39,7 +39,7 @@ def load_adapter_weights(model: Any, name: str) -> None:
     try:
         with hub_errors("adapter_path", name):
             stored = load_peft_weights(name, device="cpu")
-        named, elsewhere = {key.removeprefix(_PREFIX): value for key, value in stored.items()}, parts_elsewhere(model)
+        named, elsewhere = {key.removeprefix(PREFIX): value for key, value in stored.items()}, parts_elsewhere(model)
         here = {key: value for key, value in named.items() if not lies_in(key, elsewhere)}
         result = set_peft_model_state_dict(model, here)
     except (RuntimeError, KeyError, SafetensorError) as error:
@@ -50,7 +50,7 @@ def load_adapter_weights(model: Any, name: str) -> None:
 
 
 def save_adapter(tensors: Mapping[str, torch.Tensor], config: Any, folder: Path, dtype: torch.dtype | None) -> None:
-    named = {_PREFIX + key: value for key, value in tensors.items()}
+    named = {PREFIX + key: value for key, value in tensors.items()}
     casts = {name: dtype for name, value in named.items() if dtype and value.is_floating_point()}
     write_safetensors(named, folder / "adapter_model.safetensors", casts)
     config = deepcopy(config)

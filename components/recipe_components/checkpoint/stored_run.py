@@ -17,7 +17,7 @@ from recipe_engine.config.loading import check_recipe, python_overrides
 from recipe_engine.config.slots import GROUPS, SLOTS
 from recipe_engine.config.tree import Findings
 from recipe_engine.declarations import BaseIdentity
-from recipe_engine.errors import some
+from recipe_engine.errors import first_line, some
 from recipe_engine.same_base import hold_commits, identify_bases, refuse_other_bases
 
 log = logging.getLogger(__name__)
@@ -57,17 +57,25 @@ class StoredRun:
     def checked_base(self, checkpoint: Path | None) -> BaseIdentity | None:
         """Identify the base model, and refuse another than that of the checkpoint, or with None of the run."""
         recipe = replace(self.recipe, models={})
-        before, now = (
-            (read_manifest(checkpoint) if checkpoint else self.summary).get("bases", {}),
-            identify_bases(recipe),
-        )
-        refuse_other_bases(before, now, recipe, self.typed, "--accept-changed-base")
+        earlier, now = read_manifest(checkpoint) if checkpoint else self.summary, identify_bases(recipe)
+        refuse_other_bases(earlier.get("bases", {}), now, recipe, self.typed, "--accept-changed-base")
         hold_commits(recipe, now)
         return BaseIdentity(**now["model"]) if now else None
 
     @property
     def summary(self) -> dict[str, Any]:
         return json.loads((self.folder / "summary.json").read_bytes())
+
+    def stop_tokens(self, checkpoint: Path | None) -> list[int]:
+        """A checkpoint lists the stop tokens of the data, and so does a result that is one of transformers' models."""
+        if listing := checkpoint or next(reversed(self.store.saved()), None):
+            return list(read_manifest(listing).get("stop_tokens", ()))
+        path = self.result / "generation_config.json"
+        try:
+            own = json.loads(path.read_bytes()).get("eos_token_id") if path.is_file() else None
+        except (OSError, ValueError) as error:
+            raise RecipeError(f"{path} cannot be read: {first_line(error)}. Restore or delete it.") from error
+        return [own] if isinstance(own, int) else own or []
 
     def checkpoint(self, step: str | None) -> Path:
         """Return the checkpoint of a step's number or of "best". With None, the one named, or else the newest."""

@@ -1,28 +1,59 @@
-"""Write a checkpoint as a folder that stock transformers or peft loads, with its tokenizer and chat template.
+"""Write a checkpoint for transformers and peft, or for llama.cpp and Ollama, and verify it against the run.
 
 The model is built as the run's recipe.yaml says, so trust that file as you would any recipe.
 """
 
+import gc
+import logging
 from argparse import Namespace
 from pathlib import Path
 
+from recipe_components.commands.flags import add_base_flag, add_verifying_flags
+from recipe_components.commands.verify import verify_aloud
+from recipe_components.export.quantizations import QUANTIZATIONS
+from recipe_engine import RecipeError
 from recipe_engine.cli.arguments import Parser
 from recipe_engine.cli.messages import adopt_library_loggers
 
+log = logging.getLogger(__name__)
+
+_OPTIONS = ("merge", "step", "dtype", "format", "quantize", "with_base", "accept_changed_base")
+
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument("run", metavar="RUN", type=Path, help="a run's folder, or one of its checkpoints")
-    parser.add_argument("--to", metavar="DIR", type=Path, required=True, help="a new or empty folder")
-    parser.add_argument("--merge", action="store_true", help="write the whole model with its adapter merged in")
-    parser.add_argument("--step", metavar="N", help="a step's number, or `best` (default: the newest)")
-    parser.add_argument("--dtype", choices=("fp32", "bf16", "fp16"), help="default: fp32, or an adapter's own")
+    add = parser.add_argument
+    add("run", metavar="RUN", type=Path, help="a run's folder, or one of its checkpoints")
+    add("--to", metavar="DIR", type=Path, required=True, help="a new or empty folder")
+    add("--merge", action="store_true", help="write the whole model with its adapter merged in")
+    add("--step", metavar="N", help="a step's number, or `best` (default: the newest)")
+    add("--format", choices=("hf", "gguf"), default="hf", help="gguf is for llama.cpp and Ollama (default: hf)")
+    add("--dtype", choices=("fp32", "bf16", "fp16"), help="for hf (default: fp32, or an adapter's own)")
+    types = f"for gguf: {', '.join(QUANTIZATIONS)} (default: f16)"
+    add("--quantize", metavar="TYPE", type=str.lower, choices=QUANTIZATIONS, help=types)
+    add("--with-base", action="store_true", help="for a GGUF LoRA, write its base too")
+    add("--push", metavar="REPO", help="upload it to this repository on the hub, which is private unless --public")
+    add("--public", action="store_true", help="let anybody see what is pushed")
+    add("--no-verify", action="store_true", help="do not compare it with the run's model")
+    add_verifying_flags(parser, "about 1.5GiB")
+    add_base_flag(parser)
 
 
 def execute(arguments: Namespace) -> None:
+    if arguments.public and not arguments.push:
+        raise RecipeError("--public is for an upload. Add --push REPO, or leave it out.")
     from recipe_components.checkpoint import export_checkpoint
+    from recipe_components.export.pushing import Repository
+    from recipe_components.verification import NotVerifiable
 
     adopt_library_loggers()
-    source = export_checkpoint(
-        arguments.run, arguments.to, merge=arguments.merge, step=arguments.step, dtype=arguments.dtype
-    )
-    print(f"{source} is exported to {arguments.to}")
+    repository = Repository(arguments.push, arguments.public) if arguments.push else None
+    source = export_checkpoint(arguments.run, arguments.to, **{name: vars(arguments)[name] for name in _OPTIONS})
+    print(f"{source} is exported to {arguments.to}", flush=True)
+    gc.collect()
+    try:
+        if not arguments.no_verify:
+            verify_aloud(arguments, source, arguments.to, None, is_frugal=True)
+    except NotVerifiable:
+        log.info("It is not verified, since only transformers models can be.")
+    if repository:
+        print(f"It is uploaded to {repository.push(arguments.to.expanduser())}")

@@ -1,15 +1,15 @@
-"""Prompt a run's result. Without --prompt, chat with it: each line of the input is a message.
+"""Prompt a run's result, an export or any model. Without --prompt, chat with it: each line of the input is a message.
 
-The model is built as the run's recipe.yaml says, so trust that file as you would any recipe. A model that was swapped
-in training is swapped here. A classifier answers with its label.
+A run's model is built as its recipe.yaml says, so trust that file as you would any recipe. A model that was swapped in
+training is swapped here, and so is any other that does not fit. A classifier answers with its label.
 """
 
 import math
-import re
 from argparse import Namespace
 from dataclasses import fields
 from pathlib import Path
 
+from recipe_components.commands.flags import add_base_flag, device
 from recipe_engine import RecipeError
 from recipe_engine.cli.arguments import Parser
 from recipe_engine.cli.messages import adopt_library_loggers
@@ -17,7 +17,7 @@ from recipe_engine.cli.messages import adopt_library_loggers
 
 def add_arguments(parser: Parser) -> None:
     add = parser.add_argument
-    add("run", metavar="RUN", type=Path, help="a run's folder, or one of its checkpoints")
+    add("run", metavar="MODEL", type=Path, help="a run's folder or checkpoint, a model's folder, or a name on the hub")
     add("--prompt", metavar="TEXT", help="a request, or text to continue if the model has no chat template")
     add("--row", metavar="JSON", help="in place of --prompt, a row like those of the run's data, less its reply")
     add("--system", metavar="TEXT", help="a system message (default: the one that all of the run's data had)")
@@ -29,7 +29,9 @@ def add_arguments(parser: Parser) -> None:
     add("--temperature", metavar="T", type=float, default=0.0, help="default: 0, greedy decoding")
     add("--seed", metavar="N", type=int, help="makes the draws at a temperature repeatable")
     add("--step", metavar="N", help="a checkpoint's step, or `best` (default: the result, in model/)")
-    add("--device", help="auto, cpu, mps, cuda or cuda:N (default: the recipe's)")
+    add("--device", type=device, help="auto, cpu, mps, cuda or cuda:N (default: the recipe's, or auto)")
+    add("--trust-remote-code", action="store_true", help="let a model that is no run bring code of its own")
+    add_base_flag(parser)
 
 
 def execute(arguments: Namespace) -> None:
@@ -39,8 +41,6 @@ def execute(arguments: Namespace) -> None:
         raise RecipeError(f"--temperature must be 0, or a number from 0.0001 up, not {arguments.temperature}.")
     if not 0 <= (arguments.seed or 0) < 2**63:
         raise RecipeError(f"--seed must be from 0 to {2**63 - 1}, not {arguments.seed}.")
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", arguments.device or "auto"):
-        raise RecipeError(f"--device must be auto, cpu, mps, cuda or cuda:N, not {arguments.device}.")
 
     from recipe_components.generation.conversation import Request, generate
 

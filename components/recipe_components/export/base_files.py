@@ -39,7 +39,7 @@ def base_files(folder: Path, name: str, options: Mapping[str, Any]) -> dict[str,
 
     try:
         names = _wanted(list_repo_files(name, revision=folder.name))
-        hub = {"revision": folder.name, "cache_dir": options.get("cache_dir")}
+        hub: dict[str, Any] = {"revision": folder.name, "cache_dir": options.get("cache_dir")}
         return {own: files.get(own) or Path(hf_hub_download(name, own, **hub)) for own in names}
     except Exception as error:  # The result matters more than its licence file, and the HTTP library has its own types.
         log.warning(f"Only those files of {name} that are in the cache go with the result: {first_line(error)}.")
@@ -56,6 +56,11 @@ def _wanted(names: list[str]) -> list[str]:
 
 def is_of_tokenizer(name: str) -> bool:
     return bool(_TOKENIZER.fullmatch(name))
+
+
+def is_licence(name: str) -> bool:
+    """Tell whether a file says on what terms the base may be used. Its card usually does."""
+    return name == "README.md" or bool(re.match("LICEN[CS]E|NOTICE|COPYING|USE_POLICY", name, re.IGNORECASE))
 
 
 def copy_files(files: Mapping[str, Path], folder: Path) -> None:

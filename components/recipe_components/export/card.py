@@ -97,9 +97,8 @@ def _metrics(trained: Trained) -> list[str]:
 def _recipe(run: Path) -> dict[str, Any]:
     """Read the saved recipe, in which environment variables already stand for the secrets."""
     document = yaml.safe_load((run / "recipe.yaml").read_bytes())
-    return _public(
-        {key: node for key, node in document.items() if key not in _OF_THE_MACHINE and not _is_usual(key, node)}
-    )
+    own = {key: node for key, node in document.items() if key not in _OF_THE_MACHINE and not _is_usual(key, node)}
+    return _public(own)
 
 
 def _is_usual(path: str, node: object) -> bool:

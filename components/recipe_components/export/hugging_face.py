@@ -88,9 +88,8 @@ class HuggingFaceExport:
         if self.diffusers:
             return self.diffusers.write_adapter(self.model.module, folder, self.dtype)
         save_adapter(self.model.adapter_weights(), config, folder, self.dtype)
-        if changed := [
-            key for key in self.trained.config_changes if key in (self.model.source.options.get("config") or ())
-        ]:
+        asked = self.model.source.options.get("config") or ()
+        if changed := [key for key in self.trained.config_changes if key in asked]:
             log.warning(
                 f"model.config sets {some(changed)}, which peft's files have no place for. Load the adapter with the "
                 "lines in its README.md, or export it with --merge."
@@ -145,11 +144,8 @@ class HuggingFaceExport:
             files, keeps = base_files(base.folder, source.name, source.options), is_the_models(self.trained.recipe)
             copy_files({name: path for name, path in files.items() if keeps or not is_of_tokenizer(name)}, folder)
         # A classifier, or the language model of a larger one, is another kind of model than its base.
-        if (
-            base
-            and isinstance(source.weights, PretrainedWeights)
-            and kind in base.document.get("architectures", [kind])
-        ):
+        is_alike = base and kind in (base.document.get("architectures") or [kind])
+        if base and is_alike and isinstance(source.weights, PretrainedWeights):
             document, changes = base.document, base.changes_in(config)
             write_like_base(weights, needed, casts, source.weights, bool(changes), folder)
         else:

@@ -36,7 +36,10 @@ def for_transformers(trained: Trained, is_adapter: bool) -> Usage:
     config, base = ModelInfo(trained.model.module).config, _base(trained)
     changes = {key: getattr(config, key) if key == "id2label" else own for key, own in trained.config_changes.items()}
     loading = f"model = {auto_class}.from_pretrained({_arguments(base[0], base[1] | trust | changes)})"
-    return Usage("peft", "python", ["from peft import PeftModel", *lines, loading, _ADAPTING, *_asking(trained)])
+    lines = ["from peft import PeftModel", *lines, loading]
+    if ModelInfo(trained.model.module).generation_config:  # peft does not read the adapter's stop tokens.
+        lines.append(f"model.generation_config.eos_token_id = {trained.stop_tokens or None}")
+    return Usage("peft", "python", [*lines, _ADAPTING, *_asking(trained)])
 
 
 _ADAPTING = 'model = PeftModel.from_pretrained(model, ".")'
@@ -63,11 +66,8 @@ def _asking(trained: Trained) -> list[str]:
 
 
 def for_diffusers(trained: Trained, is_adapter: bool) -> Usage:
-    name, options = _base(trained)
-    loading, part = (
-        f"pipeline = DiffusionPipeline.from_pretrained({_arguments(name, options)}",
-        trained.processor.denoiser,
-    )
+    (name, options), part = _base(trained), trained.processor.denoiser
+    loading = f"pipeline = DiffusionPipeline.from_pretrained({_arguments(name, options)}"
     if is_adapter:
         lines = ["from diffusers import DiffusionPipeline", "", f"{loading})", 'pipeline.load_lora_weights(".")']
         return Usage("diffusers", "python", lines)
@@ -82,9 +82,7 @@ def _base(trained: Trained) -> tuple[str, dict[str, Any]]:
 
 
 def _arguments(first: str | None, options: dict[str, Any]) -> str:
-    named = [
-        f"{key}={_literal(item)}" if key.isidentifier() else f"**{ {key: item}!r}" for key, item in options.items()
-    ]
+    named = [f"{key}={_literal(own)}" if key.isidentifier() else f"**{ {key: own}!r}" for key, own in options.items()]
     return ", ".join([_literal(first), *named] if first else named)
 
 

@@ -75,9 +75,8 @@ def _template(trained: Trained) -> tuple[str, list[str]]:
         caveats.append("The chat template words some turns of a long conversation in a way that Ollama's does not.")
     if prompting.style.has_tools:
         caveats.append("The data offered tools, and Ollama's template has no place for them. Use llama-server.")
-    words = Wording(
-        *(_either("$.System", _go(own), _go(other)) for own, other in zip(instructed or usual, usual, strict=True))
-    )
+    pairs = zip(instructed or usual, usual, strict=True)
+    words = Wording(*(_either("$.System", _go(own), _go(other)) for own, other in pairs))
     request = _either("$first", _either(_IS_LAST, words.only, words.first), _either(_IS_LAST, words.last, words.middle))
     lines = [
         "{{- $first := true }}",

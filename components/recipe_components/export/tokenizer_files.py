@@ -71,9 +71,9 @@ def adds_bos(tokenizer: Any, prompting: Prompting) -> bool:
 
 def _update_older_files(tokenizer: Any, folder: Path) -> None:
     """A processor of transformers 4 has two files of its own, which would keep the base's template and settings."""
-    if (path := folder / "chat_template.json").is_file() and isinstance(tokenizer.chat_template, str):
-        if read_json(path).get("chat_template") != tokenizer.chat_template:
-            write_json({"chat_template": tokenizer.chat_template}, path)
+    older, template = read_json(path := folder / "chat_template.json"), tokenizer.chat_template
+    if older and isinstance(template, str) and older.get("chat_template") != template:
+        write_json({"chat_template": template}, path)
     older = read_json(path := folder / "preprocessor_config.json")
     now = read_json(folder / "processor_config.json").get("image_processor", {})
     shared = {key: value for key, value in now.items() if key in older and key != "image_processor_type"}

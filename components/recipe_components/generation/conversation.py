@@ -1,12 +1,11 @@
-"""Prompts a stored run's model, once or in a chat."""
+"""Prompts a model, once or in a chat."""
 
-import json
 import logging
 import secrets
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,24 +13,18 @@ from typing import Any
 import torch
 
 from recipe_components.building import BuiltModel
-from recipe_components.checkpoint.manifest import read_manifest
-from recipe_components.checkpoint.store import step_of
-from recipe_components.checkpoint.stored_run import StoredRun
 from recipe_components.data.examples import BadRow
 from recipe_components.data.json_files import parse_json
-from recipe_components.data.prompting import Prompting
 from recipe_components.generation.attachments import read_image, read_tools_file
+from recipe_components.generation.choosing import Choice, Opened, open_model
 from recipe_components.generation.decoding import Decoder
 from recipe_components.generation.dialogue import Given, Speaker
-from recipe_components.generation.labelling import check_labelling, label_of
-from recipe_components.generation.loading import RunModels
+from recipe_components.generation.labelling import label_of
 from recipe_components.generation.prompting import Prompter
 from recipe_components.kernels.kernels import threads_within_quota
 from recipe_components.lm import GenerationSettings
-from recipe_components.traits import CLASSIFIER, DENOISER, SEES_IMAGES
-from recipe_engine import Recipe, RecipeError, TrainingError
+from recipe_engine import RecipeError, TrainingError
 from recipe_engine.errors import first_line, printable
-from recipe_engine.mesh import choose_mesh
 from recipe_engine.out_of_memory import is_out_of_memory
 from recipe_engine.rng import Generators
 
@@ -39,10 +32,9 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Request:
+class Request(Choice):
     """The command's arguments."""
 
-    run: Path
     prompt: str | None
     row: str | None
     tools: Path | None
@@ -53,66 +45,37 @@ class Request:
     max_new_tokens: int
     temperature: float
     seed: int | None
-    step: str | None
-    device: str | None
 
 
 def generate(request: Request) -> None:
-    named = request.run.expanduser().resolve()
-    is_result = named.name == "model" and (named.parent / "summary.json").is_file()
-    run = StoredRun(named.parent if is_result else request.run)
-    recipe = run.recipe
-    _check(request, recipe)
-    checkpoint = _checkpoint(request, run)
-    mesh = choose_mesh(request.device or recipe.device, recipe.precision)
+    if request.row is not None and request.prompt is not None:
+        raise RecipeError("--row takes the place of --prompt. Give one of the two.")
     torch.set_num_threads(threads_within_quota())
-    with ExitStack() as stack, _explained(), Generators(mesh.device).preserved():
+    with ExitStack() as stack, _explained():
+        models = open_model(request, stack)
+        stack.enter_context(Generators(models.mesh.device).preserved())
+        _check(request, models)
         images = [read_image(path.expanduser()) for path in request.image]
-        models = RunModels(run, mesh, stack)
-        if models.tokenizer is None:
-            raise RecipeError(f"{request.run} has no tokenizer, so it takes no text. Load its model/ in Python.")
-        if recipe.provides(CLASSIFIER):
-            model = models.trained(checkpoint)
+        if models.is_classifier:
+            model = models.trained()
             for prompt in _prompts(request, "Type a text to label"):
                 print(label_of(prompt, model, models), flush=True)
         else:
-            _converse(request, models, checkpoint, images)
+            _converse(request, models, images)
 
 
-def _check(request: Request, recipe: Recipe) -> None:
-    if request.row is not None and request.prompt is not None:
-        raise RecipeError("--row takes the place of --prompt. Give one of the two.")
-    if recipe.provides(DENOISER):
-        raise RecipeError(
-            f"{request.run} trained a diffusion model, which writes no text. Load its model/ with diffusers, "
-            "or have it draw while it trains, with callbacks.sample_images."
-        )
-    if request.image and not recipe.provides(SEES_IMAGES):
+def _check(request: Request, models: Opened) -> None:
+    if models.tokenizer is None:
+        raise RecipeError(f"{request.run} has no tokenizer, so it takes no text. Load the model in Python.")
+    if request.image and models.processor is None:
         raise RecipeError(f"--image: the model of {request.run} sees no images. Leave it out.")
-    if recipe.provides(CLASSIFIER):
-        for_text = ("system", "base", "temperature", "tools", "row")
-        check_labelling(recipe, [flag for flag, value in asdict(request).items() if value and flag in for_text])
+    for flag in ("system", "base", "temperature", "tools", "row") if models.is_classifier else ():
+        if vars(request)[flag]:
+            raise RecipeError(f"--{flag} is for a model that writes, and this is a classifier. Leave it out.")
 
 
-def _checkpoint(request: Request, run: StoredRun) -> Path | None:
-    """Return the checkpoint to use, or None for the result in model/."""
-    if request.step is not None or run.named_checkpoint:
-        return run.checkpoint(request.step)
-    saved, status = run.store.saved(), run.summary.get("status")
-    if run.result.is_dir():
-        if saved and status in ("running", "failed"):
-            log.warning(f"model/ is from an earlier stop. For the newest weights: --step {step_of(saved[-1].name)}")
-        return None
-    if saved:
-        remedy = f"Try its newest checkpoint with --step {step_of(saved[-1].name)}."
-    else:
-        remedy = f"Let it finish, or train it with: recipe-run {request.run / 'recipe.yaml'}"
-    raise RecipeError(f"{request.run} has no result yet: model/ is written when a run finishes or stops. {remedy}")
-
-
-def _converse(request: Request, models: RunModels, checkpoint: Path | None, images: Sequence[Any]) -> None:
-    style = models.run.summary.get("prompt_style", {})
-    prompter = Prompter(Prompting.of(models.recipe, style), models.tokenizer, models.processor, request.plain)
+def _converse(request: Request, models: Opened, images: Sequence[Any]) -> None:
+    prompter = Prompter(models.prompting, models.tokenizer, models.processor, request.plain)
     for flag, value in {"system": request.system, "tools": request.tools}.items():
         if value is not None and prompter.is_plain:
             raise RecipeError(f"--{flag} has no place in plain text, which is what this model is given. Leave it out.")
@@ -120,7 +83,7 @@ def _converse(request: Request, models: RunModels, checkpoint: Path | None, imag
     given: Iterable[Given] = _prompts(request, "Type a text to continue" if prompter.is_plain else "Type a message")
     if request.row is not None:
         given = [_row(request.row)]
-    speakers = _speakers(request, models, checkpoint, partial(Speaker, prompter, request.system, tools, images))
+    speakers = _speakers(request, models, partial(Speaker, prompter, request.system, tools, images))
     seed = secrets.randbits(63) if request.seed is None else request.seed
     for number, message in enumerate(given):
         for name, speaker in speakers.items():
@@ -147,32 +110,17 @@ def _show(text: str) -> None:
     print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
-def _speakers(
-    request: Request, models: RunModels, checkpoint: Path | None, speaker: Callable[..., Speaker]
-) -> dict[str, Speaker]:
-    stops, context = _stop_tokens(models.run, checkpoint), Prompting.of(models.recipe, {}).context
+def _speakers(request: Request, models: Opened, speaker: Callable[..., Speaker]) -> dict[str, Speaker]:
+    stops, context = models.stop_tokens, models.prompting.context
     settings = GenerationSettings(request.max_new_tokens, request.temperature, stops, context=context)
-    decoder = Decoder(models.trained(checkpoint), models.tokenizer, models.mesh, settings)
+    decoder = Decoder(models.trained(), models.tokenizer, models.mesh, settings)
     if not request.base:
         return {"trained": speaker(decoder)}
     if (built := BuiltModel.of(decoder.model)).adapter_configs:
         return {"trained": speaker(decoder), "base": speaker(decoder, partial(built.adapter, None))}
+    if not models.base:
+        raise RecipeError(f"--base: {request.run} is a whole model, which does not hold its base. Name its run.")
     return {"trained": speaker(decoder), "base": speaker(replace(decoder, model=models.base()))}
-
-
-def _stop_tokens(run: StoredRun, checkpoint: Path | None) -> list[int]:
-    """A checkpoint lists the stop tokens of the data, and so does the result if its model is one of transformers'."""
-    tokens = [
-        token
-        for path in ([checkpoint] if checkpoint else run.store.saved()[-1:])
-        for token in read_manifest(path).get("stop_tokens", ())
-    ]
-    path = run.result / "generation_config.json"
-    try:
-        own = json.loads(path.read_text(encoding="utf-8")).get("eos_token_id") if path.is_file() else None
-    except (OSError, ValueError) as error:
-        raise RecipeError(f"{path} cannot be read: {first_line(error)}. Restore or delete it.") from error
-    return tokens + ([own] if isinstance(own, int) else own or [])
 
 
 def _prompts(request: Request, invitation: str) -> Iterator[str]:

@@ -21,6 +21,7 @@ from recipe_components.traits import ADAPTER, FAKE_QUANTIZED, SWAPPED
 from recipe_engine import Mesh, OptionError, Purpose, RecipeError
 from recipe_engine.assemble import Assembler
 from recipe_engine.config.interpolation import escape
+from recipe_engine.declarations import BaseIdentity
 from recipe_engine.errors import some
 
 _NAME = "pretrained_model_name_or_path"
@@ -28,32 +29,46 @@ _REMEDY = "Restore it, or name a checkpoint with --step."
 
 
 class RunModels:
-    """Builds the models of one run, which can be used until `stack` is closed."""
+    """Builds the models of one run, which can be used until `stack` is closed.
 
-    def __init__(self, run: StoredRun, mesh: Mesh, stack: ExitStack) -> None:
+    Args:
+        trusts_result: Take the tokenizer from model/ if it is there.
+
+    Attributes:
+        overrides: Changes to the run's recipe, such as another swap.
+        base_identity: That of the base model, once a model has been built on it.
+    """
+
+    def __init__(self, run: StoredRun, mesh: Mesh, stack: ExitStack, trusts_result: bool = True) -> None:
         self.run, self.recipe, self.result, self.mesh, self.stack = run, run.recipe, run.result, mesh, stack
-        parts = Assembler(run.recipe_with(self._saved_tokenizer()), mesh)
+        self.overrides: dict[str, Any] = {}
+        self.base_identity: BaseIdentity | None = None
+        parts = Assembler(run.recipe_with(self._saved_tokenizer() if trusts_result else {}), mesh)
         self.tokenizer, self.processor = parts.build_tokenizer(), parts.injected["processor"]
 
     def trained(self, checkpoint: Path | None) -> nn.Module:
         """Load the trained model from a checkpoint, or from model/ if none is given."""
         if checkpoint:
-            return self._built(weights_in(checkpoint))
+            return self._on_base(weights_in(checkpoint), checkpoint)
         if (self.result / "adapter_config.json").is_file():
-            return self._with_adapter(self._built())
+            return self._with_adapter(self._on_base())
         if self.recipe.provides(FAKE_QUANTIZED) and "quantization_config" in self._saved_config():
             return self._quantized_result()
         if self._is_stock:  # Then the base model's files need not be there any more.
             options = self.recipe.specs["model"].options
             unset = {option: None for option in ("config", "revision") if option in options}
             return self._built(None, {"model": unset | self._named_result})
-        return self._built(TrainedWeights(self.result, partial(_values_in_result, self.result)))
+        return self._on_base(TrainedWeights(self.result, partial(_values_in_result, self.result)))
 
     def base(self) -> nn.Module:
-        return self._built()
+        return self._on_base()
+
+    def _on_base(self, trained: TrainedWeights | None = None, checkpoint: Path | None = None) -> nn.Module:
+        self.base_identity = self.base_identity or self.run.checked_base(checkpoint)
+        return self._built(trained)
 
     def _built(self, trained: TrainedWeights | None = None, overrides: dict[str, Any] | None = None) -> nn.Module:
-        recipe = self.run.recipe_with(self._swap_overrides() | (overrides or {}))
+        recipe = self.run.recipe_with((self.overrides or self._swap_overrides()) | (overrides or {}))
         parts = Assembler(recipe, self.mesh)
         parts.injected |= {"tokenizer": self.tokenizer, "processor": self.processor}
         return self.stack.enter_context(build_model(recipe, Purpose.INFER, parts, trained)).module

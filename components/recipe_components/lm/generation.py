@@ -65,7 +65,7 @@ def generate(
     stops = stop_tokens_for(model, settings.stop_tokens)
     completions: dict[int, Completion] = {}
     decode = _with_cache if ModelInfo(model).generation_config else _without_cache
-    with _head_in_tiles(model), mesh.autocast():
+    with head_in_tiles(model), mesh.autocast():
         for count, numbers in _batches(model, rows, settings):
             inputs = moved_to(_padded_on_the_left([rows[number] for number in numbers]), mesh.device)
             with _at_rest(model):
@@ -176,7 +176,7 @@ def _at_rest(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _head_in_tiles(model: nn.Module) -> Iterator[None]:
+def head_in_tiles(model: nn.Module) -> Iterator[None]:
     """A plain call would read a swapped head whole, and it is larger than any block."""
     head = head_of(model)
     with ExitStack() as stack:

@@ -68,9 +68,8 @@ class CausalLM:
         with hub_errors(_NAME, name):
             files = weight_files(name, hub)
             if found := fetch(name, "config.json", hub):
-                self.pretrained = Pretrained(
-                    found.parent, json.loads(found.read_bytes()), _read_config(name, None, hub)
-                )
+                document = json.loads(found.read_bytes())
+                self.pretrained = Pretrained(found.parent, document, _read_config(name, None, hub))
             if self.module.can_generate() and (generation := fetch(name, "generation_config.json", hub)):
                 self.module.generation_config = GenerationConfig.from_pretrained(generation.parent)
         self.weights = self.read_weights(files)

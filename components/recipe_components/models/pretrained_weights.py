@@ -58,9 +58,8 @@ class PretrainedWeights:
         return None if isinstance(self.entries[name].file, Computed) else self.entries[name]
 
     def is_expected_to_be_unused(self, key: str) -> bool:
-        return any(
-            re.search(rule, key) for rule in (*_OBSOLETE, *(self.model._keys_to_ignore_on_load_unexpected or ()))
-        )
+        rules = (*_OBSOLETE, *(self.model._keys_to_ignore_on_load_unexpected or ()))
+        return any(re.search(rule, key) for rule in rules)
 
     def _converted(self, conversion: Conversion, name: str) -> Tensor:
         return conversion.for_model(lambda key: self.in_files[key].read())[name].contiguous()

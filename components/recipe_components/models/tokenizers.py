@@ -43,16 +43,16 @@ def Tokenizer(
     hub["trust_remote_code"] = bool(hub["trust_remote_code"])  # None would make transformers ask on the terminal.
     tokenizer = None
     if pretrained_model_name_or_path:
-        tokenizer = _load(pretrained_model_name_or_path, _NAME, hub)
+        tokenizer = load_tokenizer(pretrained_model_name_or_path, _NAME, hub)
     elif option := next((key for key in (_NAME, "config") if isinstance(model.options.get(key), str)), None):
         with model.blamed():
-            tokenizer = _load(model.options[option], option, hub)
+            tokenizer = load_tokenizer(model.options[option], option, hub)
     if tokenizer is None and (pretrained_model_name_or_path or chat_template):
         raise OptionError("", f"has no tokenizer files to load. Name a folder that has them in tokenizer.{_NAME}.")
     return set_chat_template(tokenizer, chat_template) if chat_template else tokenizer
 
 
-def _load(name: str, option: str, hub: dict[str, Any]) -> Any:
+def load_tokenizer(name: str, option: str, hub: dict[str, Any]) -> Any:
     from transformers import AutoTokenizer
 
     with hub_errors(option, name):

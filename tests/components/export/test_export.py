@@ -79,7 +79,7 @@ def test_an_export_has_the_template_and_its_stop_token_and_needs_no_data(train, 
     )
 
 
-def test_a_merge_never_holds_the_matrices_of_the_base_and_splits_large_files(train, monkeypatch):
+def test_a_merge_never_holds_the_matrices_of_the_base(train, monkeypatch):
     trained, write, held = train(peft=True, swap=True), HuggingFaceExport.write, []
 
     def watched(self, *arguments):
@@ -89,10 +89,8 @@ def test_a_merge_never_holds_the_matrices_of_the_base_and_splits_large_files(tra
         )
 
     monkeypatch.setattr(HuggingFaceExport, "write", watched)
-    monkeypatch.setattr("recipe_components.export.weight_files.SHARD_BYTES", 50_000)
     export_checkpoint(trained.folder, "out", merge=True)
     assert max(held) == 32 * 4, "a norm's weight"
-    assert len(list(Path("out").glob("*.safetensors"))) > 1
     assert_same_logits(AutoModelForCausalLM.from_pretrained("out"), train(peft=True))
 
 

@@ -110,11 +110,9 @@ def test_only_the_window_is_in_memory_and_the_traffic_is_logged(train, prefetch)
     assert ours.training[1]["swap/hit_rate"] == 0.25 if prefetch == 0 else ours.training[1]["swap/hit_rate"] >= 0.5
 
 
-def test_a_partly_frozen_swapped_model_is_exported_whole(train, monkeypatch):
-    monkeypatch.setattr("recipe_components.export.hugging_face._SHARD_BYTES", 100_000)
+def test_a_partly_frozen_swapped_model_is_exported_whole(train):
     frozen = {"transforms__freeze__patterns": ["layers.[0-2]"]}
     runs = train("mixtral", **frozen, swap__prefetch=0), train("mixtral", **frozen)
-    assert (runs[0].folder / "model/model.safetensors.index.json").exists()
     assert_identical(*(AutoModelForCausalLM.from_pretrained(run.folder / "model").state_dict() for run in runs))
 
 

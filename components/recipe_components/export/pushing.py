@@ -1,0 +1,74 @@
+"""Uploads a result to the Hugging Face hub."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub.errors import RepositoryNotFoundError
+from huggingface_hub.utils import validate_repo_id
+
+from recipe_components.export.base_files import WEIGHTS
+from recipe_components.export.config_files import read_json
+from recipe_engine import RecipeError, TrainingError
+from recipe_engine.config.secrets import without_secrets
+from recipe_engine.errors import first_line
+
+log = logging.getLogger(__name__)
+
+_ADAPTER = "adapter_config.json"
+# Left from an earlier upload, these would be read in place of the new files, or beside them.
+_OF_ONE_RESULT = (_ADAPTER, "config.json", "chat_template.jinja", "Modelfile")
+
+
+class Repository:
+    """It is checked when it is named, so that a wrong name or a missing login costs no export."""
+
+    def __init__(self, name: str, is_public: bool) -> None:
+        self.api, self.is_public = HfApi(), is_public
+        with _explained(RecipeError, "Check the name, the network and `hf auth login`."):
+            validate_repo_id(name)
+            user = self.api.whoami()["name"]
+            self.name = name if "/" in name else f"{user}/{name}"
+            try:
+                is_private = self.api.model_info(self.name).private
+            except RepositoryNotFoundError:
+                return
+        if not is_private and not is_public:
+            raise RecipeError(f"--push: {self.name} exists and is public. Add --public, or name another repository.")
+        if is_private and is_public:
+            raise RecipeError(f"--public: {self.name} exists and is private. Leave it out, or open it on the hub.")
+
+    def push(self, folder: Path) -> str:
+        """Upload the folder in one commit, and return the repository's address."""
+        files: dict[str, Path | bytes] = {
+            path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()
+        }
+        if Path(base := (config := read_json(folder / _ADAPTER)).get("base_model_name_or_path") or "").is_absolute():
+            log.warning(f"The adapter's base is a folder here. The upload calls it {Path(base).name}; share it too.")
+            files[_ADAPTER] = json.dumps(config | {"base_model_name_or_path": Path(base).name}, indent=2).encode()
+        with _explained(TrainingError, f"The export is whole. Retry with: hf upload --private {self.name} {folder}"):
+            address = self.api.create_repo(self.name, private=not self.is_public, exist_ok=True)
+            earlier = set(self.api.list_repo_files(self.name)) - files.keys()
+            stale = [name for name in sorted(earlier) if "/" not in name and _is_of_a_result(name, files)]
+            operations: list[CommitOperation] = [CommitOperationDelete(name) for name in stale]
+            operations += [CommitOperationAdd(name, content) for name, content in files.items()]
+            self.api.create_commit(self.name, operations, commit_message="Upload a result of recipe-run")
+        return str(address)
+
+
+def _is_of_a_result(name: str, files: dict[str, Path | bytes]) -> bool:
+    """GGUF files and a folder for transformers can share a repository, so each replaces only its own kind."""
+    if any(own.endswith(".gguf") for own in files) or name.endswith(".gguf"):
+        return False
+    return name in _OF_ONE_RESULT or bool(WEIGHTS.search(name))
+
+
+@contextmanager
+def _explained(kind: type[Exception], remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The HTTP library has its own types.
+        raise kind(f"--push: {without_secrets(first_line(error), ())}. {remedy}") from error

@@ -1,0 +1,134 @@
+"""Opens whatever a command names as its MODEL."""
+
+import logging
+import re
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from recipe_components.checkpoint.store import step_of
+from recipe_components.checkpoint.stored_run import StoredRun
+from recipe_components.data.prompting import Prompting
+from recipe_components.generation.loading import RunModels
+from recipe_components.generation.saved_model import CLASSIFYING, SavedModel
+from recipe_components.generation.streaming import free_bytes
+from recipe_components.traits import CLASSIFIER, DENOISER
+from recipe_engine import Mesh, RecipeError
+from recipe_engine.mesh import choose_mesh
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The arguments that choose a model."""
+
+    run: Path
+    step: str | None
+    device: str | None
+    accept_changed_base: bool
+    trust_remote_code: bool
+
+
+@dataclass(frozen=True)
+class Opened:
+    """All that prompting a model needs. Its weights are loaded only when `trained` is called.
+
+    Attributes:
+        base: Loads the model that it was trained from, if that is known. An adapter is simply turned off.
+        max_length: Where a classifier's texts were cut.
+    """
+
+    mesh: Mesh
+    tokenizer: Any
+    processor: Any
+    prompting: Prompting
+    stop_tokens: Sequence[int]
+    trained: Callable[[], nn.Module]
+    base: Callable[[], nn.Module] | None
+    is_classifier: bool
+    max_length: int | None = None
+
+
+def open_model(choice: Choice, stack: ExitStack) -> Opened:
+    """Open a run, an export or any other model. It can be used until `stack` is closed."""
+    named = choice.run.expanduser().resolve()
+    if named.name == "model" and (named.parent / "summary.json").is_file():
+        return _open_run(StoredRun(named.parent, choice.accept_changed_base), choice, stack)
+    if (named / "summary.json").is_file() or named.parent.name == "checkpoints":
+        return _open_run(StoredRun(choice.run, choice.accept_changed_base), choice, stack)
+    if any((named / name).is_file() for name in ("config.json", "adapter_config.json")):
+        return _open_saved(str(named), choice, stack)
+    if named.suffix == ".gguf" or any(named.glob("*.gguf")):
+        raise RecipeError(f"{choice.run} is for llama.cpp and Ollama. Prompt it with those, or name its run.")
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name := choice.run.as_posix()) and not Path(choice.run.parts[0]).exists():
+        return _open_saved(name, choice, stack)
+    raise RecipeError(
+        f"{choice.run} is not a run's folder or a model's. Name a run's output_dir, an export, or a model on the hub "
+        "as OWNER/NAME."
+    )
+
+
+def _open_run(run: StoredRun, choice: Choice, stack: ExitStack) -> Opened:
+    recipe = run.recipe
+    if recipe.provides(DENOISER):
+        raise RecipeError(
+            f"{choice.run} trained a diffusion model, which writes no text. Load its model/ with diffusers, "
+            "or have it draw while it trains, with callbacks.sample_images."
+        )
+    data = recipe.specs["dataset"].options
+    if recipe.provides(CLASSIFIER) and not isinstance(data.get("text_field", ""), str):
+        raise RecipeError("This classifier takes a pair of texts, and a prompt is one. Load its model/ in Python.")
+    checkpoint, mesh = _checkpoint(choice, run), choose_mesh(choice.device or recipe.device, recipe.precision)
+    models = RunModels(run, mesh, stack)
+    return Opened(
+        mesh,
+        models.tokenizer,
+        models.processor,
+        Prompting.of(recipe, run.summary.get("prompt_style", {})),
+        run.stop_tokens(checkpoint),
+        partial(models.trained, checkpoint),
+        models.base,
+        recipe.provides(CLASSIFIER),
+        data.get("max_length"),
+    )
+
+
+def _checkpoint(choice: Choice, run: StoredRun) -> Path | None:
+    """Return the checkpoint to use, or None for the result in model/."""
+    if choice.step is not None or run.named_checkpoint:
+        return run.checkpoint(choice.step)
+    saved, status = run.store.saved(), run.summary.get("status")
+    if run.result.is_dir():
+        if saved and status in ("running", "failed"):
+            log.warning(f"model/ is from an earlier stop. For the newest weights: --step {step_of(saved[-1].name)}")
+        return None
+    if saved:
+        remedy = f"Try its newest checkpoint with --step {step_of(saved[-1].name)}."
+    else:
+        remedy = f"Let it finish, or train it with: recipe-run {choice.run / 'recipe.yaml'}"
+    raise RecipeError(f"{choice.run} has no result yet: model/ is written when a run finishes or stops. {remedy}")
+
+
+def _open_saved(name: str, choice: Choice, stack: ExitStack) -> Opened:
+    if choice.step is not None:
+        raise RecipeError(f"--step is for a run, and {choice.run} is a single model. Leave it out.")
+    mesh = choose_mesh(choice.device or "auto", "auto")
+    try:
+        saved = SavedModel(name, mesh, {"trust_remote_code": choice.trust_remote_code})
+    except RecipeError as error:
+        raise RecipeError(str(error).replace("set trust_remote_code: true", "add --trust-remote-code")) from error
+    if saved.adapter and (before := saved.record.base_fingerprint) and (now := saved.base_identity):
+        problem = f"The weights or the config in {saved.base} have changed since {choice.run} was trained on them."
+        if now.fingerprint != before and not choice.accept_changed_base:
+            raise RecipeError(f"{problem} Put the original files back, or add --accept-changed-base.")
+        if now.fingerprint != before:
+            log.warning(problem)
+    load = partial(saved.load, free_bytes(mesh), stack)
+    prompting, is_classifier = saved.record.prompting, saved.auto_class == CLASSIFYING
+    return Opened(mesh, saved.tokenizer, saved.processor, prompting, saved.stop_tokens, load, None, is_classifier)

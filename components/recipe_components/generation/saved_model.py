@@ -1,0 +1,131 @@
+"""A model or an adapter that is no run: an export, any other folder, or a name on the hub."""
+
+import json
+import logging
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from recipe_components.export.record import RECORD, Record
+from recipe_components.generation.streaming import ModelInFiles, fits, streamed
+from recipe_components.models.hub import fetch, hub_errors
+from recipe_components.models.identity import identify_model
+from recipe_components.models.pretrained import Document, settings_of
+from recipe_components.models.tokenizers import load_tokenizer
+from recipe_engine import Mesh, OptionError
+from recipe_engine.declarations import BaseIdentity
+
+log = logging.getLogger(__name__)
+
+CAUSAL, CLASSIFYING, SEEING = (
+    f"AutoModelFor{task}" for task in ("CausalLM", "SequenceClassification", "ImageTextToText")
+)
+_OPTION = "MODEL"
+
+
+class SavedModel:
+    """Reads it as the lines in its card do, with the stock libraries. Raises `OptionError` if they cannot.
+
+    Args:
+        options: `cache_dir` and `trust_remote_code`, as a recipe's model has them.
+
+    Attributes:
+        adapter: peft's config, if it is an adapter.
+        base: The name of the whole model: the adapter's base, or else its own.
+    """
+
+    def __init__(self, name: str, mesh: Mesh, options: dict[str, Any]) -> None:
+        from peft import LoraConfig, PeftConfig
+        from transformers import AutoProcessor
+
+        self.name, self.mesh = name, mesh
+        self.hub = {"cache_dir": options.get("cache_dir"), "trust_remote_code": bool(options.get("trust_remote_code"))}
+        with hub_errors(_OPTION, name):
+            is_adapter = self.file("adapter_config.json") and not self.file("config.json")
+            self.adapter = PeftConfig.from_pretrained(name) if is_adapter else None
+            self.record = Record.read(self.file(RECORD))
+        if self.adapter and not (type(self.adapter) is LoraConfig and self.adapter.base_model_name_or_path):
+            raise OptionError(_OPTION, f"names {name}, which is not a LoRA that names its base. Merge it with peft.")
+        self.base = self.adapter.base_model_name_or_path if self.adapter else name
+        self.base_options = self.hub | {"revision": self.adapter.revision if self.adapter else None}
+        with hub_errors(_OPTION, self.base):
+            self.config = self._config({})
+            self.changes = _safe(self.record.config_changes, self.config) if self.adapter else {}
+            self.config = self._config(self.changes) if self.changes else self.config
+            self.auto_class = self._auto_class()
+            self.processor = AutoProcessor.from_pretrained(name, **self.hub) if self.auto_class == SEEING else None
+        if self.processor:
+            self.tokenizer = self.processor.tokenizer
+        elif self.adapter and not self.file("tokenizer_config.json"):
+            self.tokenizer = load_tokenizer(self.base, _OPTION, self.base_options)
+        else:
+            self.tokenizer = load_tokenizer(name, _OPTION, self.hub)
+
+    def file(self, filename: str) -> Path | None:
+        return fetch(self.name, filename, self.hub)
+
+    def _config(self, changes: Document) -> Any:
+        from transformers import AutoConfig
+
+        return AutoConfig.from_pretrained(self.base, **self.base_options, **changes)
+
+    def _auto_class(self) -> str:
+        from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+        classifies = any(kind.endswith("ForSequenceClassification") for kind in self.config.architectures or ())
+        if self.adapter.task_type == "SEQ_CLS" if self.adapter else classifies:
+            return CLASSIFYING
+        has_processor = self.file("processor_config.json") or self.file("preprocessor_config.json")
+        return SEEING if has_processor and type(self.config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING else CAUSAL
+
+    @property
+    def base_identity(self) -> BaseIdentity | None:
+        return identify_model({"pretrained_model_name_or_path": self.base} | self.base_options)
+
+    @cached_property
+    def stop_tokens(self) -> list[int]:
+        """Those of its own generation config, or for an adapter with none those of its base."""
+        with hub_errors(_OPTION, self.name):
+            path = self.file("generation_config.json") or fetch(self.base, "generation_config.json", self.base_options)
+            own = json.loads(path.read_bytes()).get("eos_token_id") if path else None
+        own = getattr(self.config.get_text_config(), "eos_token_id", None) if own is None else own
+        return [own] if isinstance(own, int) else list(own or ())
+
+    def in_files(self, reads_weights: bool = True) -> ModelInFiles:
+        """Return the whole model, or the adapter's base, on meta."""
+        options = {"pretrained_model_name_or_path": self.base, "config": self.changes, **self.base_options}
+        return ModelInFiles(self.auto_class, mesh=self.mesh, seed=0, reads_weights=reads_weights, **options)
+
+    def fits(self, room: int) -> bool:
+        """A classifier or a quantized model is always loaded whole."""
+        is_whole = self.auto_class == CLASSIFYING or getattr(self.config, "quantization_config", None)
+        return bool(is_whole) or fits(self.in_files(reads_weights=False).module, self.mesh, room)
+
+    def load(self, room: int, stack: ExitStack) -> nn.Module:
+        """Load it whole if it fits in so many bytes, and else a block at a time. It lasts until `stack` is closed."""
+        if not self.fits(room):
+            return streamed(self.in_files(), self.name if self.adapter else None, self.mesh, stack)
+        import transformers
+        from peft import PeftModel
+
+        options = {"config": self.config, "dtype": self.mesh.dtype, "device_map": self.mesh.device}
+        with hub_errors(_OPTION, self.name):
+            model = getattr(transformers, self.auto_class).from_pretrained(self.base, **self.base_options, **options)
+            return (PeftModel.from_pretrained(model, self.name).get_base_model() if self.adapter else model).eval()
+
+
+def _safe(changes: Document, config: Any) -> Document:
+    """Keep only settings of the model. A stranger's record must not name code or kernels to fetch."""
+    known = (settings_of(config).keys() | {"head_dim"}) - {"auto_map", "quantization_config"}
+    kept = {key: _public(value) for key, value in changes.items() if key in known and not key.startswith("_")}
+    labels = kept.get("id2label")
+    return kept | ({"id2label": {int(number): name for number, name in labels.items()}} if labels else {})
+
+
+def _public(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: item for key, item in value.items() if not key.startswith("_") and "implementation" not in key}

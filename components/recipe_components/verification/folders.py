@@ -1,0 +1,146 @@
+"""Verifies a folder for transformers or peft."""
+
+import gc
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from recipe_components.adapters.files import PREFIX
+from recipe_components.adapters.merging import lora_layers
+from recipe_components.building.built_model import NamedWeights
+from recipe_components.export.config_files import older_rope, read_json
+from recipe_components.export.trained import Trained
+from recipe_components.generation.saved_model import CLASSIFYING, SavedModel
+from recipe_components.lm.generation import stop_tokens_for
+from recipe_components.models.pretrained import Document, differences, is_part, settings_of
+from recipe_components.models.pretrained_weights import PretrainedWeights
+from recipe_components.storage.safetensors_files import index_safetensors
+from recipe_components.traits import QUANTIZED
+from recipe_components.verification.findings import Findings
+from recipe_components.verification.reference import Reference
+from recipe_components.verification.scores import judge_scores, score
+from recipe_components.verification.tensors import judge_tensors, likeness
+from recipe_components.verification.wording import check_modelfile, check_stops, check_template, check_tokens
+from recipe_engine import RecipeError
+from recipe_engine.errors import first_line, some
+
+# Whether a head is tied shows in the weights, and quantization in the behaviour.
+_SEEN_ELSEWHERE = ("tie_word_embeddings", "quantization_config")
+_OF_AN_ADAPTER = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora")
+
+
+def verify_folder(findings: Findings, reference: Reference, folder: Path) -> None:
+    try:
+        saved = SavedModel(str(folder), reference.mesh, reference.run.recipe.specs["model"].options)
+        _check_config(findings, reference.trained, saved, folder)
+        _check_wording(findings, reference, saved, folder)
+        is_exact = (_check_adapter if saved.adapter else _check_whole)(findings, reference.trained, saved)
+    except Exception as error:  # The libraries raise types of their own on a damaged file.
+        return findings.add("FAILED", "loading", f"{first_line(error)}.")
+    layers, own = set(lora_layers(reference.trained.model.module)) if saved.adapter else set(), reference.release()
+    with ExitStack() as stack:
+        try:
+            model = saved.load(reference.room, stack)
+            found, strays = score(model, reference.samples, reference.mesh), layers ^ set(lora_layers(model))
+        except Exception as error:
+            return findings.add("FAILED", "loading", f"{first_line(error)}.")
+    del model
+    gc.collect()
+    if strays:
+        findings.add("FAILED", "adapter", f"its target_modules and the run's differ in {some(sorted(strays))}.")
+    judge_scores(findings, found, own, is_exact, reference.base_scores)
+    if not saved.fits(reference.room):
+        text = "from_pretrained, since the model is too large to load whole. Its blocks were read one at a time."
+        findings.add("left out", "stock loader", text)
+
+
+def _check_config(findings: Findings, trained: Trained, saved: SavedModel, folder: Path) -> None:
+    config: Any = trained.model.module.config
+    found = saved.config if type(saved.config) is type(config) else saved.config.get_text_config()
+    own, theirs = _flat(settings_of(config)), _flat(settings_of(found))
+    changed = [key for key in differences(theirs, own) if not key.endswith(_SEEN_ELSEWHERE)]
+    problems = [f"{key} is {theirs.get(key)}, and the run's is {own[key]}" for key in changed]
+    if not saved.adapter:
+        problems += _older_spelling(findings, config.get_text_config(), read_json(folder / "config.json"))
+    findings.judge("config", some(problems) + "." if problems else None, "is the run's.")
+
+
+def _flat(settings: Document, prefix: str = "") -> Document:
+    flat: Document = {}
+    for key, value in settings.items():
+        is_nested = is_part(value) or (key == "rope_parameters" and isinstance(value, dict))
+        flat |= _flat(value, f"{prefix}{key}.") if is_nested else {prefix + key: value}
+    return flat
+
+
+def _older_spelling(findings: Findings, config: Any, document: Document) -> list[str]:
+    """transformers 4 and Ollama read only `rope_theta`, so a folder can be right here and wrong there."""
+    text, theta = document.get("text_config", document), older_rope(config).get("rope_theta")
+    if theta and "rope_parameters" in text and "rope_theta" not in text:
+        findings.add("warning", "config", "it has no rope_theta, so transformers 4 and Ollama would guess one.")
+    is_wrong = theta and "rope_parameters" in text and text.get("rope_theta", theta) != theta
+    return [f"rope_theta is {text['rope_theta']}, and the run's is {theta}"] if is_wrong else []
+
+
+def _check_wording(findings: Findings, reference: Reference, saved: SavedModel, folder: Path) -> None:
+    trained = reference.trained
+    if not hasattr(trained.tokenizer, "chat_template"):
+        return findings.add("left out", "tokens", "the run has no tokenizer of transformers.")
+    if saved.tokenizer is None:
+        return findings.add("FAILED", "tokens", "it has no tokenizer files.")
+    check_tokens(findings, trained, saved.tokenizer, reference.texts)
+    if saved.auto_class == CLASSIFYING:
+        return
+    if not trained.prompting.is_plain(trained.tokenizer):
+        check_template(findings, trained, saved.tokenizer)
+        _check_older_template(findings, saved.tokenizer.chat_template, folder)
+    check_stops(findings, trained, stop_tokens_for(trained.model.module, trained.data_stop_tokens), saved.stop_tokens)
+    if not saved.adapter:
+        check_modelfile(findings, trained, folder)
+
+
+def _check_older_template(findings: Findings, template: object, folder: Path) -> None:
+    older = read_json(folder / "tokenizer_config.json").get("chat_template")
+    if template and not older:
+        findings.add("warning", "template", "tokenizer_config.json lacks it, and older readers look only there.")
+    elif isinstance(older, str) and isinstance(template, str) and older != template:
+        findings.add("FAILED", "template", "tokenizer_config.json has another than chat_template.jinja.")
+
+
+def _check_whole(findings: Findings, trained: Trained, saved: SavedModel) -> bool:
+    """Tell whether the weights are the run's to the last bits."""
+    if getattr(saved.config, "quantization_config", None):
+        findings.add("left out", "weights", "they are packed, so they are judged by their behaviour alone.")
+        return False
+    own, weights = trained.model.named_weights(merge=bool(trained.model.adapter_configs)), saved.in_files().weights
+    assert isinstance(weights, PretrainedWeights)
+    computed = {name for name, _ in trained.model.module.named_buffers()} - weights.entries.keys()
+    own = {name: value for name, value in own.items() if name not in computed}
+    return judge_tensors(findings, "weights", own, weights.entries, {}) == "same"
+
+
+def _check_adapter(findings: Findings, trained: Trained, saved: SavedModel) -> bool:
+    """Tell whether the weights, with those of the base, are the run's to the last bits."""
+    if not (config := trained.model.adapter_configs.get("default")):
+        raise RecipeError("it is an adapter, and the run trained a whole model")
+    wrong = [key for key in _OF_AN_ADAPTER if getattr(saved.adapter, key) != getattr(config, key)]
+    problems = [f"{key} is {getattr(saved.adapter, key)}, and the run's is {getattr(config, key)}" for key in wrong]
+    findings.judge("adapter", some(problems) + "." if problems else None, "has the run's rank and alpha.")
+    own: NamedWeights = {PREFIX + name: value for name, value in trained.model.adapter_weights().items()}
+    found = index_safetensors(Path(saved.name, "adapter_model.safetensors"))
+    is_same = judge_tensors(findings, "weights", own, found, {}) == "same"
+    # peft puts the adapter on the base's full weights, and a quantized run trained it on rounded ones.
+    return _check_base(findings, trained, saved) and is_same and not trained.recipe.provides(QUANTIZED)
+
+
+def _check_base(findings: Findings, trained: Trained, saved: SavedModel) -> bool:
+    own, found = trained.base, saved.base_identity
+    if own and found and (own.commit, own.fingerprint) == (found.commit, found.fingerprint):
+        return findings.judge("base", None, f"{saved.base} is the run's.")
+    # It may be a copy, or the base that the run wrote of a model with random weights.
+    weights, theirs = trained.model.source.weights, saved.in_files().weights
+    assert weights is not None
+    names = (name for name in trained.model.named_weights() if name in weights)
+    is_other = any(name not in theirs or likeness(weights.read(name), theirs.read(name)) != "same" for name in names)
+    problem = f"{saved.base} has other weights than the model that the run was trained on." if is_other else None
+    return findings.judge("base", problem, f"{saved.base} has the weights of the run's.")

@@ -1,0 +1,161 @@
+"""Verifies a folder with a GGUF file."""
+
+import math
+import shutil
+from collections.abc import Callable
+from contextlib import ExitStack
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from recipe_components.export.gguf.contents import ADAPTER_FILE, BASE_FILE, Contents, adapter_contents, model_contents
+from recipe_components.export.gguf.families import Metadata
+from recipe_components.export.gguf.reading import GGUFFile, WeightsInGGUF
+from recipe_components.export.trained import Trained
+from recipe_components.generation.streaming import streamed
+from recipe_components.models.info import text_config
+from recipe_components.models.on_meta import built_on_meta
+from recipe_components.models.weights import Weights, load_weights
+from recipe_components.verification import llama_cpp
+from recipe_components.verification.findings import Findings
+from recipe_components.verification.reference import Reference
+from recipe_components.verification.scores import Scores, judge_scores, score
+from recipe_components.verification.tensors import Likeness, judge_tensors
+from recipe_components.verification.wording import check_modelfile, check_stops
+from recipe_engine import Mesh, TrainingError
+from recipe_engine.errors import first_line, some
+
+_VOCABULARY = tuple(f"tokenizer.ggml.{key}" for key in ("model", "pre", "tokens", "merges", "scores", "add_bos_token"))
+# In nats for each token. llama.cpp rounds activations too: to 16 bits, and beside quantized weights to 8.
+_FLOAT_TOLERANCE, _QUANTIZED_TOLERANCE = 0.1, 0.5
+
+
+def verify_gguf(findings: Findings, reference: Reference, folder: Path, files: list[Path]) -> None:
+    adapter = next((path for path in files if path.name == ADAPTER_FILE), None)
+    path = next((path for path in files if path.name == BASE_FILE), None) if adapter else files[0]
+    try:
+        read_back, likeness, is_quantized = _check_files(findings, reference, path, adapter)
+    except (ValueError, IndexError, KeyError, TrainingError) as error:
+        return findings.add("FAILED", "loading", f"it is not a whole GGUF file: {first_line(error)}.")
+    check_modelfile(findings, reference.trained, folder)
+    if path is None:
+        return findings.add("left out", "behaviour", f"there is no {BASE_FILE} to put the adapter on.")
+    if likeness == "other":
+        return findings.add("left out", "behaviour", "the weights are not the run's.")
+    _check_tokens(findings, reference, path)
+    expected = own = reference.release()
+    if read_back:
+        with ExitStack() as stack:
+            expected = score(read_back(stack), reference.samples, reference.mesh)
+        judge_scores(findings, expected, own, likeness == "same", reference.base_scores)
+    tolerance = _QUANTIZED_TOLERANCE if is_quantized else _FLOAT_TOLERANCE
+    # An adapter on a quantized base has no twin here that is rounded alike.
+    _check_server(findings, reference, path, adapter, expected, math.inf if adapter and is_quantized else tolerance)
+
+
+def _check_files(
+    findings: Findings, reference: Reference, path: Path | None, adapter: Path | None
+) -> tuple[Callable[[ExitStack], nn.Module] | None, Likeness, bool]:
+    """Return a way to load a whole model's file in torch, how like the run's it is, and whether it is quantized."""
+    trained = reference.trained
+    if adapter and not trained.model.adapter_configs:
+        findings.add("FAILED", "weights", "it is an adapter, and the run trained a whole model.")
+        return None, "other", False
+    contents = model_contents(trained, merge=bool(trained.model.adapter_configs) and not adapter)
+    likeness: Likeness = "same"
+    if adapter:
+        file, own = GGUFFile(adapter), adapter_contents(trained, contents)
+        _check_settings(findings, "adapter", own.metadata, file.metadata)
+        likeness = judge_tensors(findings, "weights", own.tensors, file.tensors, {})
+    if path is None:
+        return None, likeness, False
+    file = GGUFFile(path)
+    _check_metadata(findings, trained, contents, file.metadata)
+    bits = {name: own for name, own in file.bits.items() if own < 16}
+    found = judge_tensors(findings, "base" if adapter else "weights", contents.tensors, file.tensors, bits)
+    if adapter or found == "other":
+        return None, "other" if found == "other" else likeness, bool(bits)
+    config = deepcopy(text_config(trained.model.module))
+    config.tie_word_embeddings = "output.weight" not in contents.parts
+    weights = WeightsInGGUF(file, contents.parts)
+    return partial(_read_back, config, weights, reference.mesh, reference.fits), found, bool(bits)
+
+
+def _check_settings(findings: Findings, subject: str, own: Metadata, found: Metadata) -> None:
+    def is_alike(key: str) -> bool:
+        are_numbers = isinstance(own[key], float) and isinstance(found.get(key), float)
+        return math.isclose(own[key], found[key], rel_tol=1e-6) if are_numbers else own[key] == found.get(key)
+
+    problems = [f"{key} is {found.get(key)}, and the run's is {own[key]}" for key in own if not is_alike(key)]
+    findings.judge(subject, some(problems) + "." if problems else None, "is the run's.")
+
+
+def _check_metadata(findings: Findings, trained: Trained, contents: Contents, found: Metadata) -> None:
+    own = contents.metadata
+    settings = {key: value for key, value in own.items() if not key.startswith(("tokenizer.", "general.name"))}
+    _check_settings(findings, "config", settings, found)
+    wrong = [key for key in _VOCABULARY if own.get(key) != found.get(key)]
+    findings.judge("tokens", f"{some(wrong)} differ from the run's." if wrong else None, "has the run's vocabulary.")
+    if not trained.prompting.is_plain(trained.tokenizer):
+        is_lost = found.get("tokenizer.chat_template") != own.get("tokenizer.chat_template")
+        findings.judge("template", "it lacks the run's chat template." if is_lost else None, "is the run's.")
+    needed, stops = (
+        [keys[key] for name in ("eos", "eot", "eom") if (key := f"tokenizer.ggml.{name}_token_id") in keys]
+        for keys in (own, found)
+    )
+    check_stops(findings, trained, needed, stops)
+
+
+@dataclass
+class _OnMeta:
+    module: nn.Module
+    weights: Weights
+    mesh: Mesh
+
+    def load(self, model: nn.Module) -> None:
+        load_weights(model, self.weights, self.mesh.device)
+
+
+def _read_back(config: Any, weights: Weights, mesh: Mesh, fits: bool, stack: ExitStack) -> nn.Module:
+    from transformers import AutoModelForCausalLM
+
+    model = _OnMeta(built_on_meta(partial(AutoModelForCausalLM.from_config, config, dtype=mesh.dtype)), weights, mesh)
+    if not fits:
+        return streamed(model, None, mesh, stack)
+    model.load(model.module)
+    return model.module.to(mesh.device).eval()
+
+
+def _check_tokens(findings: Findings, reference: Reference, path: Path) -> None:
+    if not shutil.which("llama-tokenize"):
+        return
+    tokenizer = reference.trained.tokenizer
+    try:
+        for text in reference.texts[:4]:
+            if llama_cpp.tokenize(path, text) != tokenizer.encode(text, add_special_tokens=False):
+                # The file is as good as the format allows, so this is no damage.
+                return findings.add("warning", "llama.cpp", f"cuts a prompt into other tokens: {text[:60]!r}.")
+    except llama_cpp.LlamaError as error:
+        return findings.add("FAILED", "llama.cpp", str(error))
+    findings.add("ok", "llama.cpp", "cuts the prompts into the run's tokens.")
+
+
+def _check_server(
+    findings: Findings, reference: Reference, path: Path, adapter: Path | None, expected: Scores, tolerance: float
+) -> None:
+    if not shutil.which("llama-server"):
+        return findings.add("left out", "llama.cpp", "llama-server is not installed, so the file was not run in it.")
+    if path.stat().st_size > reference.room:
+        return findings.add("left out", "llama.cpp", "the file is too large to run within the memory.")
+    try:
+        found, places = llama_cpp.score(path, adapter, reference.samples)
+    except llama_cpp.LlamaError as error:
+        return findings.add("FAILED", "llama.cpp", str(error))
+    if not len(places):
+        return findings.add("left out", "llama.cpp", "it gives no probabilities for the tokens of these examples.")
+    text, is_near = found.against(reference.scores.at(places)), found.distance(expected.at(places)) <= tolerance
+    findings.judge("llama.cpp", None if is_near else f"{text} That is more than rounding.", text)
