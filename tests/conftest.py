@@ -15,6 +15,7 @@ from recipe_components.models import ByteTokenizer
 from recipe_engine.cli import main
 from tests import vision
 from tests.helpers import ARCHITECTURES, ODD_ARCHITECTURES, OTHER_MODELS, read_jsonl, tokenize_by_hand, write_jsonl
+from tests.hub import Hub
 from tests.parts import Recorder
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -162,6 +163,19 @@ def long_run(train, recipe):
         return train(**settings | overrides)
 
     return run
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """A model hub on loopback, which takes the place of the real one."""
+    with Hub() as server:
+        settings = {"ENDPOINT": server.url, "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": False}
+        settings["HUGGINGFACE_CO_URL_TEMPLATE"] = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        for name, value in settings.items():
+            monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)
+        monkeypatch.setenv("HF_TOKEN", Hub.TOKEN)
+        yield server
 
 
 @pytest.fixture

@@ -1,7 +1,10 @@
 import json
+import os
+import shutil
 import socket
 from pathlib import Path
 
+import pytest
 import torch
 
 ROOT = Path(__file__).parent.parent
@@ -167,3 +170,14 @@ def reasoned(*contents):
     return {
         "messages": [own | {"thinking": f"why {own['content']}"} if at % 2 else own for at, own in enumerate(messages)]
     }
+
+
+def require_program(name):
+    if not shutil.which(name):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+
+
+def edit_json(path, **changes):
+    """Set keys of a JSON file, and remove those that are given as `...`."""
+    document = json.loads(Path(path).read_text()) | changes
+    Path(path).write_text(json.dumps({key: value for key, value in document.items() if value is not ...}))

@@ -1,8 +1,8 @@
 """Flags that several commands have."""
 
 import re
-from argparse import ArgumentTypeError
 
+from recipe_engine import RecipeError
 from recipe_engine.cli.arguments import Parser
 
 
@@ -20,7 +20,7 @@ def add_verifying_flags(parser: Parser, usual_memory: str) -> None:
 
 def device(text: str) -> str:
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", text):
-        raise ArgumentTypeError(f"must be auto, cpu, mps, cuda or cuda:N, not {text}")
+        raise RecipeError(f"--device must be auto, cpu, mps, cuda or cuda:N, not {text}.")
     return text
 
 
@@ -30,4 +30,4 @@ def _size(text: str) -> int:
     try:
         return max(int(TypeAdapter(ByteSize).validate_python(text)), 1)
     except ValidationError:
-        raise ArgumentTypeError(f"must be a size such as 8GiB, not {text}") from None
+        raise RecipeError(f"--memory must be a size such as 8GiB, not {text}.") from None

@@ -35,10 +35,10 @@ def base_files(folder: Path, name: str, options: Mapping[str, Any]) -> dict[str,
         log.warning(f"{name} is gone, so its licence and other files cannot go with the result.")
     if folder == Path(name) or not folder.is_dir():
         return files
-    from huggingface_hub import hf_hub_download, list_repo_files
+    from huggingface_hub import HfApi, hf_hub_download
 
     try:
-        names = _wanted(list_repo_files(name, revision=folder.name))
+        names = _wanted(HfApi().list_repo_files(name, revision=folder.name))
         hub: dict[str, Any] = {"revision": folder.name, "cache_dir": options.get("cache_dir")}
         return {own: files.get(own) or Path(hf_hub_download(name, own, **hub)) for own in names}
     except Exception as error:  # The result matters more than its licence file, and the HTTP library has its own types.

@@ -1,8 +1,9 @@
 """A model or an adapter that is no run: an export, any other folder, or a name on the hub."""
 
 import json
-import logging
-from contextlib import ExitStack
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,6 @@ from recipe_components.models.pretrained import Document, settings_of
 from recipe_components.models.tokenizers import load_tokenizer
 from recipe_engine import Mesh, OptionError
 from recipe_engine.declarations import BaseIdentity
-
-log = logging.getLogger(__name__)
 
 CAUSAL, CLASSIFYING, SEEING = (
     f"AutoModelFor{task}" for task in ("CausalLM", "SequenceClassification", "ImageTextToText")
@@ -112,9 +111,24 @@ class SavedModel:
         from peft import PeftModel
 
         options = {"config": self.config, "dtype": self.mesh.dtype, "device_map": self.mesh.device}
-        with hub_errors(_OPTION, self.name):
+        with hub_errors(_OPTION, self.name), _without_progress_bars():
             model = getattr(transformers, self.auto_class).from_pretrained(self.base, **self.base_options, **options)
             return (PeftModel.from_pretrained(model, self.name).get_base_model() if self.adapter else model).eval()
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    """transformers draws one even into a file. A terminal keeps it, since a download may take long."""
+    from transformers.utils import logging as progress
+
+    is_hidden = progress.is_progress_bar_enabled() and not sys.stderr.isatty()
+    if is_hidden:
+        progress.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if is_hidden:
+            progress.enable_progress_bar()
 
 
 def _safe(changes: Document, config: Any) -> Document:

@@ -14,7 +14,7 @@ from recipe_components.export.trained import Trained
 from recipe_components.generation.loading import RunModels
 from recipe_components.generation.streaming import fits
 from recipe_components.models.heap import trim_heap
-from recipe_components.traits import SWAPPED
+from recipe_components.traits import FROZEN, SWAPPED
 from recipe_components.verification.examples import samples_of
 from recipe_components.verification.scores import Scores, score
 from recipe_engine import Mesh, RecipeError
@@ -52,8 +52,12 @@ class Reference:
             return {swap.path: None} if swap else {}
         unset = dict.fromkeys(swap.options.keys() - {"blocks", "working_dir"}) if swap else {}
         own = {"prefetch": 0, "store": "disk"} | ({} if swap else {"working_dir": tempfile.gettempdir()})
-        # The recipe's optimizer may be one that swap refuses, though nothing is trained here.
-        return {swap.path if swap else "swap": unset | own, "optimizer": {"_target_": "torch.optim.SGD"}}
+        overrides: dict[str, Any] = {swap.path if swap else "swap": unset | own}
+        if not (swap or self.run.recipe.provides(FROZEN)):  # Swap refuses some optimizers, though none is used here.
+            optimizer = self.run.recipe.specs["optimizer"]
+            overrides |= {f"optimizer.{option}": None for option in optimizer.options}
+            overrides["optimizer._target_"] = "torch.optim.SGD"
+        return overrides
 
     def _trained(self) -> Trained:
         run, models = self.run, self.models

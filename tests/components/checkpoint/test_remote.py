@@ -1,6 +1,5 @@
 """Against rclone's S3 server, on loopback."""
 
-import os
 import shutil
 import socket
 import subprocess
@@ -13,7 +12,7 @@ from recipe_components.checkpoint import mirror
 from recipe_components.checkpoint.remote import Remote
 from recipe_engine import RecipeError
 from recipe_engine.errors import TrainingError
-from tests.helpers import assert_identical, assert_same_run, flip_a_bit, free_port, kept_steps
+from tests.helpers import assert_identical, assert_same_run, flip_a_bit, free_port, kept_steps, require_program
 from tests.parts import Recorder
 
 SECRET = "not-to-be-written-down"
@@ -54,8 +53,7 @@ class Server:
 
 @pytest.fixture
 def s3(tmp_path, monkeypatch):
-    if not shutil.which("rclone"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("rclone 1.65 or later is not installed")
+    require_program("rclone")
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setattr(mirror, "_FIRST_PAUSE_SECONDS", 0.05)
     server = Server(tmp_path / "storage")

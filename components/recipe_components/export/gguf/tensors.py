@@ -71,7 +71,8 @@ def parts_of(weights: NamedWeights, config: Any) -> dict[str, Part]:
     names, parts = gguf.get_tensor_name_map(kind, config.num_hidden_layers), {}
     for source, value in weights.items():
         for name, part in () if _OF_IMAGES.search(source) else _parts_of(source, tuple(value.shape), config):
-            if not (known := names.get_name(name.replace(".language_model.", "."), (".weight", ".bias"))):
+            known = names.get_name(name.replace(".language_model.", "."), (".weight", ".bias"))
+            if not (known := HEAD if name == "lm_head.weight" else known):
                 raise UnknownWeight(f"llama.cpp has no place for its {source}")
             parts[known] = part
     if weights[parts[HEAD].source] is weights[parts[EMBEDDING].source]:
