@@ -20,7 +20,7 @@ test: install
 
 # The release's surface and stored runs, the engine, and the seams that most changes touch. It starts no rank and no server.
 QUICK := tests/releases tests/examples tests/engine/test_callbacks.py tests/engine/test_config.py tests/engine/test_reference.py \
-	$(addprefix tests/components/,adapters building execution export lm objectives schedule swap/test_swap.py)
+	$(addprefix tests/components/,adapters building execution export/test_export.py lm objectives schedule swap/test_swap.py)
 
 quick: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(QUICK)
