@@ -28,12 +28,8 @@ def measured(run: Path, to: Path, flags: str) -> dict[str, str]:
     seconds, size = time.monotonic() - started, sum(path.stat().st_size for path in to.iterdir())
     shutil.rmtree(to)
     peak = usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
-    return {
-        "Export": f"`{flags}`",
-        "Size, GiB": f"{size / 2**30:.2f}",
-        "Peak, GiB": f"{peak:.2f}",
-        "Time, s": f"{seconds:.0f}",
-    }
+    figures = {"Size, GiB": f"{size / 2**30:.2f}", "Peak, GiB": f"{peak:.2f}", "Time, s": f"{seconds:.0f}"}
+    return {"Export": f"`{flags}`", **figures}
 
 
 def main() -> None:

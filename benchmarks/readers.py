@@ -85,15 +85,27 @@ def in_llama_cpp(files: list[object], conversations: Conversations) -> list[str]
         return [ask("/v1/chat/completions", body)["choices"][0]["message"]["content"] for body in asked]
 
 
-def in_ollama(folder: Path, conversations: Conversations) -> list[str]:
+@contextmanager
+def ollama() -> Iterator[Callable[..., list[Any]]]:
+    """Give a function that makes a model from a Modelfile, and returns its answers to some conversations."""
     port = free_port()
     with tempfile.TemporaryDirectory() as home:
         own = {"HOME": home, "OLLAMA_MODELS": home, "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
-        with serving(["ollama", "serve"], port, "/api/version", env=os.environ | own) as ask:
-            creating = ["ollama", "create", "mine", "-f", str(folder / "Modelfile")]
+
+        def chat(modelfile: Path, conversations: Conversations, **settings: Any) -> list[Any]:
+            creating = ["ollama", "create", "mine", "-f", str(modelfile)]
             subprocess.run(creating, env=os.environ | own, check=True, capture_output=True)
-            settings = {"model": "mine", "stream": False, "options": {"num_predict": MOST_TOKENS}}
-            return [ask("/api/chat", {"messages": own, **settings})["message"]["content"] for own in conversations]
+            settings |= {"model": "mine", "stream": False}
+            return [ask("/api/chat", {"messages": messages, **settings}) for messages in conversations]
+
+        with serving(["ollama", "serve"], port, "/api/version", env=os.environ | own) as ask:
+            yield chat
+
+
+def in_ollama(folder: Path, conversations: Conversations) -> list[str]:
+    with ollama() as chat:
+        answers = chat(folder / "Modelfile", conversations, options={"num_predict": MOST_TOKENS})
+    return [answer["message"]["content"] for answer in answers]
 
 
 def in_transformers(python: Path, folder: Path, conversations: Conversations) -> list[str]:

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from recipe_components.data.chat.marks import mark
 from recipe_components.data.chat.template import ChatTemplate
 from recipe_components.data.examples import BadRow
+from recipe_components.data.prompting import Prompting
 from recipe_components.export.tokenizer_files import adds_bos
 from recipe_components.export.trained import Trained
 from recipe_components.models.info import ModelInfo
@@ -42,7 +43,7 @@ def has_modelfile(trained: Trained) -> bool:
 
 
 def modelfile(trained: Trained, model: str, adapter: str | None) -> tuple[str, list[str]]:
-    template, caveats = ("{{ .Prompt }}", []) if trained.prompting.is_plain(trained.tokenizer) else _template(trained)
+    template, caveats = go_template(trained.tokenizer, trained.prompting)
     stops = [trained.tokenizer.decode([token]) for token in trained.stop_tokens if token < len(trained.tokenizer)]
     config = ModelInfo(trained.model.module).generation_config
     # Ollama's defaults would sample, and would punish each repeated token.
@@ -60,8 +61,10 @@ def modelfile(trained: Trained, model: str, adapter: str | None) -> tuple[str, l
     return "\n".join(lines) + "\n", caveats
 
 
-def _template(trained: Trained) -> tuple[str, list[str]]:
-    prompting, tokenizer = trained.prompting, trained.tokenizer
+def go_template(tokenizer: Any, prompting: Prompting) -> tuple[str, list[str]]:
+    """Return the template in Ollama's language, and the ways in which it falls short."""
+    if prompting.is_plain(tokenizer):
+        return "{{ .Prompt }}", []
     template = ChatTemplate(tokenizer, prompting.variables)
     opening = tokenizer.bos_token if adds_bos(tokenizer, prompting) else ""  # The reader puts that there itself.
     caveats = []

@@ -10,11 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from recipe_components.export.gguf.contents import ADAPTER_FILE, BASE_FILE, Contents, adapter_contents, model_contents
 from recipe_components.export.gguf.families import Metadata
 from recipe_components.export.gguf.reading import GGUFFile, WeightsInGGUF
+from recipe_components.export.gguf.tensors import HEAD
 from recipe_components.export.trained import Trained
 from recipe_components.generation.streaming import streamed
 from recipe_components.models.info import text_config
@@ -26,63 +27,92 @@ from recipe_components.verification.reference import Reference
 from recipe_components.verification.scores import Scores, judge_scores, score
 from recipe_components.verification.tensors import Likeness, judge_tensors
 from recipe_components.verification.wording import check_modelfile, check_stops
-from recipe_engine import Mesh, TrainingError
+from recipe_engine import Mesh, RecipeError, TrainingError
 from recipe_engine.errors import first_line, some
 
-_VOCABULARY = tuple(f"tokenizer.ggml.{key}" for key in ("model", "pre", "tokens", "merges", "scores", "add_bos_token"))
+_VOCABULARY = tuple(f"tokenizer.ggml.{key}" for key in ("model", "tokens", "merges", "add_bos_token"))
+_PRE = "tokenizer.ggml.pre"
+# llama.cpp can work these out, so its own converter leaves some of them out.
+_OPTIONAL = (
+    "vocab_size",
+    "key_length",
+    "value_length",
+    "dimension_count",
+    "sliding_window_pattern",
+    "attn_factor",
+    "freq_base_swa",
+)
 # In nats for each token. llama.cpp rounds activations too: to 16 bits, and beside quantized weights to 8.
 _FLOAT_TOLERANCE, _QUANTIZED_TOLERANCE = 0.1, 0.5
+
+
+@dataclass
+class _Checked:
+    """What the files have shown.
+
+    Attributes:
+        read_back: Loads a whole model's file in torch.
+    """
+
+    likeness: Likeness
+    is_quantized: bool = False
+    read_back: Callable[[ExitStack], nn.Module] | None = None
 
 
 def verify_gguf(findings: Findings, reference: Reference, folder: Path, files: list[Path]) -> None:
     adapter = next((path for path in files if path.name == ADAPTER_FILE), None)
     path = next((path for path in files if path.name == BASE_FILE), None) if adapter else files[0]
     try:
-        read_back, likeness, is_quantized = _check_files(findings, reference, path, adapter)
+        checked = _check_files(findings, reference, path, adapter)
     except (ValueError, IndexError, KeyError, TrainingError) as error:
         return findings.add("FAILED", "loading", f"it is not a whole GGUF file: {first_line(error)}.")
     check_modelfile(findings, reference.trained, folder)
     if path is None:
         return findings.add("left out", "behaviour", f"there is no {BASE_FILE} to put the adapter on.")
-    if likeness == "other":
+    if checked.likeness == "other":
         return findings.add("left out", "behaviour", "the weights are not the run's.")
     _check_tokens(findings, reference, path)
     expected = own = reference.release()
-    if read_back:
+    if checked.read_back:
         with ExitStack() as stack:
-            expected = score(read_back(stack), reference.samples, reference.mesh)
-        judge_scores(findings, expected, own, likeness == "same", reference.base_scores)
-    tolerance = _QUANTIZED_TOLERANCE if is_quantized else _FLOAT_TOLERANCE
-    # An adapter on a quantized base has no twin here that is rounded alike.
-    _check_server(findings, reference, path, adapter, expected, math.inf if adapter and is_quantized else tolerance)
+            expected = score(checked.read_back(stack), reference.samples, reference.mesh)
+        judge_scores(findings, expected, own, checked.likeness == "same", reference.base_scores)
+    if not (answer := _ask_server(findings, reference, path, adapter)):
+        return
+    (found, places), tolerance = answer, _QUANTIZED_TOLERANCE if checked.is_quantized else _FLOAT_TOLERANCE
+    if checked.is_quantized and not checked.read_back:  # Only what the rounding has cost can be told.
+        return judge_scores(findings, found, own.at(places), False, partial(reference.base_scores, places))
+    text, is_near = found.against(own.at(places)), found.distance(expected.at(places)) <= tolerance
+    findings.judge("llama.cpp", None if is_near else f"{text} That is more than rounding.", text)
 
 
-def _check_files(
-    findings: Findings, reference: Reference, path: Path | None, adapter: Path | None
-) -> tuple[Callable[[ExitStack], nn.Module] | None, Likeness, bool]:
-    """Return a way to load a whole model's file in torch, how like the run's it is, and whether it is quantized."""
-    trained = reference.trained
+def _check_files(findings: Findings, reference: Reference, path: Path | None, adapter: Path | None) -> _Checked:
+    trained, file = reference.trained, GGUFFile(path) if path else None
+    bits = {name: own for name, own in file.bits.items() if own < 16} if file else {}
     if adapter and not trained.model.adapter_configs:
         findings.add("FAILED", "weights", "it is an adapter, and the run trained a whole model.")
-        return None, "other", False
-    contents = model_contents(trained, merge=bool(trained.model.adapter_configs) and not adapter)
+        return _Checked("other")
+    try:
+        contents = model_contents(trained, merge=bool(trained.model.adapter_configs) and not adapter)
+        own = adapter_contents(trained, contents) if adapter else None
+    except RecipeError:
+        findings.add("left out", "weights", "only llama.cpp's converter knows how this model lies in a GGUF file.")
+        return _Checked("rounded", bool(bits))
     likeness: Likeness = "same"
-    if adapter:
-        file, own = GGUFFile(adapter), adapter_contents(trained, contents)
-        _check_settings(findings, "adapter", own.metadata, file.metadata)
-        likeness = judge_tensors(findings, "weights", own.tensors, file.tensors, {})
-    if path is None:
-        return None, likeness, False
-    file = GGUFFile(path)
+    if adapter and own:
+        found = GGUFFile(adapter)
+        _check_settings(findings, "adapter", own.metadata, found.metadata)
+        likeness = judge_tensors(findings, "weights", own.tensors, found.tensors, {})
+    if file is None:
+        return _Checked(likeness)
     _check_metadata(findings, trained, contents, file.metadata)
-    bits = {name: own for name, own in file.bits.items() if own < 16}
-    found = judge_tensors(findings, "base" if adapter else "weights", contents.tensors, file.tensors, bits)
-    if adapter or found == "other":
-        return None, "other" if found == "other" else likeness, bool(bits)
+    of_whole = judge_tensors(findings, "base" if adapter else "weights", contents.tensors, file.tensors, bits)
+    if adapter or of_whole == "other":
+        return _Checked("other" if of_whole == "other" else likeness, bool(bits))
     config = deepcopy(text_config(trained.model.module))
-    config.tie_word_embeddings = "output.weight" not in contents.parts
-    weights = WeightsInGGUF(file, contents.parts)
-    return partial(_read_back, config, weights, reference.mesh, reference.fits), found, bool(bits)
+    config.tie_word_embeddings = HEAD not in contents.parts
+    read_back = partial(_read_back, config, WeightsInGGUF(file, contents.parts), reference.mesh, reference.fits)
+    return _Checked(of_whole, bool(bits), read_back)
 
 
 def _check_settings(findings: Findings, subject: str, own: Metadata, found: Metadata) -> None:
@@ -97,9 +127,12 @@ def _check_settings(findings: Findings, subject: str, own: Metadata, found: Meta
 def _check_metadata(findings: Findings, trained: Trained, contents: Contents, found: Metadata) -> None:
     own = contents.metadata
     settings = {key: value for key, value in own.items() if not key.startswith(("tokenizer.", "general.name"))}
-    _check_settings(findings, "config", settings, found)
+    needed = {key: value for key, value in settings.items() if key in found or not key.endswith(_OPTIONAL)}
+    _check_settings(findings, "config", needed, found)
     wrong = [key for key in _VOCABULARY if own.get(key) != found.get(key)]
     findings.judge("tokens", f"{some(wrong)} differ from the run's." if wrong else None, "has the run's vocabulary.")
+    if (theirs := found.get(_PRE)) != own.get(_PRE):  # Some of these names mean the same, or nearly so.
+        findings.add("warning", "tokens", f"it splits a text as {theirs} does, and the run as {own.get(_PRE)}.")
     if not trained.prompting.is_plain(trained.tokenizer):
         is_lost = found.get("tokenizer.chat_template") != own.get("tokenizer.chat_template")
         findings.judge("template", "it lacks the run's chat template." if is_lost else None, "is the run's.")
@@ -144,18 +177,22 @@ def _check_tokens(findings: Findings, reference: Reference, path: Path) -> None:
     findings.add("ok", "llama.cpp", "cuts the prompts into the run's tokens.")
 
 
-def _check_server(
-    findings: Findings, reference: Reference, path: Path, adapter: Path | None, expected: Scores, tolerance: float
-) -> None:
+def _ask_server(
+    findings: Findings, reference: Reference, path: Path, adapter: Path | None
+) -> tuple[Scores, Tensor] | None:
     if not shutil.which("llama-server"):
-        return findings.add("left out", "llama.cpp", "llama-server is not installed, so the file was not run in it.")
-    if path.stat().st_size > reference.room:
-        return findings.add("left out", "llama.cpp", "the file is too large to run within the memory.")
-    try:
-        found, places = llama_cpp.score(path, adapter, reference.samples)
-    except llama_cpp.LlamaError as error:
-        return findings.add("FAILED", "llama.cpp", str(error))
-    if not len(places):
-        return findings.add("left out", "llama.cpp", "it gives no probabilities for the tokens of these examples.")
-    text, is_near = found.against(reference.scores.at(places)), found.distance(expected.at(places)) <= tolerance
-    findings.judge("llama.cpp", None if is_near else f"{text} That is more than rounding.", text)
+        findings.add("left out", "llama.cpp", "llama-server is not installed, so the file was not run in it.")
+    elif path.stat().st_size > reference.room:
+        findings.add("left out", "llama.cpp", "the file is too large to run within the memory.")
+    elif any(sample.positions is None or len(sample.inputs) > 1 for sample in reference.samples):
+        findings.add("left out", "llama.cpp", "it is asked only to continue a text.")
+    else:
+        try:
+            found, places = llama_cpp.score(path, adapter, reference.samples)
+        except llama_cpp.LlamaError as error:
+            findings.add("FAILED", "llama.cpp", str(error))
+            return None
+        if len(places):
+            return found, places
+        findings.add("left out", "llama.cpp", "it gives no probabilities for the tokens of these examples.")
+    return None

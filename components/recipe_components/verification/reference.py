@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from recipe_components.building import BuiltModel
 from recipe_components.checkpoint.store import step_of
 from recipe_components.checkpoint.stored_run import StoredRun
@@ -90,9 +92,10 @@ class Reference:
         trim_heap()
         return scores
 
-    def base_scores(self) -> Scores | None:
+    def base_scores(self, places: Tensor | None = None) -> Scores | None:
         try:
             with self.held:
-                return score(self.models.base(), self.samples, self.mesh)
+                scores = score(self.models.base(), self.samples, self.mesh)
         except RecipeError:
             return None
+        return scores if places is None else scores.at(places)

@@ -201,3 +201,15 @@ def test_what_gguf_cannot_hold_is_refused_and_nothing_is_written(
     before = folder_contents(Path())
     result = cli("export", trained.folder, "--to", "out", "--format", "gguf", *words.split())
     assert result.status == 2 and cause in result.err and folder_contents(Path()) == before
+
+
+def test_a_file_of_a_family_that_is_not_written_here_is_judged_in_llama_cpp(family_run, cli, monkeypatch):
+    require_program("llama-server")
+    run = family_run("qwen2", optimizer__lr=0.05).folder
+    export_checkpoint(run, "out", format="gguf")
+    monkeypatch.delitem(FAMILIES, "qwen2")
+    result = cli("verify", run, "out/model.gguf")
+    assert result.status == 0 and "left out  weights" in result.out and "llama.cpp    loss" in result.out
+    field = gguf.GGUFReader("out/model.gguf", "r+").fields["qwen2.rope.freq_base"]
+    field.parts[field.data[0]][0] = 2
+    assert cli("verify", run, "out/model.gguf").status == 1
