@@ -49,7 +49,7 @@ def test_a_folder_that_has_changed_is_refused_until_that_is_accepted(train, cli,
     assert cli("generate", "run", *asking.split()).status == 0
 
 
-def test_a_run_stays_on_its_commit_when_the_branch_moves(train, cli, hub, base):
+def test_a_run_stays_on_its_commit_when_the_branch_moves(train, cli, hub, base, caplog):
     commit, model = (
         hub.publish("team/base", base, LICENSE=b"terms"),
         {"model__pretrained_model_name_or_path": "team/base"},
@@ -67,7 +67,9 @@ def test_a_run_stays_on_its_commit_when_the_branch_moves(train, cli, hub, base):
     assert cli("export", "run", "--to", "after", "--merge").status == 0
     assert_identical(load_file("after/model.safetensors"), load_file("before/model.safetensors"))
     assert Path("after/LICENSE").read_text() == "terms"
-    assert train(**model, peft=True).summary["bases"]["model"]["commit"] != commit
+    continued = train(**model, peft__adapter_path=str(Path("run/model").resolve()))
+    assert continued.summary["bases"]["model"]["commit"] != commit
+    assert f"at commit {commit}, and this run has another" in caplog.text
 
 
 def test_a_fingerprint_is_of_the_values_and_not_of_the_files(saved_model, base):

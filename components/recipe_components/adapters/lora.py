@@ -1,6 +1,8 @@
 """LoRA and DoRA, through peft."""
 
 import json
+import logging
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -21,6 +23,8 @@ from recipe_engine import Mesh, OptionError, Recipe, Stage, Transform
 from recipe_engine.config.values import NameOrPath
 from recipe_engine.mesh import DTYPES
 from recipe_engine.rng import Generators, derive_seed
+
+log = logging.getLogger(__name__)
 
 _ALL_LINEAR = "all-linear"
 
@@ -73,6 +77,7 @@ class LoRA(Transform):
         self.targets = [] if targets in (None, [_ALL_LINEAR]) else list(targets or ())
         if adapter_path:
             self.config = read_adapter_config(adapter_path)
+            _warn_of_another_commit(self.config, recipe)
             if self.config.use_dora and recipe.provides(QUANTIZED):
                 raise OptionError(
                     "adapter_path", "holds DoRA, which needs the rows that `quantization` packs. Remove that."
@@ -188,6 +193,16 @@ class LoRA(Transform):
             weight = value_of(base.weight).to(device, torch.float32)
             rows = weight.T if getattr(layer, "fan_in_fan_out", False) else weight.flatten(1)
             magnitude.weight.copy_(torch.linalg.norm(rows, dim=1).view_as(magnitude.weight))
+
+
+def _warn_of_another_commit(config: Any, recipe: Recipe) -> None:
+    model = recipe.specs["model"].options if "model" in recipe.specs else {}
+    is_its_base = config.base_model_name_or_path == model.get("pretrained_model_name_or_path")
+    if is_its_base and re.fullmatch("[0-9a-f]{40}", config.revision or "") and config.revision != model.get("revision"):
+        log.warning(
+            f"The adapter was trained on {config.base_model_name_or_path} at commit {config.revision}, and this run "
+            "has another. To stay on that one, set it as model.revision."
+        )
 
 
 def _linear_layers(model: nn.Module) -> list[str]:

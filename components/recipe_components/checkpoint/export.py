@@ -9,6 +9,7 @@ from recipe_components.building import BuiltModel
 from recipe_components.checkpoint.export_command import build_for_export
 from recipe_components.checkpoint.snapshot import Snapshot
 from recipe_components.checkpoint.store import CheckpointStore, name_of
+from recipe_components.checkpoint.stored_tokenizer import Readers
 from recipe_components.data.examples import stop_tokens_of
 from recipe_components.export.hugging_face import HuggingFaceExport
 from recipe_components.export.trained import Trained
@@ -52,8 +53,9 @@ class ModelExport(Callback):
         source, scratch = CheckpointStore(run.output_dir).folder / name_of(run.step), run.output_dir / ".result"
         if not run.mesh.ranks.from_first(source.exists):
             Snapshot(run, {}, only_weights=True).write(source := scratch, run.mesh.ranks, threading.Event())
+        readers = Readers(run.tokenizer, run.processor)
         try:
-            run.mesh.ranks.from_first(lambda: self._write(run, build_for_export(run.recipe, source)[0]))
+            run.mesh.ranks.from_first(lambda: self._write(run, build_for_export(run.recipe, source, readers)))
         finally:
             if run.mesh.ranks.is_first:
                 shutil.rmtree(scratch, ignore_errors=True)

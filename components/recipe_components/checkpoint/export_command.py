@@ -2,11 +2,12 @@
 
 import shutil
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from recipe_components.building import BuiltModel, build_model
 from recipe_components.checkpoint.manifest import read_manifest
 from recipe_components.checkpoint.stored_run import StoredRun, weights_in
+from recipe_components.checkpoint.stored_tokenizer import Readers, readers_at
 from recipe_components.export.hugging_face import HuggingFaceExport
 from recipe_components.export.quantizations import K_TYPES, QUANTIZATIONS
 from recipe_components.export.trained import Trained
@@ -77,8 +78,10 @@ def _check_format(format: str, quantize: str | None, dtype: str | None, with_bas
 
 def trained_at(run: StoredRun, checkpoint: Path) -> Trained:
     base, manifest = run.checked_base(checkpoint), read_manifest(checkpoint)
+    readers = readers_at(run, checkpoint)
     return Trained(
-        *build_for_export(run.recipe, checkpoint),
+        build_for_export(run.recipe, checkpoint, readers),
+        *readers,
         run.recipe,
         run.folder,
         manifest["step"],
@@ -88,8 +91,8 @@ def trained_at(run: StoredRun, checkpoint: Path) -> Trained:
     )
 
 
-def build_for_export(recipe: Recipe, checkpoint: Path) -> tuple[BuiltModel, Any, Any]:
-    """Build a checkpoint's model in this process alone. Return it with the tokenizer and the processor."""
+def build_for_export(recipe: Recipe, checkpoint: Path, readers: Readers) -> BuiltModel:
+    """Build a checkpoint's model in this process alone."""
     parts = Assembler(recipe, choose_mesh("cpu", "fp32"))
-    tokenizer = parts.build_tokenizer()
-    return build_model(recipe, Purpose.EXPORT, parts, weights_in(checkpoint)), tokenizer, parts.injected["processor"]
+    parts.injected |= readers._asdict()
+    return build_model(recipe, Purpose.EXPORT, parts, weights_in(checkpoint))

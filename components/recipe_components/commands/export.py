@@ -44,8 +44,11 @@ def execute(arguments: Namespace) -> None:
     from recipe_components.checkpoint import export_checkpoint
     from recipe_components.export.pushing import Repository
     from recipe_components.verification import NotVerifiable
+    from recipe_engine.mesh import choose_mesh
 
     adopt_library_loggers()
+    if arguments.device:
+        choose_mesh(arguments.device, "fp32")  # So that a device which is not here costs no export.
     repository = Repository(arguments.push, arguments.public) if arguments.push else None
     source = export_checkpoint(arguments.run, arguments.to, **{name: vars(arguments)[name] for name in _OPTIONS})
     print(f"{source} is exported to {arguments.to}", flush=True)

@@ -37,7 +37,5 @@ def verify_aloud(arguments: Namespace, run: Path, folder: Path, step: str | None
         causes = "".join(f"\n  {failure.subject}: {failure.text}" for failure in findings.failures)
         raise TrainingError(f"{folder} does not behave as the run's model.{causes}")
     verdicts = {finding.verdict for finding in findings.all}
-    if is_frugal and any("too large" in finding.text for finding in findings.all):
-        print(f"To load it whole: recipe-run verify RUN {folder} --memory SIZE")
     but = ", but see the warnings" if "warning" in verdicts else ", as far as was checked" * ("left out" in verdicts)
     print(f"{folder} behaves as the run's model{but}.")

@@ -17,6 +17,9 @@ from recipe_engine.config.slots import slot_at
 # These say where and how the run was kept, and nothing of what it learned.
 _OF_THE_MACHINE = ("output_dir", "import_paths", "loggers", "checkpoint")
 _PRIVATE_OPTIONS = ("cache_dir", "working_dir", "storage_options")
+_URL = re.compile(r"[\w+:]+://\S+")
+# A whole value, which may hold spaces, or a word in one. "/think in km/h" is neither.
+_PATH = re.compile(r"^(~\w*|/[^/\s]+)/[^\n]*$|(?<=[\s=])(~\w*|/[^/\s]+)/\S+")
 
 
 def write_card(trained: Trained, folder: Path, is_adapter: bool, usage: Usage) -> None:
@@ -34,7 +37,7 @@ def write_card(trained: Trained, folder: Path, is_adapter: bool, usage: Usage) -
         _block("\n".join(usage.lines), usage.language),
         *_metrics(trained),
         "## Recipe",
-        "Each path is cut down to its last part.",
+        "Each absolute path is cut down to its last part.",
         _block(yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True), "yaml"),
     ]
     text = without_secrets("\n\n".join(parts), trained.recipe.secrets)
@@ -115,9 +118,10 @@ def _public(value: Any) -> Any:
         return list(map(_public, value))
     if not isinstance(value, str):
         return value
-    if re.match(r"[\w+:]+://", value):
-        return PurePosixPath(re.split(r"[?#]", value)[0]).name.rpartition("@")[2]
-    return PurePosixPath(value).name if re.fullmatch(r"(~[^/\s]*|\.{0,2})/[^\n]*", value) else value
+    if _URL.fullmatch(value):  # Its last part may be a key, unless it is a file's name.
+        file = re.match(r".*://[^?#]*/([^/?#@]+\.\w{1,8})([?#]|$)", value)
+        return file[1] if file else "(a URL)"
+    return _PATH.sub(lambda found: PurePosixPath(found[0]).name, value)
 
 
 def _fence(text: str, least: int) -> str:

@@ -75,7 +75,7 @@ class HuggingFaceExport:
                 write_modelfile(self.trained, folder, ".")
             self._write_tokenizer(folder)
             self._write_generation_config(folder)
-            self.trained.record.write(folder)
+            self.trained.record.write(folder, self.trained.recipe.secrets)
             usage = for_diffusers if self.diffusers else for_transformers
             write_card(self.trained, folder, is_adapter, usage(self.trained, is_adapter))
             self.model.finish_export(folder)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,17 +11,26 @@ from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperation
 from huggingface_hub.errors import RepositoryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
-from recipe_components.export.base_files import WEIGHTS
+from recipe_components.export.base_files import is_licence, is_of_tokenizer
 from recipe_components.export.config_files import read_json
 from recipe_engine import RecipeError, TrainingError
 from recipe_engine.config.secrets import without_secrets
-from recipe_engine.errors import first_line
+from recipe_engine.errors import first_line, some
 
 log = logging.getLogger(__name__)
 
 _ADAPTER = "adapter_config.json"
 # Left from an earlier upload, these would be read in place of the new files, or beside them.
-_OF_ONE_RESULT = (_ADAPTER, "config.json", "chat_template.jinja", "Modelfile")
+_OF_A_FOLDER = re.compile(
+    r"(adapter_)?config\.json|chat_template\.jinja|Modelfile"
+    r"|(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+)
+_OF_GGUF = re.compile(r"(model|adapter|base)\.gguf")
+# A base on this machine may be another trainer's folder, with its logs and its data.
+_OF_A_MODEL = re.compile(
+    r"[^/]*(config|index|labels|recipe_run)\.json|[^/]*\.(safetensors|gguf|py|md)|.*\.jinja|chat_template\.json"
+    r"|Modelfile|\.gitattributes"
+)
 
 
 class Repository:
@@ -46,24 +56,27 @@ class Repository:
         files: dict[str, Path | bytes] = {
             path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()
         }
+        if others := [name for name in files if not _is_of_the_model(name)]:
+            log.warning(f"These are not known as a model's files, so they are not uploaded: {some(others, 10)}.")
+            files = {name: path for name, path in files.items() if name not in others}
         if Path(base := (config := read_json(folder / _ADAPTER)).get("base_model_name_or_path") or "").is_absolute():
             log.warning(f"The adapter's base is a folder here. The upload calls it {Path(base).name}; share it too.")
             files[_ADAPTER] = json.dumps(config | {"base_model_name_or_path": Path(base).name}, indent=2).encode()
         with _explained(TrainingError, f"The export is whole. Retry with: hf upload --private {self.name} {folder}"):
             address = self.api.create_repo(self.name, private=not self.is_public, exist_ok=True)
             earlier = set(self.api.list_repo_files(self.name)) - files.keys()
-            stale = [name for name in sorted(earlier) if "/" not in name and _is_of_a_result(name, files)]
+            # GGUF files and a folder for transformers can share a repository, so each replaces only its own kind.
+            kind = _OF_GGUF if any(map(_OF_GGUF.fullmatch, files)) else _OF_A_FOLDER
+            if stale := sorted(filter(kind.fullmatch, earlier)):
+                log.info(f"The upload takes the place of {some(stale, 10)}. The repository's history keeps them.")
             operations: list[CommitOperation] = [CommitOperationDelete(name) for name in stale]
             operations += [CommitOperationAdd(name, content) for name, content in files.items()]
             self.api.create_commit(self.name, operations, commit_message="Upload a result of recipe-run")
         return str(address)
 
 
-def _is_of_a_result(name: str, files: dict[str, Path | bytes]) -> bool:
-    """GGUF files and a folder for transformers can share a repository, so each replaces only its own kind."""
-    if any(own.endswith(".gguf") for own in files) or name.endswith(".gguf"):
-        return False
-    return name in _OF_ONE_RESULT or bool(WEIGHTS.search(name))
+def _is_of_the_model(name: str) -> bool:
+    return bool(_OF_A_MODEL.fullmatch(name)) or is_licence(name) or is_of_tokenizer(name)
 
 
 @contextmanager

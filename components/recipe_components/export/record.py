@@ -1,14 +1,17 @@
 """What a result's folder remembers of its run, for `generate` and `verify`. It holds no path of this machine."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
+from torch.utils._pytree import tree_map_only
 
 from recipe_components.data.prompting import Prompting
 from recipe_components.export.config_files import write_json
 from recipe_engine import RecipeError
+from recipe_engine.config.secrets import without_secrets
 from recipe_engine.errors import first_line
 
 RECORD = "recipe_run.json"
@@ -29,8 +32,9 @@ class Record:
     config_changes: dict[str, Any] = field(default_factory=dict)
     prompting: Prompting = field(default_factory=Prompting)
 
-    def write(self, folder: Path) -> None:
-        write_json(TypeAdapter(Record).dump_python(self, mode="json", exclude_defaults=True), folder / RECORD)
+    def write(self, folder: Path, secrets: Collection[str]) -> None:
+        document = TypeAdapter(Record).dump_python(self, mode="json", exclude_defaults=True)
+        write_json(tree_map_only(str, lambda text: without_secrets(text, secrets), document), folder / RECORD)
 
     @staticmethod
     def read(path: Path | None) -> "Record":

@@ -1,7 +1,7 @@
 """What every kind of result is written from."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -39,7 +39,10 @@ class Trained:
 
     @cached_property
     def prompting(self) -> Prompting:
-        return Prompting.of(self.recipe, self.prompt_style)
+        """It is published, so it has only those template variables that the template reads."""
+        own, template = Prompting.of(self.recipe, self.prompt_style), str(getattr(self.tokenizer, "chat_template", ""))
+        read = {name: value for name, value in own.template_variables.items() if name in template}
+        return replace(own, template_variables=read)
 
     @property
     def stop_tokens(self) -> list[int]:

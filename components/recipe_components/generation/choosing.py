@@ -14,6 +14,7 @@ from torch import nn
 from recipe_components.checkpoint.store import step_of
 from recipe_components.checkpoint.stored_run import StoredRun
 from recipe_components.data.prompting import Prompting
+from recipe_components.export.record import RECORD
 from recipe_components.generation.loading import RunModels
 from recipe_components.generation.saved_model import CLASSIFYING, SavedModel
 from recipe_components.generation.streaming import free_bytes
@@ -66,12 +67,12 @@ def open_model(choice: Choice, stack: ExitStack) -> Opened:
         return _open_saved(str(named), choice, stack)
     if named.suffix == ".gguf" or any(named.glob("*.gguf")):
         raise RecipeError(f"{choice.run} is for llama.cpp and Ollama. Prompt it with those, or name its run.")
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name := choice.run.as_posix()) and not Path(choice.run.parts[0]).exists():
+    if (named / RECORD).is_file():
+        raise RecipeError(f"{choice.run} is not a transformers model, so only its run can build it. Name that.")
+    name, is_here = choice.run.as_posix(), named.exists() or Path(*choice.run.parts[:1]).exists()
+    if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not is_here:
         return _open_saved(name, choice, stack)
-    raise RecipeError(
-        f"{choice.run} is not a run's folder or a model's. Name a run's output_dir, an export, or a model on the hub "
-        "as OWNER/NAME."
-    )
+    raise RecipeError(f"{choice.run} is not a run's folder or a model's. Name a run's output_dir, or an export.")
 
 
 def _open_run(run: StoredRun, choice: Choice, stack: ExitStack) -> Opened:
@@ -122,7 +123,9 @@ def _open_saved(name: str, choice: Choice, stack: ExitStack) -> Opened:
     try:
         saved = SavedModel(name, mesh, {"trust_remote_code": choice.trust_remote_code})
     except RecipeError as error:
-        raise RecipeError(str(error).replace("set trust_remote_code: true", "add --trust-remote-code")) from error
+        lead = [] if Path(name).is_dir() else [f"{name} is not a run's folder or a model's, so the hub was asked."]
+        problem = str(error).replace("set trust_remote_code: true", "add --trust-remote-code")
+        raise RecipeError(*lead, problem) from error
     if saved.adapter and (before := saved.record.base_fingerprint) and (now := saved.base_identity):
         problem = f"The weights or the config in {saved.base} have changed since {choice.run} was trained on them."
         if now.fingerprint != before and not choice.accept_changed_base:

@@ -13,7 +13,8 @@ from torch import nn
 from recipe_components.adapters.files import load_adapter_weights
 from recipe_components.building.builder import TrainedWeights, Values, build_model
 from recipe_components.checkpoint.stored_run import StoredRun, weights_in
-from recipe_components.models import CausalLM, Freeze, Processor, Tokenizer
+from recipe_components.checkpoint.stored_tokenizer import Readers, saved_readers
+from recipe_components.models import CausalLM, Freeze
 from recipe_components.models.names import stock_name
 from recipe_components.storage.safetensors_files import index_safetensors
 from recipe_components.storage.tensor_files import on_demand
@@ -32,19 +33,18 @@ class RunModels:
     """Builds the models of one run, which can be used until `stack` is closed.
 
     Args:
-        trusts_result: Take the tokenizer from model/ if it is there.
+        readers: The tokenizer and the processor. By default those of model/, or else the recipe's.
 
     Attributes:
         overrides: Changes to the run's recipe, such as another swap.
         base_identity: That of the base model, once a model has been built on it.
     """
 
-    def __init__(self, run: StoredRun, mesh: Mesh, stack: ExitStack, trusts_result: bool = True) -> None:
+    def __init__(self, run: StoredRun, mesh: Mesh, stack: ExitStack, readers: Readers | None = None) -> None:
         self.run, self.recipe, self.result, self.mesh, self.stack = run, run.recipe, run.result, mesh, stack
         self.overrides: dict[str, Any] = {}
         self.base_identity: BaseIdentity | None = None
-        parts = Assembler(run.recipe_with(self._saved_tokenizer() if trusts_result else {}), mesh)
-        self.tokenizer, self.processor = parts.build_tokenizer(), parts.injected["processor"]
+        self.tokenizer, self.processor = readers or saved_readers(run)
 
     def trained(self, checkpoint: Path | None) -> nn.Module:
         """Load the trained model from a checkpoint, or from model/ if none is given."""
@@ -57,7 +57,7 @@ class RunModels:
         if self._is_stock:  # Then the base model's files need not be there any more.
             options = self.recipe.specs["model"].options
             unset = {option: None for option in ("config", "revision") if option in options}
-            return self._built(None, {"model": unset | self._named_result})
+            return self._built(None, {"model": unset | {_NAME: escape(str(self.result))}})
         return self._on_base(TrainedWeights(self.result, partial(_values_in_result, self.result)))
 
     def base(self) -> nn.Module:
@@ -81,23 +81,6 @@ class RunModels:
         if not swap.options.get("working_dir") and not os.access(self.run.folder, os.W_OK):
             changes["working_dir"] = tempfile.gettempdir()
         return {f"{swap.path}.{option}": value for option, value in changes.items() if option in swap.defaults}
-
-    def _saved_tokenizer(self) -> dict[str, Any]:
-        """Return overrides that name the result's copy, which has the chat template that the run used."""
-        model, processor, tokenizer = (self.recipe.specs[slot] for slot in ("model", "processor", "tokenizer"))
-        runs_code = any(spec.options.get("trust_remote_code") for spec in (model, tokenizer))
-        if runs_code or tokenizer.target is not Tokenizer or not (self.result / "tokenizer_config.json").is_file():
-            return {}
-        here, unset = self._named_result, dict.fromkeys(tokenizer.options)
-        if not any(self.result.glob("*processor_config.json")):
-            return {"tokenizer": unset | here}
-        if processor.target is not Processor:
-            return {}
-        return {"processor": dict.fromkeys(processor.options) | here, "tokenizer": unset}
-
-    @property
-    def _named_result(self) -> dict[str, str]:
-        return {_NAME: escape(str(self.result))}
 
     @property
     def _is_stock(self) -> bool:

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
 from torch import nn
 
 from recipe_components.export.record import RECORD, Record
@@ -18,6 +19,7 @@ from recipe_components.models.pretrained import Document, settings_of
 from recipe_components.models.tokenizers import load_tokenizer
 from recipe_engine import Mesh, OptionError
 from recipe_engine.declarations import BaseIdentity
+from recipe_engine.errors import first_line, some
 
 CAUSAL, CLASSIFYING, SEEING = (
     f"AutoModelFor{task}" for task in ("CausalLM", "SequenceClassification", "ImageTextToText")
@@ -42,15 +44,18 @@ class SavedModel:
 
         self.name, self.mesh = name, mesh
         self.hub = {"cache_dir": options.get("cache_dir"), "trust_remote_code": bool(options.get("trust_remote_code"))}
-        with hub_errors(_OPTION, name):
+        with _reading(name):
             is_adapter = self.file("adapter_config.json") and not self.file("config.json")
             self.adapter = PeftConfig.from_pretrained(name) if is_adapter else None
             self.record = Record.read(self.file(RECORD))
         if self.adapter and not (type(self.adapter) is LoraConfig and self.adapter.base_model_name_or_path):
             raise OptionError(_OPTION, f"names {name}, which is not a LoRA that names its base. Merge it with peft.")
         self.base = self.adapter.base_model_name_or_path if self.adapter else name
+        if Path(self.base).is_absolute() and not Path(self.base).is_dir():
+            remedy = "Put its place in adapter_config.json, as base_model_name_or_path."
+            raise OptionError(_OPTION, f"names an adapter whose base, {self.base}, is not there. {remedy}")
         self.base_options = self.hub | {"revision": self.adapter.revision if self.adapter else None}
-        with hub_errors(_OPTION, self.base):
+        with _reading(self.base):
             self.config = self._config({})
             self.changes = _safe(self.record.config_changes, self.config) if self.adapter else {}
             self.config = self._config(self.changes) if self.changes else self.config
@@ -87,7 +92,7 @@ class SavedModel:
     @cached_property
     def stop_tokens(self) -> list[int]:
         """Those of its own generation config, or for an adapter with none those of its base."""
-        with hub_errors(_OPTION, self.name):
+        with _reading(self.name):
             path = self.file("generation_config.json") or fetch(self.base, "generation_config.json", self.base_options)
             own = json.loads(path.read_bytes()).get("eos_token_id") if path else None
         own = getattr(self.config.get_text_config(), "eos_token_id", None) if own is None else own
@@ -108,12 +113,33 @@ class SavedModel:
         if not self.fits(room):
             return streamed(self.in_files(), self.name if self.adapter else None, self.mesh, stack)
         import transformers
-        from peft import PeftModel
 
         options = {"config": self.config, "dtype": self.mesh.dtype, "device_map": self.mesh.device}
-        with hub_errors(_OPTION, self.name), _without_progress_bars():
-            model = getattr(transformers, self.auto_class).from_pretrained(self.base, **self.base_options, **options)
-            return (PeftModel.from_pretrained(model, self.name).get_base_model() if self.adapter else model).eval()
+        with _reading(self.name), _without_progress_bars():
+            kind = getattr(transformers, self.auto_class)
+            model, report = kind.from_pretrained(self.base, **self.base_options, **options, output_loading_info=True)
+            model, missing = self._adapted(model) if self.adapter else (model, [])
+        # Both libraries would only warn, and go on with random or unadapted weights. A classifier's adapter has a head.
+        if missing := missing or ([] if self.adapter and self.auto_class == CLASSIFYING else report["missing_keys"]):
+            raise OptionError(_OPTION, f"names {self.name}, whose files lack {some(sorted(missing))}. Restore them.")
+        return model.eval()
+
+    def _adapted(self, model: nn.Module) -> tuple[nn.Module, list[str]]:
+        """Also return the adapter's weights that its file lacks."""
+        from peft import PeftModel, get_peft_model_state_dict, load_peft_weights
+
+        adapted, found = PeftModel.from_pretrained(model, self.name), load_peft_weights(self.name, device="cpu")
+        needed = get_peft_model_state_dict(adapted, save_embedding_layers=False)
+        return adapted.get_base_model(), [name for name in needed if ".lora_" in name and name not in found]
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    with hub_errors(_OPTION, name):
+        try:
+            yield
+        except (AttributeError, KeyError, TypeError, SafetensorError) as error:  # These come of a damaged file.
+            raise ValueError(first_line(error)) from error
 
 
 @contextmanager

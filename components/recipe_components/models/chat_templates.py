@@ -1,8 +1,10 @@
 """Chat templates for a tokenizer that has none, or not the one wanted."""
 
+import json
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from jinja2 import TemplateSyntaxError
 
 from recipe_engine import OptionError
@@ -57,6 +59,12 @@ def set_chat_template(tokenizer: Any, given: str) -> Any:
     except Exception:  # It may rightly refuse this conversation. Whether it suits the data is found row by row.
         pass
     return tokenizer
+
+
+def template_hash(tokenizer: object) -> str:
+    """Hash the chat template of any tokenizer, or its having none."""
+    template = json.dumps(getattr(tokenizer, "chat_template", None), sort_keys=True, default=str)
+    return xxhash.xxh3_64_hexdigest(template.encode())
 
 
 def _read(path: str) -> str:

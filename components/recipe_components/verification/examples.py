@@ -44,7 +44,7 @@ def samples_of(trained: Trained, count: int, length: int) -> tuple[list[Sample],
         with tempfile.TemporaryDirectory() as scratch:
             samples = [sample for example in _examples(trained, Path(scratch)) if (sample := _sample(example))]
         reason = None if samples else "they hold no tokens to predict"
-    except (RecipeError, OSError) as error:
+    except Exception as error:  # A data set may be the user's own, and raise anything.
         samples, reason = [], first_line(error)
     if not samples:
         tokens = trained.tokenizer.encode(AWKWARD_TEXT) if trained.tokenizer else list(range(16))

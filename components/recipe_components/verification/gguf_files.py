@@ -1,6 +1,7 @@
 """Verifies a folder with a GGUF file."""
 
 import math
+import re
 import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,9 +11,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from gguf import TokenType
 from torch import Tensor, nn
 
-from recipe_components.export.gguf.contents import ADAPTER_FILE, BASE_FILE, Contents, adapter_contents, model_contents
+from recipe_components.export.gguf.contents import (
+    ADAPTER_FILE,
+    BASE_FILE,
+    MODEL_FILE,
+    Contents,
+    adapter_contents,
+    model_contents,
+)
 from recipe_components.export.gguf.families import Metadata
 from recipe_components.export.gguf.reading import GGUFFile, WeightsInGGUF
 from recipe_components.export.gguf.tensors import HEAD
@@ -31,17 +40,9 @@ from recipe_engine import Mesh, RecipeError, TrainingError
 from recipe_engine.errors import first_line, some
 
 _VOCABULARY = tuple(f"tokenizer.ggml.{key}" for key in ("model", "tokens", "merges", "add_bos_token"))
-_PRE = "tokenizer.ggml.pre"
+_PRE, _TYPES = "tokenizer.ggml.pre", "tokenizer.ggml.token_type"
 # llama.cpp can work these out, so its own converter leaves some of them out.
-_OPTIONAL = (
-    "vocab_size",
-    "key_length",
-    "value_length",
-    "dimension_count",
-    "sliding_window_pattern",
-    "attn_factor",
-    "freq_base_swa",
-)
+_OPTIONAL = re.compile(r"(vocab_size|(key|value)_length|dimension_count|window_pattern|attn_factor|freq_base_swa)$")
 # In nats for each token. llama.cpp rounds activations too: to 16 bits, and beside quantized weights to 8.
 _FLOAT_TOLERANCE, _QUANTIZED_TOLERANCE = 0.1, 0.5
 
@@ -59,14 +60,15 @@ class _Checked:
     read_back: Callable[[ExitStack], nn.Module] | None = None
 
 
-def verify_gguf(findings: Findings, reference: Reference, folder: Path, files: list[Path]) -> None:
-    adapter = next((path for path in files if path.name == ADAPTER_FILE), None)
-    path = next((path for path in files if path.name == BASE_FILE), None) if adapter else files[0]
+def verify_gguf(findings: Findings, reference: Reference, paths: list[Path]) -> None:
     try:
-        checked = _check_files(findings, reference, path, adapter)
+        model, adapter = _chosen(findings, paths)
+        checked = _check_files(findings, reference, model, adapter)
     except (ValueError, IndexError, KeyError, TrainingError) as error:
         return findings.add("FAILED", "loading", f"it is not a whole GGUF file: {first_line(error)}.")
-    check_modelfile(findings, reference.trained, folder)
+    path, adapter_path = model.path if model else None, adapter.path if adapter else None
+    names = (f"./{path.name if path else BASE_FILE}", f"./{adapter_path.name}" if adapter_path else None)
+    check_modelfile(findings, reference.trained, paths[0].parent, *names)
     if path is None:
         return findings.add("left out", "behaviour", f"there is no {BASE_FILE} to put the adapter on.")
     if checked.likeness == "other":
@@ -76,18 +78,28 @@ def verify_gguf(findings: Findings, reference: Reference, folder: Path, files: l
     if checked.read_back:
         with ExitStack() as stack:
             expected = score(checked.read_back(stack), reference.samples, reference.mesh)
-        judge_scores(findings, expected, own, checked.likeness == "same", reference.base_scores)
-    if not (answer := _ask_server(findings, reference, path, adapter)):
+        judge_scores(findings, expected, own, checked.likeness, reference.base_scores)
+    if not (answer := _ask_server(findings, reference, path, adapter_path)):
         return
     (found, places), tolerance = answer, _QUANTIZED_TOLERANCE if checked.is_quantized else _FLOAT_TOLERANCE
     if checked.is_quantized and not checked.read_back:  # Only what the rounding has cost can be told.
-        return judge_scores(findings, found, own.at(places), False, partial(reference.base_scores, places))
+        return judge_scores(findings, found, own.at(places), checked.likeness, partial(reference.base_scores, places))
     text, is_near = found.against(own.at(places)), found.distance(expected.at(places)) <= tolerance
     findings.judge("llama.cpp", None if is_near else f"{text} That is more than rounding.", text)
 
 
-def _check_files(findings: Findings, reference: Reference, path: Path | None, adapter: Path | None) -> _Checked:
-    trained, file = reference.trained, GGUFFile(path) if path else None
+def _chosen(findings: Findings, paths: list[Path]) -> tuple[GGUFFile | None, GGUFFile | None]:
+    """Open one whole model and one adapter, at most. Those with the names that an export gives come first."""
+    by_kind: dict[bool, GGUFFile] = {}
+    for path in sorted(paths, key=lambda path: path.name not in (MODEL_FILE, ADAPTER_FILE, BASE_FILE)):
+        file = GGUFFile(path)
+        if by_kind.setdefault(file.metadata.get("general.type") == "adapter", file) is not file:
+            findings.add("left out", "files", f"{path.name} is a further file. Name it to verify it.")
+    return by_kind.get(False), by_kind.get(True)
+
+
+def _check_files(findings: Findings, reference: Reference, file: GGUFFile | None, adapter: GGUFFile | None) -> _Checked:
+    trained = reference.trained
     bits = {name: own for name, own in file.bits.items() if own < 16} if file else {}
     if adapter and not trained.model.adapter_configs:
         findings.add("FAILED", "weights", "it is an adapter, and the run trained a whole model.")
@@ -97,18 +109,17 @@ def _check_files(findings: Findings, reference: Reference, path: Path | None, ad
         own = adapter_contents(trained, contents) if adapter else None
     except RecipeError:
         findings.add("left out", "weights", "only llama.cpp's converter knows how this model lies in a GGUF file.")
-        return _Checked("rounded", bool(bits))
+        return _Checked("unknown", bool(bits))
     likeness: Likeness = "same"
     if adapter and own:
-        found = GGUFFile(adapter)
-        _check_settings(findings, "adapter", own.metadata, found.metadata)
-        likeness = judge_tensors(findings, "weights", own.tensors, found.tensors, {})
+        _check_settings(findings, "adapter", own.metadata, adapter.metadata)
+        likeness = judge_tensors(findings, "weights", own.tensors, adapter.tensors, {})
     if file is None:
         return _Checked(likeness)
     _check_metadata(findings, trained, contents, file.metadata)
     of_whole = judge_tensors(findings, "base" if adapter else "weights", contents.tensors, file.tensors, bits)
     if adapter or of_whole == "other":
-        return _Checked("other" if of_whole == "other" else likeness, bool(bits))
+        return _Checked(likeness if of_whole == "same" or likeness == "other" else of_whole, bool(bits))
     config = deepcopy(text_config(trained.model.module))
     config.tie_word_embeddings = HEAD not in contents.parts
     read_back = partial(_read_back, config, WeightsInGGUF(file, contents.parts), reference.mesh, reference.fits)
@@ -126,10 +137,12 @@ def _check_settings(findings: Findings, subject: str, own: Metadata, found: Meta
 
 def _check_metadata(findings: Findings, trained: Trained, contents: Contents, found: Metadata) -> None:
     own = contents.metadata
-    settings = {key: value for key, value in own.items() if not key.startswith(("tokenizer.", "general.name"))}
-    needed = {key: value for key, value in settings.items() if key in found or not key.endswith(_OPTIONAL)}
-    _check_settings(findings, "config", needed, found)
+    settings = (key for key in own if not key.startswith(("tokenizer.", "general.name")))
+    kept = [key for key in settings if key in found or not _OPTIONAL.search(key)]
+    _check_settings(findings, "config", {key: own[key] for key in kept}, found)
     wrong = [key for key in _VOCABULARY if own.get(key) != found.get(key)]
+    kinds = zip(own[_TYPES], found.get(_TYPES, ()), strict=False)
+    wrong += [_TYPES] if (TokenType.CONTROL, TokenType.NORMAL) in kinds or _TYPES not in found else []
     findings.judge("tokens", f"{some(wrong)} differ from the run's." if wrong else None, "has the run's vocabulary.")
     if (theirs := found.get(_PRE)) != own.get(_PRE):  # Some of these names mean the same, or nearly so.
         findings.add("warning", "tokens", f"it splits a text as {theirs} does, and the run as {own.get(_PRE)}.")
@@ -183,12 +196,12 @@ def _ask_server(
     if not shutil.which("llama-server"):
         findings.add("left out", "llama.cpp", "llama-server is not installed, so the file was not run in it.")
     elif path.stat().st_size > reference.room:
-        findings.add("left out", "llama.cpp", "the file is too large to run within the memory.")
+        findings.add("left out", "llama.cpp", "the file is too large to run in it. Verify it with more --memory.")
     elif any(sample.positions is None or len(sample.inputs) > 1 for sample in reference.samples):
         findings.add("left out", "llama.cpp", "it is asked only to continue a text.")
     else:
         try:
-            found, places = llama_cpp.score(path, adapter, reference.samples)
+            found, places = llama_cpp.score(path, adapter, reference.samples, reference.models.tokenizer)
         except llama_cpp.LlamaError as error:
             findings.add("FAILED", "llama.cpp", str(error))
             return None

@@ -36,18 +36,20 @@ def tokenize(model: Path, text: str) -> list[int]:
     return json.loads(result.stdout.splitlines()[-1])
 
 
-def score(model: Path, adapter: Path | None, samples: Sequence[Sample]) -> tuple[Scores, Tensor]:
+def score(model: Path, adapter: Path | None, samples: Sequence[Sample], tokenizer: Any) -> tuple[Scores, Tensor]:
     """Score the first labels of each sample. Also return their places among all the samples' labels."""
     logprobs, best, places, start = [], [], [], 0
     with serving(model, adapter, max(len(sample.tokens) for sample in samples) + 8) as ask:
         for sample in samples:
             assert sample.positions is not None
             pairs = list(zip(sample.positions.tolist(), sample.labels.tolist(), strict=True))
-            for place, (position, label) in enumerate(pairs[:_MOST_LABELS], start):
+            # The server cannot answer with a token that is only part of a character.
+            whole = [(place, own) for place, own in enumerate(pairs, start) if "\ufffd" not in tokenizer.decode(own[1])]
+            for place, (position, label) in whole[:_MOST_LABELS]:
                 # The bias forces the label, and the probabilities are those from before it.
                 forcing = {"n_predict": 1, "n_probs": 1, "temperature": 0, "logit_bias": [[label, 1e4]]}
                 answer = ask("/completion", {"prompt": sample.tokens[: position + 1], **forcing})
-                for token in answer.get("completion_probabilities", ()):  # Half a character has none.
+                for token in answer.get("completion_probabilities", ()):
                     logprobs.append(token["logprob"])
                     best.append(token["top_logprobs"][0]["id"])
                     places.append(place)

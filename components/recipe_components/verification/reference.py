@@ -12,6 +12,7 @@ from torch import Tensor
 from recipe_components.building import BuiltModel
 from recipe_components.checkpoint.store import step_of
 from recipe_components.checkpoint.stored_run import StoredRun
+from recipe_components.checkpoint.stored_tokenizer import readers_at
 from recipe_components.export.trained import Trained
 from recipe_components.generation.loading import RunModels
 from recipe_components.generation.streaming import fits
@@ -32,15 +33,12 @@ class Reference:
     Args:
         checkpoint: None for the result in model/.
         room: How many bytes a model may take. A larger one is swapped.
-        trusts_result: Take the tokenizer from model/, which has the template as it was when the run ended.
     """
 
-    def __init__(
-        self, run: StoredRun, checkpoint: Path | None, mesh: Mesh, room: int, trusts_result: bool, stack: ExitStack
-    ) -> None:
+    def __init__(self, run: StoredRun, checkpoint: Path | None, mesh: Mesh, room: int, stack: ExitStack) -> None:
         self.run, self.checkpoint, self.mesh, self.room = run, checkpoint, mesh, room
         self.held = stack.enter_context(ExitStack())
-        self.models = RunModels(run, mesh, self.held, trusts_result)
+        self.models = RunModels(run, mesh, self.held, readers_at(run, checkpoint) if checkpoint else None)
         parts = Assembler(run.recipe, mesh)
         parts.injected |= {"tokenizer": self.models.tokenizer, "processor": self.models.processor}
         self.fits = fits(parts.build("model", reads_weights=False).module, mesh, room)

@@ -1,6 +1,7 @@
 """What a model makes of some examples, and how far two models are apart on them."""
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -10,12 +11,15 @@ from torch import Tensor, nn
 from recipe_components.lm.generation import head_in_tiles
 from recipe_components.verification.examples import Sample
 from recipe_components.verification.findings import Findings
+from recipe_components.verification.tensors import Likeness
 from recipe_engine import Mesh
 from recipe_engine.mesh import moved_to
 
 # In nats for each token. The same weights in fp32 differ only by the order of their sums.
 _NOISE = 1e-3
 _EXACT_TOLERANCE = 1e-2
+# For weights that could not be compared. Even two bits a weight cost less.
+_UNKNOWN_TOLERANCE = 1.0
 _MUCH_OF_THE_GAIN = 0.2
 
 
@@ -61,18 +65,21 @@ def score(model: nn.Module, samples: Sequence[Sample], mesh: Mesh) -> Scores:
 
 
 def judge_scores(
-    findings: Findings, found: Scores, own: Scores, is_exact: bool, base: Callable[[], Scores | None]
+    findings: Findings, found: Scores, own: Scores, weights: Likeness, base: Callable[[], Scores | None]
 ) -> None:
     """Tell rounding from damage, and weigh rounding against what the run has learned.
 
     Args:
-        is_exact: The weights are the run's to the last bits, so nothing may differ.
+        weights: How like the run's they are. If they are the same nothing may differ, and if they are only rounded,
+            that explains any difference.
         base: Scores the model that the run started from. It is called only if rounding has cost anything.
     """
     distance, cost = found.distance(own), found.loss - own.loss
     # Once the weights or the config are known to be wrong, no difference can be put down to rounding.
-    is_strict = is_exact or any(finding.subject in ("weights", "config", "base") for finding in findings.failures)
-    if not found.logprobs.isfinite().all() or (is_strict and distance > _EXACT_TOLERANCE):
+    failed = {finding.subject for finding in findings.failures}
+    is_strict = weights == "same" or bool(failed & {"weights", "config", "base"})
+    tolerance = _EXACT_TOLERANCE if is_strict else _UNKNOWN_TOLERANCE if weights == "unknown" else math.inf
+    if not distance < tolerance:
         return findings.add("FAILED", "behaviour", f"{found.against(own)} That is more than rounding.")
     findings.add("ok", "behaviour", found.against(own))
     if is_strict or cost <= _NOISE:

@@ -13,7 +13,7 @@ from recipe_components.storage.tensor_files import StoredTensor
 from recipe_components.verification.findings import Findings
 from recipe_engine.errors import some
 
-Likeness = Literal["same", "rounded", "other"]
+Likeness = Literal["same", "rounded", "other", "unknown"]
 # Of a tensor's largest value. Merging in another order, or on another device, differs by this much.
 _ARITHMETIC = 1e-5
 
@@ -42,7 +42,11 @@ def likeness(own: Tensor | StoredTensor, found: Tensor | StoredTensor, bits: flo
 
 
 def judge_tensors(
-    findings: Findings, subject: str, own: NamedWeights, found: Mapping[str, StoredTensor], bits: Mapping[str, float]
+    findings: Findings,
+    subject: str,
+    own: NamedWeights,
+    found: Mapping[str, Tensor | StoredTensor],
+    bits: Mapping[str, float],
 ) -> Likeness:
     """Compare every tensor of the run with the one of its name. `bits` has the quantized ones."""
     if missing := [name for name in own if name not in found]:

@@ -65,13 +65,13 @@ def verify(
     with ExitStack() as stack, Generators(mesh.device).preserved():
         treat_freed_memory("return")
         stack.callback(treat_freed_memory, "usual")
-        reference = Reference(stored, checkpoint, mesh, _room(stored, mesh, memory, is_frugal), not is_result, stack)
+        reference = Reference(stored, checkpoint, mesh, _room(stored, mesh, memory, is_frugal), stack)
         if reference.lack_of_data:
             findings.add("left out", "examples", f"a fixed text stands in for the run's: {reference.lack_of_data}.")
         if files and (not is_stock or Path(folder).is_file()):
             from recipe_components.verification.gguf_files import verify_gguf
 
-            verify_gguf(findings, reference, path, files)
+            verify_gguf(findings, reference, files)
         else:
             from recipe_components.verification.folders import verify_folder
 

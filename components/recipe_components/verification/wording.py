@@ -47,17 +47,19 @@ def check_stops(findings: Findings, trained: Trained, needed: Collection[int], f
 
     missing = [token for token in needed if token not in found]
     problem = f"replies would not stop at {shown(missing)}, as the run's do." if missing else None
+    if further := [token for token in found if token not in trained.stop_tokens]:
+        problem = problem or f"replies would stop at {shown(further)}, and the run's do not."
     findings.judge("stop tokens", problem, f"replies stop at {shown(found)}.")
 
 
-def check_modelfile(findings: Findings, trained: Trained, folder: Path) -> None:
+def check_modelfile(findings: Findings, trained: Trained, folder: Path, model: str, adapter: str | None) -> None:
     """A user may well change its other lines."""
     if not has_modelfile(trained):
         return
     if not (path := folder / MODELFILE).is_file():
         return findings.add("warning", MODELFILE, "there is none, so Ollama would guess at the chat template.")
-    text, (own, _) = path.read_text(encoding="utf-8", errors="replace"), modelfile(trained, ".", None)
-    needed = re.findall(r'^TEMPLATE """.*?"""$|^PARAMETER stop [^\n]*', own, re.MULTILINE | re.DOTALL)
-    lacking = [line.split('"""')[0].strip() for line in needed if line not in text]
-    problem = f"it lacks the run's {some(lacking)}." if lacking else None
+    text, (own, _) = path.read_text(encoding="utf-8", errors="replace"), modelfile(trained, model, adapter)
+    needed = re.findall(r'^TEMPLATE """.*?"""$|^(?:FROM|ADAPTER|PARAMETER stop) [^\n]*', own, re.MULTILINE | re.DOTALL)
+    lacking = [line.split('"""')[0].strip() for line in needed if f"\n{line}\n" not in f"\n{text}\n"]
+    problem = f"it lacks these lines as the export wrote them: {some(lacking)}." if lacking else None
     findings.judge(MODELFILE, problem, "has the run's template and stop tokens.")

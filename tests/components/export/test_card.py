@@ -11,6 +11,7 @@ from recipe_components.checkpoint import export_checkpoint
 from recipe_engine import Callback
 from tests.helpers import chat, write_jsonl
 from tests.hub import Hub
+from tests.small_tokenizers import TEMPLATE
 
 TOKENS = torch.arange(3, 40)[None]
 
@@ -50,21 +51,26 @@ class Noted(Callback):
 
 
 @pytest.mark.parametrize("format", ["hf", "gguf"])
-def test_a_card_has_no_secret_and_no_path(train, tmp_path, saved_model, format):
+def test_a_card_has_no_secret_and_no_path(train, tmp_path, saved_model, monkeypatch, format):
+    for variable in ("CALLBACKS_NOTED_API_KEY", "DATASET_TEMPLATE_VARIABLES_TOKEN"):
+        monkeypatch.setenv(f"RECIPE_RUN_{variable}", "hunter2hunter2")
     base = shutil.copytree(saved_model(), tmp_path / "private place/base")
     notes = {"api_key": "hunter2hunter2", "url": "https://ann:opensesame@inside.example/x/log?sig=signed"}
-    notes |= {"files": [str(tmp_path / "a.txt")], "home": "~/private/b.txt"}
+    notes |= {"files": [str(tmp_path / "a.txt")], "home": "~/private/b.txt", "flag": f"--out={tmp_path}/c"}
+    notes |= {"hook": "https://inside.example/services/signed", "wording": "/think in km/h"}
     trained = train(
         model={"pretrained_model_name_or_path": str(base), "cache_dir": str(tmp_path)},
         peft=True,
         callbacks__noted={"_target_": "tests.components.export.test_card.Noted", **notes},
         step_scheduler__ckpt_every_steps=1,
+        tokenizer__chat_template="{{ token[:0] }}" + TEMPLATE,
+        dataset__template_variables={"token": "hunter2hunter2", "unread": str(tmp_path)},
     )
     export_checkpoint(trained.folder, "out", format=format, step=2)
     assert "| training | 2 |" in Path("out/README.md").read_text()
     for folder in (trained.folder / "model", Path("out")):
         text = (folder / "README.md").read_text() + (folder / "recipe_run.json").read_text()
-        assert "a folder named `base`" in text and "a.txt" in text
+        assert "a folder named `base`" in text and "a.txt" in text and "/think in km/h" in text
         assert not re.findall(f"hunter2|opensesame|inside.example|signed|private|{tmp_path.parent}", text)
 
 
@@ -94,6 +100,19 @@ def test_a_push_that_cannot_be_as_asked_is_refused_before_the_export(train, cli,
     result = cli("export", train().folder, "--to", "out", *words.split())
     assert result.status == 2 and cause in result.err and token not in result.err
     assert not Path("out").exists() and list(hub.commits) == ["team/open"]
+
+
+def test_a_push_neither_deletes_nor_publishes_files_that_are_not_the_models(train, cli, hub, saved_model):
+    base = shutil.copytree(saved_model(), Path("base").resolve())
+    for name in ("rows.jsonl", "trainer_state.json", "LICENSE"):
+        (base / name).write_text("{}")
+    theirs = dict.fromkeys(("data.npz", "training_args.bin", "model.onnx", "model.gguf"), b"")
+    hub.commit("team/mine", theirs | {"pytorch_model.bin": b""})
+    run = train(model__pretrained_model_name_or_path=base).folder
+    result = cli("export", run, "--to", "out", "--push", "mine", "--public")
+    assert result.status == 0 and "not uploaded: rows.jsonl, trainer_state.json." in result.err
+    written = {path.name for path in Path("out").iterdir()}
+    assert hub.files("team/mine").keys() == theirs.keys() | written - {"rows.jsonl", "trainer_state.json"}
 
 
 def test_an_export_that_fails_its_verification_is_not_pushed(train, cli, hub, monkeypatch):

@@ -235,7 +235,7 @@ def test_text_is_shown_as_it_comes_and_never_as_half_a_character(tokenizer):
         (["--device", "cuda:99"], [], "this machine has only"),
     ],
 )
-def test_bad_input_ends_with_status_2_and_its_cause(finished, cli, words, removed, cause):
+def test_bad_input_ends_with_status_2_and_its_cause(finished, cli, hub, words, removed, cause):
     shutil.copytree(finished(), "run")
     for name in removed:
         shutil.rmtree(Path("run", name))

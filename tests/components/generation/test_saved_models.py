@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from recipe_components.checkpoint import export_checkpoint
-from tests.helpers import chat, edit_json, write_jsonl
+from tests.helpers import ROOT, chat, edit_json, write_jsonl
 
 ASKING = ("--prompt", "What is 2 times 14?", "--max-new-tokens", "12")
 
@@ -65,3 +66,19 @@ def test_what_cannot_be_prompted_is_refused(train, cli, hub, words, cause):
     export_checkpoint(run, "gguf", format="gguf")
     result = cli("generate", *words.split(), *ASKING)
     assert result.status == 2 and cause in result.err
+
+
+@pytest.mark.parametrize(("merge", "name"), [(True, "model"), (False, "adapter_model")])
+def test_a_model_with_weights_missing_is_refused(train, cli, merge, name):
+    export_checkpoint(train(peft=True).folder, "out", merge=merge)
+    tensors = load_file(path := f"out/{name}.safetensors")
+    save_file({key: value for key, value in tensors.items() if "layers.1.mlp" not in key}, path)
+    result = cli("generate", "out", *ASKING)
+    assert result.status == 2 and "whose files lack" in result.err and not result.out
+
+
+def test_a_classifier_whose_tokenizer_and_positions_have_no_limit_labels_a_text(cli, saved_model):
+    model = ("--model.pretrained_model_name_or_path", saved_model(), "--model.config", "null")
+    assert cli(ROOT / "recipes/smoke/classify.yaml", *model, "--output_dir", "run").status == 0
+    result = cli("generate", "run", "--prompt", "hi")
+    assert result.status == 0 and result.out.endswith("%)\n")

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import recipe_engine
 from recipe_components.checkpoint import export_checkpoint
-from tests.helpers import ARCHITECTURES, ROOT, edit_json, folder_contents, stock_loss, write_jsonl
+from tests.helpers import ARCHITECTURES, ROOT, edit_json, folder_contents, require_program, stock_loss, write_jsonl
 
 
 @pytest.fixture(scope="module")
@@ -103,13 +103,19 @@ FAULTS = {
     "no targets": ("adapter", setting("adapter_config", target_modules=["query"]), "loading"),
     "alpha": ("adapter", setting("adapter_config", lora_alpha=31), "adapter"),
     "base": ("adapter", name_another_base, "base"),
+    "further stop token": ("merged", setting("generation_config", eos_token_id=[2, 70]), "stop tokens"),
+    "architecture": ("merged", setting("config", architectures=["GemmaForCausalLM"]), "config"),
+    "replicated layers": ("adapter", setting("adapter_config", layer_replication=[[1, 4], [0, 1]]), "adapter"),
+    "moved base": ("adapter", setting("adapter_config", base_model_name_or_path="/no/such/base"), "loading"),
+    "Modelfile's adapter": ("gguf_lora", replace_in("Modelfile", b"ADAPTER", b"# ADAPTER"), "Modelfile"),
+    "GGUF control token": ("gguf", edit_gguf("tokenizer.ggml.token_type", 1), "tokens"),
     "GGUF RoPE base": ("gguf", edit_gguf("llama.rope.freq_base", 1e5), "config"),
     "GGUF template": ("gguf", replace_in("model.gguf", b"chat_template", b"lost_template"), "template"),
     "GGUF stop token": ("gguf", edit_gguf("tokenizer.ggml.eos_token_id", 0), "stop tokens"),
     "GGUF names": ("gguf_lora", replace_in("adapter.gguf", b"blk.", b"blx."), "weights"),
     "GGUF alpha": ("gguf_lora", edit_gguf("adapter.lora.alpha", 16), "adapter"),
     "short GGUF": ("gguf", cut_short("model.gguf"), "loading"),
-    "Modelfile": ("gguf", replace_in("Modelfile", b"PARAMETER stop", b"# "), "Modelfile"),
+    "Modelfile": ("gguf", replace_in("Modelfile", b"PARAMETER stop", b"# PARAMETER stop"), "Modelfile"),
 }
 
 
@@ -120,6 +126,31 @@ def test_a_planted_fault_fails_under_its_own_name(exports, cli, fault):
     plant()
     result = cli("verify", exports / "run", "out")
     assert result.status == 1 and ("FAILED", subject) in verdicts(result) and f"\n  {subject}: " in result.err
+
+
+def test_the_packed_weights_of_quantization_aware_training_are_compared_too(train, cli):
+    ours, other = (train(qat__group_size=16, optimizer__lr=rate).folder for rate in (1e-2, 2e-2))
+    assert ("ok", "weights") in verdicts(cli("verify", ours, ours / "model"))
+    assert ("FAILED", "weights") in verdicts(cli("verify", ours, other / "model"))
+
+
+def test_replies_whose_tokens_are_parts_of_characters_pass_in_llama_cpp(train, cli):
+    require_program("llama-server")
+    data = write_jsonl(Path("rows.jsonl").resolve(), [{"question": "a", "answer": "Café 好的 ✅"}])
+    result = cli("export", train(dataset__path=data).folder, "--to", "out", "--format", "gguf")
+    assert result.status == 0 and "llama.cpp    loss" in result.out
+
+
+def test_a_template_that_has_changed_since_the_run_does_not_reach_its_export(train, cli, tokenizer):
+    (template := Path("template.jinja").resolve()).write_text(tokenizer.chat_template)
+    run = train(tokenizer__chat_template=str(template)).folder
+    tokenizer.save_pretrained(folder := Path("tokenizer").resolve())
+    named = {"_target_": "recipe_components.models.Tokenizer", "pretrained_model_name_or_path": str(folder)}
+    with_copy = train(tokenizer=named | {"chat_template": str(template)}).folder
+    template.write_text(tokenizer.chat_template.replace("assistant", "model"))
+    assert cli("export", with_copy, "--to", "out").status == cli("verify", with_copy, with_copy / "model").status == 0
+    assert Path("out/chat_template.jinja").read_text() == tokenizer.chat_template
+    assert "warning: The chat template has changed" in cli("export", run, "--to", "other").err
 
 
 def test_an_export_is_compared_with_its_own_step_unless_another_is_named(exports, cli):
@@ -160,6 +191,7 @@ def test_without_its_data_a_run_is_verified_on_a_fixed_text_and_says_so(train, c
                 "pretrained_model_name_or_path": None,
                 "config": {"model_type": "llama"} | ARCHITECTURES["llama"],
             },
+            "quantization": True,
             "peft": True,
         },
         {"optimizer": {"_target_": "recipe_components.optim.Muon"}},

@@ -40,7 +40,7 @@ def export_gguf(trained: Trained, path: Path, merge: bool, quantization: str, wi
             write_gguf(folder / name, model.metadata, model.tensors, quantization)
             _copy_licence(trained, folder)
         caveats = write_modelfile(trained, folder, f"./{name}", f"./{ADAPTER_FILE}" if adapter else None)
-        trained.record.write(folder)
+        trained.record.write(folder, trained.recipe.secrets)
         write_card(trained, folder, is_adapter, _usage(name, is_adapter, with_base))
     for caveat in (*caveats_of(text_config(trained.model.module)), *caveats):
         log.warning(caveat)
