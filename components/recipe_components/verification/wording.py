@@ -28,6 +28,8 @@ def check_template(findings: Findings, trained: Trained, tokenizer: Any) -> None
         [ChatTemplate(reader, trained.prompting.variables).tried(*asked) for asked in _CONVERSATIONS]
         for reader in (trained.tokenizer, tokenizer)
     )
+    if found != own and found[:-1] == own[:-1] and not trained.prompting.style.has_tools:
+        return findings.add("warning", "template", "words tool calls otherwise than the run's.")
     problem = "its chat template words a conversation otherwise than the run's." if found != own else None
     findings.judge("template", problem, "words conversations as the run's does.")
 

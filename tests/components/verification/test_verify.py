@@ -153,6 +153,14 @@ def test_a_template_that_has_changed_since_the_run_does_not_reach_its_export(tra
     assert "warning: The chat template has changed" in cli("export", run, "--to", "other").err
 
 
+def test_a_template_that_differs_only_in_tools_which_the_data_did_not_need_is_a_warning(exports, cli):
+    shutil.copytree(exports / "adapter", "out")
+    for name in ("chat_template.jinja", "tokenizer_config.json"):
+        replace_in(name, b"Tools that you can call", b"Tools")()
+    result = cli("verify", exports / "run", "out")
+    assert result.status == 0 and ("warning", "template") in verdicts(result)
+
+
 def test_an_export_is_compared_with_its_own_step_unless_another_is_named(exports, cli):
     assert cli("export", exports / "run", "--to", "out", "--step", "1").status == 0
     assert cli("verify", exports / "run", "out").status == 0
