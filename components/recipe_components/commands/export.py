@@ -43,7 +43,7 @@ def execute(arguments: Namespace) -> None:
         raise RecipeError("--public is for an upload. Add --push REPO, or leave it out.")
     from recipe_components.checkpoint import export_checkpoint
     from recipe_components.export.pushing import Repository
-    from recipe_components.verification import NotVerifiable
+    from recipe_components.verification.comparing import NotVerifiable
     from recipe_engine.mesh import choose_mesh
 
     adopt_library_loggers()

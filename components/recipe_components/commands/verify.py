@@ -28,7 +28,8 @@ def execute(arguments: Namespace) -> None:
 
 
 def verify_aloud(arguments: Namespace, run: Path, folder: Path, step: str | None, is_frugal: bool) -> None:
-    from recipe_components.verification import Findings, verify
+    from recipe_components.verification import verify
+    from recipe_components.verification.findings import Findings
 
     findings = Findings(lambda finding: print(printable(str(finding)), flush=True))
     options = {name: vars(arguments)[name] for name in ("device", "memory", "accept_changed_base")}
