@@ -64,6 +64,8 @@ def test_a_run_stays_on_its_commit_when_the_branch_moves(train, cli, hub, base, 
     )
     assert_identical(train(**model, **STOPPED).weights, unbroken.weights)
     assert json.loads(Path("run/model/adapter_config.json").read_text())["revision"] == commit
+    assert cli("export", "run", "--to", "adapter").status == 0
+    assert json.loads(Path("adapter/adapter_config.json").read_text())["revision"] == commit
     assert cli("export", "run", "--to", "after", "--merge").status == 0
     assert_identical(load_file("after/model.safetensors"), load_file("before/model.safetensors"))
     assert Path("after/LICENSE").read_text() == "terms"

@@ -71,13 +71,14 @@ class LoRA(Transform):
         self.device = mesh.device
         self.dtype = DTYPES[dtype]
         self.adapter_path, self.excluded = adapter_path, exclude_modules
+        model = recipe.specs["model"].options if "model" in recipe.specs else {}
         if adapter_path and exclude_modules:
             raise OptionError("exclude_modules", "cannot change the adapter to start from. Remove it.")
         targets = [target_modules] if isinstance(target_modules, str) else target_modules
         self.targets = [] if targets in (None, [_ALL_LINEAR]) else list(targets or ())
         if adapter_path:
             self.config = read_adapter_config(adapter_path)
-            _warn_of_another_commit(self.config, recipe)
+            _warn_of_another_commit(self.config, model)
             if self.config.use_dora and recipe.provides(QUANTIZED):
                 raise OptionError(
                     "adapter_path", "holds DoRA, which needs the rows that `quantization` packs. Remove that."
@@ -92,6 +93,7 @@ class LoRA(Transform):
             )
         if dropout is not None:
             self.config.lora_dropout = dropout
+        self.config.revision = model.get("revision")  # The run has set that to a hub model's commit.
 
     def apply(self, model: nn.Module) -> nn.Module:
         from peft import inject_adapter_in_model
@@ -195,8 +197,7 @@ class LoRA(Transform):
             magnitude.weight.copy_(torch.linalg.norm(rows, dim=1).view_as(magnitude.weight))
 
 
-def _warn_of_another_commit(config: Any, recipe: Recipe) -> None:
-    model = recipe.specs["model"].options if "model" in recipe.specs else {}
+def _warn_of_another_commit(config: Any, model: dict[str, Any]) -> None:
     is_its_base = config.base_model_name_or_path == model.get("pretrained_model_name_or_path")
     if is_its_base and re.fullmatch("[0-9a-f]{40}", config.revision or "") and config.revision != model.get("revision"):
         log.warning(

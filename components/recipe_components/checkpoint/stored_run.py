@@ -12,6 +12,7 @@ from recipe_components.callbacks.score import Score, validation_hashes
 from recipe_components.checkpoint.encoding import read_shared_state
 from recipe_components.checkpoint.manifest import read_manifest
 from recipe_components.checkpoint.store import CheckpointStore, checkpoint_in, name_of, step_of
+from recipe_components.models.info import token_list
 from recipe_engine import Recipe, RecipeError
 from recipe_engine.config.loading import check_recipe, python_overrides
 from recipe_engine.config.slots import GROUPS, SLOTS
@@ -75,7 +76,7 @@ class StoredRun:
             own = json.loads(path.read_bytes()).get("eos_token_id") if path.is_file() else None
         except (OSError, ValueError) as error:
             raise RecipeError(f"{path} cannot be read: {first_line(error)}. Restore or delete it.") from error
-        return [own] if isinstance(own, int) else own or []
+        return token_list(own)
 
     def checkpoint(self, step: str | None) -> Path:
         """Return the checkpoint of a step's number or of "best". With None, the one named, or else the newest."""

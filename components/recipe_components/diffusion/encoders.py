@@ -3,19 +3,18 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from recipe_components.building.builder import build_unnamed_model
 from recipe_components.diffusion.family import Embeddings, Family
 from recipe_components.models.heap import trim_heap
 from recipe_components.models.on_meta import built_on_meta, follow_dtype_plan
-from recipe_components.models.weights import Weights, load_weights
+from recipe_components.models.weights import OnMeta
 from recipe_components.swap import LayerSwap
 from recipe_engine import Mesh, Recipe
 from recipe_engine.rng import Generators
@@ -95,15 +94,5 @@ class Encoders:
         model = follow_dtype_plan(built_on_meta(build), self.dtype).requires_grad_(False).eval()
         weights = PretrainedWeights(model, files.weights(part))
         swap = LayerSwap(self.mesh, self.recipe, weights, self.swap_folder, prefetch=1, store="disk")
-        built = build_unnamed_model(_OnMeta(model, weights, device), {"swap": swap}, self.recipe, self.mesh)
+        built = build_unnamed_model(OnMeta(model, weights, device), {"swap": swap}, self.recipe, self.mesh)
         return stack.enter_context(built).module
-
-
-@dataclass
-class _OnMeta:
-    module: nn.Module
-    weights: Weights
-    device: torch.device
-
-    def load(self, model: nn.Module) -> None:
-        load_weights(model, self.weights, self.device)

@@ -6,6 +6,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+from recipe_components.models.info import token_list
 from recipe_components.models.pretrained import Document, is_part
 
 
@@ -61,6 +62,6 @@ def _set_dtype(document: Document, dtype: str, everywhere: bool = False) -> None
 
 
 def with_stop_tokens(own: int | Sequence[int] | None, further: Sequence[int]) -> int | list[int] | None:
-    ends = [own] if isinstance(own, int) else list(own or ())
+    ends = token_list(own)
     added = [token for token in further if token not in ends]
     return ends + added if added or not isinstance(own, int | None) else own

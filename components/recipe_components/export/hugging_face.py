@@ -81,8 +81,7 @@ class HuggingFaceExport:
             self.model.finish_export(folder)
 
     def _write_adapter(self, folder: Path) -> None:
-        config, base = deepcopy(self.model.adapter_configs["default"]), self.trained.base
-        config.revision = (base and base.commit) or self.model.source.options.get("revision")
+        config = deepcopy(self.model.adapter_configs["default"])
         if not self.model.source.name:  # An adapter is useless without its base, and this one exists nowhere else.
             config.base_model_name_or_path = str(self._written_base(self.trained.folder / "base_model"))
         if self.diffusers:

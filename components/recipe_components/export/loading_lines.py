@@ -4,7 +4,7 @@ import json
 from typing import Any, NamedTuple
 
 from recipe_components.export.trained import Trained
-from recipe_components.models import CausalLM
+from recipe_components.models.causal_lm import auto_class_of
 from recipe_components.models.info import ModelInfo
 from recipe_components.traits import CLASSIFIER
 
@@ -23,8 +23,7 @@ def for_transformers(trained: Trained, is_adapter: bool) -> Usage:
         if is_adapter:
             return Usage("peft", "python", ["from peft import PeftModel", *lines[1:], _ADAPTING])
         return Usage("pytorch", "python", [*lines, 'load_model(model, "model.safetensors")'])
-    kind = trained.recipe.specs["model"].kind
-    auto_class = (kind if kind and issubclass(kind, CausalLM) else CausalLM).auto_class
+    auto_class = auto_class_of(trained.recipe)
     reader = "AutoProcessor" if trained.processor else "AutoTokenizer"
     trust = {"trust_remote_code": True} if trained.model.source.options.get("trust_remote_code") else {}
     lines = [f"from transformers import {auto_class}, {reader}", ""]
@@ -47,7 +46,7 @@ _ADAPTING = 'model = PeftModel.from_pretrained(model, ".")'
 
 def _asking(trained: Trained) -> list[str]:
     tokenizer, prompting = trained.tokenizer, trained.prompting
-    if trained.processor or trained.recipe.provides(CLASSIFIER) or not hasattr(tokenizer, "chat_template"):
+    if trained.processor or trained.recipe.provides(CLASSIFIER) or not trained.has_stock_tokenizer:
         return []
     if prompting.is_plain(tokenizer):
         lines = ['inputs = tokenizer("Your text", return_tensors="pt")']

@@ -38,7 +38,7 @@ def write_modelfile(trained: Trained, folder: Path, model: str, adapter: str | N
 
 
 def has_modelfile(trained: Trained) -> bool:
-    is_text = trained.processor is None and hasattr(trained.tokenizer, "chat_template")
+    is_text = trained.processor is None and trained.has_stock_tokenizer
     return is_text and ModelInfo(trained.model.module).generation_config is not None
 
 

@@ -45,9 +45,16 @@ class Trained:
         return replace(own, template_variables=read)
 
     @property
+    def has_stock_tokenizer(self) -> bool:
+        """Whether its tokenizer is one of transformers'. A run may have none, or a user's own."""
+        from transformers import PreTrainedTokenizerBase
+
+        return isinstance(self.tokenizer, PreTrainedTokenizerBase)
+
+    @property
     def stop_tokens(self) -> list[int]:
         """All the tokens at which the run's own `generate` stops."""
-        end = getattr(self.tokenizer, "eos_token_id", None)  # A user's tokenizer may be anything.
+        end = self.tokenizer.eos_token_id if self.has_stock_tokenizer else None
         return stop_tokens_for(self.model.module, [end, *self.data_stop_tokens])
 
     @property

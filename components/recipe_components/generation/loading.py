@@ -1,6 +1,5 @@
 """A stored run's models for inference, with the run's own swap and quantization."""
 
-import json
 import os
 import tempfile
 from contextlib import ExitStack
@@ -14,7 +13,9 @@ from recipe_components.adapters.files import load_adapter_weights
 from recipe_components.building.builder import TrainedWeights, Values, build_model
 from recipe_components.checkpoint.stored_run import StoredRun, weights_in
 from recipe_components.checkpoint.stored_tokenizer import Readers, saved_readers
+from recipe_components.export.config_files import read_json
 from recipe_components.models import CausalLM, Freeze
+from recipe_components.models.causal_lm import auto_class_of
 from recipe_components.models.names import stock_name
 from recipe_components.storage.safetensors_files import index_safetensors
 from recipe_components.storage.tensor_files import on_demand
@@ -52,7 +53,7 @@ class RunModels:
             return self._on_base(weights_in(checkpoint), checkpoint)
         if (self.result / "adapter_config.json").is_file():
             return self._with_adapter(self._on_base())
-        if self.recipe.provides(FAKE_QUANTIZED) and "quantization_config" in self._saved_config():
+        if self.recipe.provides(FAKE_QUANTIZED) and "quantization_config" in read_json(self.result / "config.json"):
             return self._quantized_result()
         if self._is_stock:  # Then the base model's files need not be there any more.
             options = self.recipe.specs["model"].options
@@ -90,18 +91,13 @@ class RunModels:
         is_ours = isinstance(model.target, type) and issubclass(model.target, CausalLM) and _NAME in model.settings
         return is_ours and not (is_changed or self.recipe.provides(ADAPTER) or model.options.get("trust_remote_code"))
 
-    def _saved_config(self) -> dict[str, Any]:
-        path = self.result / "config.json"
-        return json.loads(path.read_bytes()) if path.is_file() else {}
-
     def _quantized_result(self) -> nn.Module:
         """Load the result through transformers, since only torchao reads its packed weights."""
         import transformers
 
         model = self.recipe.specs["model"]
-        kind = model.kind if model.kind and issubclass(model.kind, CausalLM) else CausalLM
         options = {"device_map": self.mesh.device, "trust_remote_code": bool(model.options.get("trust_remote_code"))}
-        return getattr(transformers, kind.auto_class).from_pretrained(self.result, **options).eval()
+        return getattr(transformers, auto_class_of(self.recipe)).from_pretrained(self.result, **options).eval()
 
     def _with_adapter(self, model: nn.Module) -> nn.Module:
         if not (weights := self.result / "adapter_model.safetensors").is_file():  # Or peft would ask the hub for it.

@@ -15,6 +15,7 @@ from recipe_components.export.record import RECORD, Record
 from recipe_components.generation.streaming import ModelInFiles, fits, streamed
 from recipe_components.models.hub import fetch, hub_errors
 from recipe_components.models.identity import identify_model
+from recipe_components.models.info import token_list
 from recipe_components.models.pretrained import Document, settings_of
 from recipe_components.models.tokenizers import load_tokenizer
 from recipe_engine import Mesh, OptionError
@@ -96,7 +97,7 @@ class SavedModel:
             path = self.file("generation_config.json") or fetch(self.base, "generation_config.json", self.base_options)
             own = json.loads(path.read_bytes()).get("eos_token_id") if path else None
         own = getattr(self.config.get_text_config(), "eos_token_id", None) if own is None else own
-        return [own] if isinstance(own, int) else list(own or ())
+        return token_list(own)
 
     def in_files(self, reads_weights: bool = True) -> ModelInFiles:
         """Return the whole model, or the adapter's base, on meta."""

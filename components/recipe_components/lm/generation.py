@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from recipe_components.data.examples import BadRow
 from recipe_components.models.blocks import plain_head, replaced_forward
-from recipe_components.models.info import ModelInfo, has_fixed_rotation, head_of, position_limit
+from recipe_components.models.info import ModelInfo, has_fixed_rotation, head_of, position_limit, token_list
 from recipe_components.models.placement import is_offloaded
 from recipe_components.storage.tensor_files import PIECE_ELEMENTS
 from recipe_engine import Mesh
@@ -76,8 +76,8 @@ def generate(
 
 def stop_tokens_for(model: nn.Module, further: Collection[int | None]) -> list[int]:
     config = ModelInfo(model).generation_config
-    own = config.eos_token_id if config else None
-    return sorted({token for token in (*(own if isinstance(own, list) else [own]), *further) if token is not None})
+    own = token_list(config.eos_token_id if config else None)
+    return sorted({token for token in (*own, *further) if token is not None})
 
 
 def room_after(length: int, model: nn.Module, wanted: int) -> int:

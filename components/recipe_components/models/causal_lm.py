@@ -110,6 +110,12 @@ class CausalLM:
                 yield error
 
 
+def auto_class_of(recipe: Recipe) -> str:
+    """Name the auto class of transformers that loads a run's result."""
+    kind = recipe.specs["model"].kind
+    return (kind if kind and issubclass(kind, CausalLM) else CausalLM).auto_class
+
+
 def _read_config(name: str | None, config: dict[str, Any] | str | None, hub: dict[str, Any]) -> Any:
     from transformers import AutoConfig
 

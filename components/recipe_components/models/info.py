@@ -48,6 +48,11 @@ class DeferredModelInfo(Declarations):
     pretrained: Pretrained | None = None
 
 
+def token_list(tokens: int | Sequence[int] | None) -> list[int]:
+    """Read a setting such as `eos_token_id`, which may be one token, several or none."""
+    return [tokens] if isinstance(tokens, int) else list(tokens or ())
+
+
 def head_of(model: nn.Module) -> nn.Module | None:
     """Return the layer that makes the logits, if the model names one."""
     find = ModelInfo(model).get_output_embeddings

@@ -1,5 +1,6 @@
 """Where the values of a model that was built on meta come from."""
 
+from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 import torch
@@ -46,6 +47,18 @@ def load_weights(model: nn.Module, weights: Weights, device: torch.device) -> No
     for name, buffer in model.named_buffers():
         if stock_name(name) in weights:
             buffer.copy_(weights.read(stock_name(name)))
+
+
+@dataclass
+class OnMeta:
+    """A model on meta with its weights, for one that no target of a recipe makes."""
+
+    module: nn.Module
+    weights: Weights
+    device: torch.device
+
+    def load(self, model: nn.Module) -> None:
+        load_weights(model, self.weights, self.device)
 
 
 @runtime_checkable

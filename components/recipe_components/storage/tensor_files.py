@@ -16,6 +16,8 @@ from torch import Tensor
 from recipe_engine import TrainingError
 
 PIECE_ELEMENTS = 2**22
+# Quantizing or comparing rows makes several copies of them.
+_ELEMENTS_IN_ROWS = 2**20
 # macOS refuses to move 2 GiB in one call.
 _MOST_BYTES_PER_CALL = 2**30
 
@@ -147,3 +149,13 @@ def pieces_of(value: Tensor | StoredTensor) -> Iterator[Tensor]:
 
 def whole(value: Tensor | StoredTensor) -> Tensor:
     return value.read() if isinstance(value, StoredTensor) else value.detach()
+
+
+def rows_of(value: Tensor | StoredTensor) -> Iterator[Tensor]:
+    """Yield a tensor as a few of its rows at a time, in fp32."""
+    if not value.shape:
+        value = whole(value)[None]
+    step = max(_ELEMENTS_IN_ROWS // math.prod(value.shape[1:]), 1)
+    for start in range(0, value.shape[0], step):
+        rows = value.rows(start, start + step).read() if isinstance(value, StoredTensor) else value[start:][:step]
+        yield rows.detach().to("cpu", torch.float32).contiguous()

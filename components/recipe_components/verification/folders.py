@@ -97,7 +97,7 @@ def _older_spelling(findings: Findings, config: Any, document: Document) -> list
 
 def _check_wording(findings: Findings, reference: Reference, saved: SavedModel, folder: Path) -> None:
     trained = reference.trained
-    if not hasattr(trained.tokenizer, "chat_template"):
+    if not trained.has_stock_tokenizer:
         return findings.add("left out", "tokens", "the run has no tokenizer of transformers.")
     if saved.tokenizer is None:
         return findings.add("FAILED", "tokens", "it has no tokenizer files.")

@@ -29,7 +29,7 @@ from recipe_components.export.trained import Trained
 from recipe_components.generation.streaming import streamed
 from recipe_components.models.info import text_config
 from recipe_components.models.on_meta import built_on_meta
-from recipe_components.models.weights import Weights, load_weights
+from recipe_components.models.weights import OnMeta, Weights
 from recipe_components.verification import llama_cpp
 from recipe_components.verification.findings import Findings
 from recipe_components.verification.reference import Reference
@@ -156,20 +156,11 @@ def _check_metadata(findings: Findings, trained: Trained, contents: Contents, fo
     check_stops(findings, trained, needed, stops)
 
 
-@dataclass
-class _OnMeta:
-    module: nn.Module
-    weights: Weights
-    mesh: Mesh
-
-    def load(self, model: nn.Module) -> None:
-        load_weights(model, self.weights, self.mesh.device)
-
-
 def _read_back(config: Any, weights: Weights, mesh: Mesh, fits: bool, stack: ExitStack) -> nn.Module:
     from transformers import AutoModelForCausalLM
 
-    model = _OnMeta(built_on_meta(partial(AutoModelForCausalLM.from_config, config, dtype=mesh.dtype)), weights, mesh)
+    module = built_on_meta(partial(AutoModelForCausalLM.from_config, config, dtype=mesh.dtype))
+    model = OnMeta(module, weights, mesh.device)
     if not fits:
         return streamed(model, None, mesh, stack)
     model.load(model.module)

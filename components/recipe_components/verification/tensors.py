@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from recipe_components.building.built_model import NamedWeights
-from recipe_components.export.gguf.writing import rows_of
-from recipe_components.storage.tensor_files import StoredTensor
+from recipe_components.storage.tensor_files import StoredTensor, rows_of
 from recipe_components.verification.findings import Findings
 from recipe_engine.errors import some
 

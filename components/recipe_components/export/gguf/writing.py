@@ -2,7 +2,6 @@
 
 import math
 import subprocess
-from collections.abc import Iterator
 from pathlib import Path
 
 import gguf
@@ -16,12 +15,10 @@ from recipe_components.building.built_model import NamedWeights
 from recipe_components.export.gguf.families import Metadata
 from recipe_components.export.gguf.tensors import EMBEDDING, HEAD
 from recipe_components.export.quantizations import K_TYPES
-from recipe_components.storage.tensor_files import StoredTensor, bytes_of, whole
+from recipe_components.storage.tensor_files import bytes_of, rows_of
 from recipe_engine import RecipeError, TrainingError
 
 FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
-# Quantizing makes several copies of what it is given.
-_ELEMENTS_AT_ONCE = 2**20
 _VALUE_TYPES = {
     bool: GGUFValueType.BOOL,
     int: GGUFValueType.UINT32,
@@ -77,16 +74,6 @@ def _type_of(name: str, shape: tuple[int, ...], wanted: Type, tensors: NamedWeig
         return Type.F16
     # The head loses far more to 4 bits than any other matrix.
     return Type.Q8_0 if wanted is Type.Q4_0 and name == (HEAD if HEAD in tensors else EMBEDDING) else wanted
-
-
-def rows_of(value: Tensor | StoredTensor) -> Iterator[Tensor]:
-    """Yield a tensor as a few of its rows at a time, in fp32."""
-    if not value.shape:
-        value = whole(value)[None]
-    step = max(_ELEMENTS_AT_ONCE // math.prod(value.shape[1:]), 1)
-    for start in range(0, value.shape[0], step):
-        rows = value.rows(start, start + step).read() if isinstance(value, StoredTensor) else value[start:][:step]
-        yield rows.detach().to("cpu", torch.float32).contiguous()
 
 
 def _encoded(name: str, rows: Tensor, kind: Type) -> memoryview:
