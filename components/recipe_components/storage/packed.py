@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from recipe_components.storage.tensor_files import Computed, StoredTensor
-from recipe_engine import TrainingError
+from recipe_engine import OptionError, TrainingError
 
 # A part is viewed in its own type, so it must start at a multiple of that type's size.
 _ALIGNMENT = 16
@@ -50,7 +50,8 @@ def packed_matrix(parts: Sequence[StoredTensor], decode: Callable[..., Tensor], 
 
     Args:
         decode: Makes the matrix from the parts, in their order, and the keywords `shape` and `dtype`. It holds no
-            number of one matrix alone, since one of them serves all the experts of a layer.
+            number of one matrix alone, since one of them serves all the experts of a layer. Those that do the same
+            must compare equal.
     """
     return _tensor(_joined(parts), _Parts(tuple((part.dtype, part.shape) for part in parts), decode), shape)
 
@@ -58,17 +59,17 @@ def packed_matrix(parts: Sequence[StoredTensor], decode: Callable[..., Tensor], 
 def stacked(matrices: Sequence[StoredTensor]) -> StoredTensor:
     """Make one tensor of the packed matrices of a layer's experts, which must be packed alike."""
     media = [_medium(matrix) for matrix in matrices]
+    if len({(own.packing, matrix.shape) for own, matrix in zip(media, matrices, strict=True)}) > 1:
+        raise OptionError(
+            "", "has experts in one layer that are not all quantized alike. Name the full-precision model."
+        )
     rows = replace(_joined([own.stored for own in media]), shape=(len(media), media[0].stored.nbytes))
     return _tensor(rows, media[0].packing, (len(media), *matrices[0].shape))
 
 
 def concatenated(matrices: Sequence[StoredTensor]) -> StoredTensor:
     """Make one packed matrix of the rows of several, such as an expert's gate and its up projection."""
-    packings = [(_medium(own).packing, own.shape) for own in matrices]
-
-    def decode(*parts: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return torch.cat([unpacked(part, *own, dtype) for part, own in zip(parts, packings, strict=True)])
-
+    decode = _Rows(tuple((_medium(own).packing, own.shape) for own in matrices))
     shape = sum(own.shape[0] for own in matrices), matrices[0].shape[1]
     return packed_matrix([_medium(own).stored for own in matrices], decode, shape)
 
@@ -92,6 +93,14 @@ class _Parts:
         runs = zip(packed.split([_aligned(size) for size in sizes]), sizes, self.forms, strict=True)
         parts = [run[:size].view(kind).view(own) for run, size, (kind, own) in runs]
         return self.decode(*parts, shape=shape, dtype=dtype)
+
+
+@dataclass(frozen=True)
+class _Rows:
+    packings: tuple[tuple[Unpacks, tuple[int, ...]], ...]
+
+    def __call__(self, *parts: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.cat([unpacked(part, *own, dtype) for part, own in zip(parts, self.packings, strict=True)])
 
 
 def _aligned(size: int) -> int:

@@ -1,0 +1,39 @@
+"""The experts of gpt-oss in MXFP4: 32 values of 4 bits share a power of two."""
+
+import torch
+from torch import Tensor
+
+from recipe_components.formats.format import Settings, Tensors, damaged, refusal, stems, taken
+from recipe_components.storage.packed import packed_matrix, stacked
+
+_VALUES_IN_A_BLOCK = 32
+
+
+class MXFP4:
+    name = "mxfp4"
+
+    def __init__(self, settings: Settings, model_type: str) -> None:
+        if model_type != "gpt_oss":
+            raise refusal(f"a {model_type} model in MXFP4, whose layout is known here only for gpt_oss")
+
+    def take(self, tensors: Tensors) -> Tensors:
+        packed = {}
+        for key in stems(tensors, "_blocks"):
+            blocks, scales = tensors.pop(f"{key}_blocks"), taken(tensors, f"{key}_scales")
+            fits = len(scales.shape) == 3 and blocks.shape == (*scales.shape, _VALUES_IN_A_BLOCK // 2)
+            if not fits or {blocks.dtype, scales.dtype} != {torch.uint8}:
+                raise damaged(f"{key}_blocks and {key}_scales do not fit each other")
+            experts, outputs, count = scales.shape
+            # Blocks run along the inputs, which the model has as its rows.
+            shape = count * _VALUES_IN_A_BLOCK, outputs
+            parts = ([blocks.rows(own, own + 1), scales.rows(own, own + 1)] for own in range(experts))
+            packed[key] = stacked([packed_matrix(own, _values, shape) for own in parts])
+        return packed
+
+
+def _values(blocks: Tensor, scales: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    # bf16 holds every value exactly, and fp16 lacks the range of the scales.
+    exact = torch.bfloat16 if dtype is torch.float16 else dtype
+    return convert_moe_packed_tensors(blocks, scales, dtype=exact)[0].to(dtype)
