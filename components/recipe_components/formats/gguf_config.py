@@ -135,6 +135,7 @@ def _of_the_family(keys: _Keys, entries: Mapping[str, Entry], config: Mapping[st
         own["shared_expert_intermediate_size"] = outputs("blk.0.ffn_up_shexp.weight")
         own["qkv_bias"] = "blk.0.attn_q.bias" in entries
     if kind == "phi3":
+        # The model was trained with this window, though llama.cpp does not apply it.
         own["sliding_window"] = keys.number("attention.sliding_window", 0) or None
         own["original_max_position_embeddings"] = _original_length(keys)
     return own | (_of_gemma(keys, config) if kind in _DEPTH_OF_27B else {})
@@ -143,10 +144,10 @@ def _of_the_family(keys: _Keys, entries: Mapping[str, Entry], config: Mapping[st
 def _of_gemma(keys: _Keys, config: Mapping[str, Any]) -> dict[str, Any]:
     depth, rope, is_second = config["num_hidden_layers"], config["rope_parameters"], config["model_type"] == "gemma2"
     window = keys.number("attention.sliding_window", 4096 if is_second else 0)
-    slides = keys.values.get("attention.sliding_window_pattern")
-    if not isinstance(slides, list):
-        period = keys.number("attention.sliding_window_pattern", 2 if is_second else 6)
-        slides = [not period or (block + 1) % period for block in range(depth)]
+    if isinstance(keys.values.get("attention.sliding_window_pattern"), list):  # llama.cpp would pass over it.
+        raise _unlike("sliding_window_pattern is a list and not a period")
+    period = keys.number("attention.sliding_window_pattern", 2 if is_second else 6)
+    slides = [not period or (block + 1) % period for block in range(depth)]
     scalar = config["head_dim"]
     if depth == _DEPTH_OF_27B[config["model_type"]]:
         scalar = config["hidden_size"] // config["num_attention_heads"]

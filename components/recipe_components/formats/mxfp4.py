@@ -1,5 +1,7 @@
 """The experts of gpt-oss in MXFP4: 32 values of 4 bits share a power of two."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,8 @@ from recipe_components.formats.format import Settings, Tensors, damaged, refusal
 from recipe_components.storage.packed import packed_matrix, stacked
 
 _VALUES_IN_A_BLOCK = 32
+# Two bits of exponent and one of mantissa. The fourth bit is the sign.
+_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 class MXFP4:
@@ -32,8 +36,16 @@ class MXFP4:
 
 
 def _values(blocks: Tensor, scales: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
+    """transformers has a function for this, but it is too slow to run for each use."""
     # bf16 holds every value exactly, and fp16 lacks the range of the scales.
-    exact = torch.bfloat16 if dtype is torch.float16 else dtype
-    return convert_moe_packed_tensors(blocks, scales, dtype=exact)[0].to(dtype)
+    values = _pairs(blocks.device).index_select(0, blocks.flatten().int()).view(torch.bfloat16)
+    values = values.view(-1, _VALUES_IN_A_BLOCK).mul_(scales.view(torch.float8_e8m0fnu).view(-1, 1).bfloat16())
+    return values.view(shape[::-1]).T.contiguous().to(dtype)
+
+
+@cache
+def _pairs(device: torch.device) -> Tensor:
+    """Return the two values of each byte in bf16, as one int32. The lower four bits hold the first."""
+    values = [*_MAGNITUDES, *(-own for own in _MAGNITUDES)]
+    pairs = torch.tensor([[low, high] for high in values for low in values], dtype=torch.bfloat16, device=device)
+    return pairs.view(torch.int32).flatten()

@@ -134,6 +134,15 @@ def test_llama_3s_rope_is_recognized_and_any_other_divisors_are_followed():
     assert model.model.rotary_emb.attention_scaling == 1
 
 
+def test_sliding_windows_follow_the_file_or_else_llama_cpps_defaults():
+    pattern = "gemma3.attention.sliding_window_pattern"
+    config = GGUFFile(exported("gemma3_text", {pattern: None, "gemma3.block_count": 7})).config
+    assert [kind == "full_attention" for kind in config["layer_types"]] == [False] * 5 + [True, False]
+    assert GGUFFile(exported("phi3", {"phi3.attention.sliding_window": 8})).config["sliding_window"] == 8
+    with pytest.raises(OptionError, match="is a list and not a period"):
+        GGUFFile(exported("gemma3_text", {pattern: [True] * 4}))
+
+
 def test_a_fused_qkv_of_phi_is_taken_apart():
     expected, own, changes = (
         values_of(GGUFFile(exported("phi", quantization="q8_0"))),
