@@ -10,7 +10,10 @@ from urllib.parse import unquote, urlsplit
 
 
 class Hub(ThreadingHTTPServer):
-    """`commits` has each repository's files by commit, the oldest first."""
+    """`commits` has each repository's files by commit, the oldest first.
+
+    `intercept` gets the method and the name of each request for a file, and may return a status to answer with.
+    """
 
     TOKEN = "hf_a_token_for_the_tests"
 
@@ -18,6 +21,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.private = {}, {}
+        self.intercept = lambda method, filename: None
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -70,6 +74,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.send([{"type": "file", "path": own, "size": len(files[own]), "oid": commit} for own in files])
         if action != "resolve":
             return self.send({"id": name, "sha": commit, "private": hub.private.get(name, False)})
+        if status := hub.intercept(self.command, filename):
+            return self.send({}, status)
         if filename not in files:
             return self.send({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
         self.send(files[filename], X_Repo_Commit=commit, ETag=hashlib.sha1(files[filename]).hexdigest())
