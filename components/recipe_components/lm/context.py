@@ -3,12 +3,14 @@
 import itertools
 import math
 from collections.abc import Iterator
+from copy import copy
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from recipe_components.lm.boundaries import EXAMPLE_PLACES
 from recipe_components.lm.layout import Arranged, Layout, Segment
 from recipe_engine import Mesh
 from recipe_engine.mesh import sent_to
@@ -43,6 +45,9 @@ def own_share(whole: Arranged, mesh: Mesh) -> Share:
     places = gathered_at[whole.sources] - mesh.index("cp") * len(tokens)
     is_here = (places >= 0) & (places < len(tokens))
     inputs |= {"example_layout": Layout(own, keys, mesh.group("cp"))}  # type: ignore[dict-item]
+    if EXAMPLE_PLACES in whole.inputs:
+        inputs[EXAMPLE_PLACES] = kept = copy(whole.inputs[EXAMPLE_PLACES])
+        kept.own = tokens
     return Share(Arranged(inputs, places[is_here], whole.targets[is_here], whole.owners[is_here]), tokens)
 
 

@@ -14,7 +14,15 @@ from torch import Tensor, nn
 
 from recipe_components.data.examples import BadRow
 from recipe_components.models.blocks import plain_head, replaced_forward
-from recipe_components.models.info import ModelInfo, has_fixed_rotation, head_of, position_limit, token_list
+from recipe_components.models.info import (
+    ModelInfo,
+    fixed_rotation_length,
+    head_of,
+    position_limit,
+    sees_left_padding,
+    text_config,
+    token_list,
+)
 from recipe_components.models.placement import is_offloaded
 from recipe_components.storage.tensor_files import PIECE_ELEMENTS
 from recipe_engine import Mesh
@@ -91,13 +99,18 @@ def _batches(
     model: nn.Module, rows: Sequence[Mapping[str, Any]], settings: GenerationSettings
 ) -> Iterator[tuple[int, list[int]]]:
     """Yield the prompts that can go together without changing each other's replies, with the room that they have."""
-    may_pad = has_fixed_rotation(model) and "position_ids" in signature(model.forward).parameters
+    # As they decode, transformers' MiniMax is changed by padding, and its RWKV by the other rows.
+    kind = getattr(text_config(model), "model_type", "")
+    may_pad = "position_ids" in signature(model.forward).parameters and not sees_left_padding(model)
+    may_batch = ModelInfo(model).generation_config and kind != "rwkv"
+    # Beyond this length, the longest row would choose the RoPE scaling of all.
+    most_padded = fixed_rotation_length(model) if may_pad and kind != "minimax" else 0
     groups = defaultdict(list)
     for number, row in sorted(enumerate(rows), key=lambda item: item[1]["input_ids"].shape[1]):
         length = row["input_ids"].shape[1]
-        is_alone = row.keys() - {"input_ids", "attention_mask"} or not ModelInfo(model).generation_config
+        is_alone = row.keys() - {"input_ids", "attention_mask"} or not may_batch
         room = room_after(length, model, settings.max_new_tokens)
-        groups[room, None if may_pad else length, number if is_alone else None].append(number)
+        groups[room, None if length + room <= most_padded else length, number if is_alone else None].append(number)
     for (room, *_), numbers in groups.items():
         for start in range(0, len(numbers), settings.batch_size):
             yield room, numbers[start : start + settings.batch_size]

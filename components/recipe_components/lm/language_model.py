@@ -15,6 +15,8 @@ from recipe_components.lm.chunked_loss import Targets, TokenLosses, losses_from_
 from recipe_components.lm.generation import Completion, GenerationSettings, Prompt, generate
 from recipe_components.lm.head import HEAD_REQUEST, HeadRequest, PerToken, intercept_head
 from recipe_components.lm.layout import Arranged
+from recipe_components.lm.mixers import find_mixers
+from recipe_components.lm.noise import add_noise
 from recipe_components.lm.probe import Probe
 from recipe_components.models.info import ModelInfo, head_of, position_limit, text_config
 from recipe_engine import Mesh, Purpose, RecipeError
@@ -68,15 +70,18 @@ class LanguageModel:
         probe = Probe(self.built, self.mesh, self.fixed_arguments) if ModelInfo(model).get_input_embeddings else None
         self.logit_transform = probe.logit_transform if chunked_logits and probe and probe.finds_head_plain() else None
         self.head = probe.head if probe else None
-        # Fake tensors show no leak between examples, but a convolution along the sequence has one.
-        would_leak = self.built.purpose is Purpose.MEASURE and any(
-            isinstance(own, nn.Conv1d) for own in model.modules()
-        )
-        may_pack = "position_ids" in self.arguments and not would_leak
         per_example = attention_per_example and not self.built.source.options.get("attn_implementation")
-        self.arranger = Arranger(model, self.mesh, probe if may_pack else None, per_example, share_prefixes)
+        probe, is_noised = probe if self._may_pack() else None, add_noise(self.built)
+        self.arranger = Arranger(model, self.mesh, probe, per_example, share_prefixes, is_noised)
         if self.logit_transform:
             intercept_head(model)
+
+    def _may_pack(self) -> bool:
+        if find_mixers(self.model):  # A model of state-space layers alone ignores the positions that it is given.
+            return "position_ids" in self.arguments or "kwargs" in self.arguments
+        # Fake tensors show no leak between examples, but a convolution along the sequence has one.
+        has_convolution = any(isinstance(own, nn.Conv1d) for own in self.model.modules())
+        return "position_ids" in self.arguments and not (self.built.purpose is Purpose.MEASURE and has_convolution)
 
     def _fixed_arguments(self) -> dict[str, Any]:
         # With its KV cache on, a transformers model lets packed examples see each other.

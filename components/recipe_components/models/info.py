@@ -1,5 +1,6 @@
 """The optional attributes of a model."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -10,6 +11,10 @@ from torch import nn
 
 from recipe_components.models.pretrained import Pretrained
 from recipe_engine.declarations import ContextLength, Declarations
+
+# The types of RoPE whose frequencies follow the length of the input.
+SCALED_BY_LENGTH = ("dynamic", "longrope")
+_NEVER_MASKED = ("recurrent_gemma", "rwkv", "xlstm")
 
 
 class ModelInfo(Declarations):
@@ -85,7 +90,27 @@ def position_limit(model: nn.Module) -> int | None:
     return context.tokens if context and context.is_strict else None
 
 
+def sees_left_padding(model: nn.Module) -> bool:
+    """Tell whether padding on the left reaches the model's recurrent state, in spite of an attention mask."""
+    config = text_config(model)
+    kind = getattr(config, "model_type", "")
+    # LFM2 zeroes the padding only before it adds its biases.
+    return kind in _NEVER_MASKED or (kind.startswith("lfm") and getattr(config, "conv_bias", False))
+
+
 def has_fixed_rotation(model: nn.Module) -> bool:
     """Tell whether RoPE is the same at any length of input, which it is not with dynamic scaling or LongRoPE."""
-    rotation = str(getattr(text_config(model), "rope_parameters", ""))
-    return "dynamic" not in rotation and "longrope" not in rotation
+    return fixed_rotation_length(model) == math.inf
+
+
+def fixed_rotation_length(model: nn.Module) -> float:
+    """Return the length of input up to which RoPE stays the same. Each type of layer may have its own settings."""
+    config = text_config(model)
+    settings = getattr(config, "rope_parameters", None) or {}
+    lengths = [math.inf]
+    for own in (settings, *(item for item in settings.values() if isinstance(item, Mapping))):
+        if own.get("rope_type") == "longrope":
+            lengths.append(own.get("original_max_position_embeddings") or 0)
+        elif own.get("rope_type") == "dynamic":
+            lengths.append(config.max_position_embeddings)
+    return min(lengths)

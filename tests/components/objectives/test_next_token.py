@@ -16,7 +16,7 @@ from recipe_engine import Callback, RecipeError, Stage, Transform
 from tests.helpers import ARCHITECTURES, ODD_ARCHITECTURES, assert_identical, gradients_of, stock_loss
 
 ONE_STEP = {"step_scheduler": {"max_steps": 1, "global_batch_size": 7, "local_batch_size": 7}}
-KEEP_THEIR_ATTENTION = ("bloom", "gpt_oss", "llama4_text", "lfm2")
+KEEP_THEIR_ATTENTION = ("bloom", "gpt_oss", "llama4_text")
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +43,9 @@ def test_the_shortcuts_give_the_stock_models_gradients_or_give_way(train, saved_
     assert_same_gradients(ours.gradients[0], stock_gradients(saved_model(architecture), examples))
     objective = ours.run.objective
     assert objective.chunked_logits
-    assert objective.attention_per_example == objective.share_prefixes == (architecture not in KEEP_THEIR_ATTENTION)
+    has_ours = architecture not in KEEP_THEIR_ATTENTION
+    assert objective.lm.arranger.attention_per_example == objective.share_prefixes == has_ours
+    assert objective.attention_per_example == (has_ours and architecture != "lfm2")
 
 
 @pytest.mark.parametrize("shortcut", ["attention_per_example", "share_prefixes", "chunked_logits"])
