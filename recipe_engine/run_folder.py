@@ -25,7 +25,13 @@ from recipe_engine.folder_lock import locked_folder, require_shared
 from recipe_engine.job_variables import local_rank_count, rank_count
 from recipe_engine.mesh import Mesh
 from recipe_engine.ranks import Ranks
-from recipe_engine.same_base import ACCEPT_CHANGED_BASE, Bases, hold_commits, identify_bases, refuse_other_bases
+from recipe_engine.same_base import (
+    ACCEPT_CHANGED_BASE,
+    hold_commits,
+    hold_model_version,
+    identify_bases,
+    refuse_other_bases,
+)
 from recipe_engine.same_data import DATA_VERSION, refuse_other_data, with_data_freed
 
 log = logging.getLogger(__name__)
@@ -85,19 +91,21 @@ class RunFolder:
 
     def hold_bases(self, ranks: Ranks) -> None:
         """Keep the models at the commits that this run, or the one that it starts from, began with."""
-        before, place = ranks.from_first(self._earlier_bases)
+        stored, place = ranks.from_first(self._earlier_record)
+        hold_model_version(self.recipe, stored)
+        before, self.summary["model_version"] = stored.get("bases", {}), self.recipe.model_version
         if not self.recipe.accept_changed_base:
             hold_commits(self.recipe, before)
         self.summary["bases"] = now = ranks.from_first(partial(identify_bases, self.recipe))
         refuse_other_bases(before, now, self.recipe, place, ACCEPT_CHANGED_BASE)
         hold_commits(self.recipe, now)  # A branch may also move while the run starts or trains.
 
-    def _earlier_bases(self) -> tuple[Bases, object]:
+    def _earlier_record(self) -> tuple[Mapping[str, Any], object]:
         if self.has_results:
-            return self.previous.get("bases", {}), self.path
+            return self.previous, self.path
         spec = self.recipe.specs.get("checkpoint")
         found = spec.info.starting_point(spec.settings) if spec and spec.info.starting_point else None
-        return (found[0].get("bases", {}), found[1]) if found else ({}, self.path)
+        return found or ({}, self.path)
 
     def check_data(self, datasets: Mapping[str, Any]) -> None:
         found = {slot: DatasetInfo(data).fingerprint for slot, data in datasets.items()}

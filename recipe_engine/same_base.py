@@ -22,6 +22,12 @@ def hold_commits(recipe: Recipe, bases: Bases) -> None:
             spec.options["revision"] = base.commit
 
 
+def hold_model_version(recipe: Recipe, stored: Mapping[str, Any]) -> None:
+    """Build the models as they were built for a stored run, given its summary or a checkpoint's manifest."""
+    for own in (recipe, *recipe.models.values()) if stored else ():
+        own.model_version = stored.get("model_version", 1)
+
+
 def identify_bases(recipe: Recipe) -> dict[str, dict[str, Any]]:
     """Find what each model's name stands for now."""
     found = {path: spec.info.identify(spec.settings) for path, spec in recipe.all_specs.items() if spec.info.identify}

@@ -67,6 +67,15 @@ def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
+def assert_same_gradients(actual, expected):
+    """Each differs by no more than the rounding of sums as large as its own largest entry."""
+    assert expected and actual.keys() == expected.keys()
+    for name, own in expected.items():
+        torch.testing.assert_close(
+            actual[name], own, rtol=0, atol=1e-4 * float(own.abs().max()), msg=lambda text, name=name: f"{name}: {text}"
+        )
+
+
 def folder_contents(folder):
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
 

@@ -27,6 +27,9 @@ DENOISING = "a denoising objective"
 LOSS_WEIGHTS = "loss weights"
 SHARED_TOKENS = "tokens shared among ranks"
 
+# Of parameter groups.
+GROUPS_BY_ADAPTER = "groups that follow the adapter's options"
+
 # Of executors and callbacks.
 PIPELINE_SCHEDULES = "pipeline schedules"
 RESULT = "an exported result"

@@ -134,6 +134,8 @@ class Recipe:
         secrets: Values that are never saved, each with the environment variable that stands for it.
         axis_sizes: Those of `distributed`, with the left-over ranks given out.
         models: For each further model, a recipe that has just that model and its own transforms.
+        model_version: The rules by which models are built. A run keeps those that it began with. Under 1, a wrapper
+            is built as AutoModelForCausalLM makes it, peft chooses LoRA's targets, and experts are not quantized.
     """
 
     path: Path
@@ -149,6 +151,7 @@ class Recipe:
     models: dict[str, "Recipe"] = field(default_factory=dict)
     accept_corrected_data: bool = False
     accept_changed_base: bool = False
+    model_version: int = 2
 
     @property
     def all_specs(self) -> dict[str, Spec]:

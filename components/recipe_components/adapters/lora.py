@@ -1,8 +1,6 @@
 """LoRA and DoRA, through peft."""
 
-import json
-import logging
-import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,23 +8,33 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import nn
 
+from recipe_components.adapters.dense_targets import (
+    ALL_LINEAR,
+    check_targets,
+    covered_layers,
+    dense_targets,
+    for_peft,
+)
 from recipe_components.adapters.files import load_adapter_weights, read_adapter_config
-from recipe_components.adapters.merging import lora_layers
-from recipe_components.models.blocks import callable_members, find_blocks
+from recipe_components.adapters.injecting import inject
+from recipe_components.adapters.merging import adapted_weights, lora_layers
+from recipe_components.adapters.sizes import Sizes
+from recipe_components.adapters.stored import fit_to_model, require_agreement, warn_of_another_commit
+from recipe_components.adapters.targets import TargetChooser, Targets, needs_choosing
+from recipe_components.adapters.tokens import attach_rows, start_rows, take_rows
+from recipe_components.models.blocks import callable_members
+from recipe_components.models.experts import expert_stacks
 from recipe_components.models.info import ModelInfo
-from recipe_components.models.names import matches, no_match, select, stock_name
-from recipe_components.models.parts import lies_in, parts_of, select_in
+from recipe_components.models.names import select
+from recipe_components.models.parts import parts_of, select_in, without_towers
 from recipe_components.models.placement import value_of
+from recipe_components.models.wrappers import towers_of
 from recipe_components.storage.shards import whole_for_setting
-from recipe_components.traits import ADAPTER, FROZEN, QUANTIZED
+from recipe_components.traits import ADAPTER, FROZEN, GROUPS_BY_ADAPTER
 from recipe_engine import Mesh, OptionError, Recipe, Stage, Transform
 from recipe_engine.config.values import NameOrPath
 from recipe_engine.mesh import DTYPES
 from recipe_engine.rng import Generators, derive_seed
-
-log = logging.getLogger(__name__)
-
-_ALL_LINEAR = "all-linear"
 
 
 class LoRA(Transform):
@@ -36,14 +44,18 @@ class LoRA(Transform):
         rank: 16 by default.
         alpha: The update is scaled by alpha / rank. Twice the rank by default.
         dropout: On the adapter's input. 0 by default.
-        target_modules: Patterns for the layers to adapt. By default, every linear layer but the head, or of a
-            diffusion model those in its blocks.
+        target_modules: Patterns for the layers to adapt. By default, the experts and every linear layer but the head
+            and the routers, or of a diffusion model those in its blocks.
         exclude_modules: Patterns for layers among those to leave alone.
         modules_to_save: Modules to train in full and save with the adapter, such as `lm_head`.
         use_dora: Also learn the length of each weight row (DoRA).
         adapter_path: An adapter to start from, in a folder or on the hub. It supplies the options above; any that
             the recipe also sets, except dropout, must agree with it.
         dtype: The type of the adapter's weights. In bf16, small updates are rounded away.
+        use_rslora: Scale the update by alpha / sqrt(rank), so that higher ranks learn as fast (rsLoRA).
+        rank_pattern: Other ranks by pattern, such as `{experts: 4}`. The first that matches a layer counts.
+        alpha_pattern: The same for alpha. Unless `alpha` is set, each layer's is twice its own rank.
+        loraplus_lr_ratio: Train the B matrices at this multiple of the learning rate (LoRA+), such as 16.
     """
 
     stage = Stage.ADAPT
@@ -64,6 +76,10 @@ class LoRA(Transform):
         use_dora: bool | None = None,
         adapter_path: NameOrPath | None = None,
         dtype: Literal["fp32", "bf16"] = "fp32",
+        use_rslora: bool | None = None,
+        rank_pattern: dict[str, PositiveInt] | None = None,
+        alpha_pattern: dict[str, PositiveInt | PositiveFloat] | None = None,
+        loraplus_lr_ratio: PositiveFloat | None = None,
     ) -> None:
         from peft import LoraConfig
 
@@ -72,105 +88,84 @@ class LoRA(Transform):
         self.dtype = DTYPES[dtype]
         self.adapter_path, self.excluded = adapter_path, exclude_modules
         model = recipe.specs["model"].options if "model" in recipe.specs else {}
-        if adapter_path and exclude_modules:
-            raise OptionError("exclude_modules", "cannot change the adapter to start from. Remove it.")
+        self.is_left_to_peft = recipe.model_version == 1
+        self.sizes = Sizes(rank_pattern or {}, alpha_pattern or {}, follows_rank=alpha is None)
         targets = [target_modules] if isinstance(target_modules, str) else target_modules
-        self.targets = [] if targets in (None, [_ALL_LINEAR]) else list(targets or ())
+        self.targets = [] if targets in (None, [ALL_LINEAR]) else list(targets or ())
         if adapter_path:
             self.config = read_adapter_config(adapter_path)
-            _warn_of_another_commit(self.config, model)
-            if self.config.use_dora and recipe.provides(QUANTIZED):
-                raise OptionError(
-                    "adapter_path", "holds DoRA, which needs the rows that `quantization` packs. Remove that."
-                )
-            _require_agreement(self.config, rank=rank, alpha=alpha, use_dora=use_dora, modules_to_save=modules_to_save)
-            if self.targets and set(self.targets) != self.config.target_modules:
-                raise OptionError("target_modules", "differs from that of the adapter to start from. Remove it.")
+            warn_of_another_commit(self.config, model)
+            given = {"use_dora": use_dora, "use_rslora": use_rslora, "modules_to_save": modules_to_save}
+            require_agreement(self.config, rank=rank, alpha=alpha, **given)
         else:
             rank = rank or 16
-            self.config = LoraConfig(
-                r=rank, lora_alpha=alpha or 2 * rank, use_dora=bool(use_dora), modules_to_save=modules_to_save
-            )
+            variants = {"use_dora": bool(use_dora), "use_rslora": bool(use_rslora)}
+            self.config = LoraConfig(r=rank, lora_alpha=alpha or 2 * rank, modules_to_save=modules_to_save, **variants)
         if dropout is not None:
             self.config.lora_dropout = dropout
         self.config.revision = model.get("revision")  # The run has set that to a hub model's commit.
 
     def apply(self, model: nn.Module) -> nn.Module:
-        from peft import inject_adapter_in_model
-
-        names = [name for name, _ in model.named_modules()]
+        config, names = self.config, [name for name, _ in model.named_modules()]
+        is_chosen_here = not self.is_left_to_peft and needs_choosing(model)
         if self.adapter_path:
-            self._require_head(model, Path(self.adapter_path))
+            self._require_same_targets(model, names, is_chosen_here)
+            fit_to_model(config, model, Path(self.adapter_path))
         else:
-            self._spell_out_parts(model, names)
-            if not self.targets and ModelInfo(model).block_patterns:
-                blocks = list(find_blocks(model))
-                self.targets = [name for name in _linear_layers(model) if lies_in(name, blocks)]
-            if self.excluded:
-                self.config.exclude_modules = set(select_in(model, self.excluded, names, "exclude_modules"))
-            # A head that no file has is of no use unless it is trained.
-            if new := ModelInfo(model).new_modules:
-                self.config.modules_to_save = list(dict.fromkeys([*(self.config.modules_to_save or ()), *new]))
-        select(self.config.modules_to_save or (), names, "modules_to_save")
+            config.modules_to_save = _saved_modules(model, config.modules_to_save or [], names) or None
+        select(config.modules_to_save or (), names, "modules_to_save")
         if not self.adapter_path:
-            self.config.target_modules = _for_peft(self.targets, model) or _ALL_LINEAR
-            self.config.fan_in_fan_out = any(type(module).__name__ == "Conv1D" for module in model.modules())
-        if type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")):
-            self.config.task_type = "CAUSAL_LM"
+            (self._choose_targets if is_chosen_here else self._leave_targets_to_peft)(model, names)
+            config.fan_in_fan_out = any(type(module).__name__ == "Conv1D" for module in model.modules())
+        if type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")) or towers_of(model):
+            config.task_type = "CAUSAL_LM"
         elif type(model).__name__.endswith("ForSequenceClassification"):
-            self.config.task_type = "SEQ_CLS"
-        self.config.base_model_name_or_path = ModelInfo(model).name_or_path or None
+            config.task_type = "SEQ_CLS"
+        config.base_model_name_or_path = ModelInfo(model).name_or_path or None
+        rows = {} if self.is_left_to_peft and config.trainable_token_indices else take_rows(config, model)
         try:
-            inject_adapter_in_model(self.config, model)
+            inject(config, model, spells_out=is_chosen_here)
         except ValueError:
-            select(self.targets, names, "target_modules")
+            select(() if is_chosen_here else self.targets, names, "target_modules")
             raise
-        self._check_targets(names, [stock_name(name) for name in lora_layers(model)])
+        if not is_chosen_here:
+            check_targets(model, config, self.targets, names)
+        if rows:
+            config.trainable_token_indices = attach_rows(model, rows) or None
+        self.sizes.check_used(adapted_weights(model))
         return model
 
-    def _require_head(self, model: Any, folder: Path) -> None:
-        """Refuse an adapter that would leave a classifier with a random head, or with one for other labels."""
-        saved = self.config.modules_to_save or ()
-        new = ModelInfo(model).new_modules
-        if missing := [name for name in new if not any(name.endswith(own) for own in saved)]:
-            remedy = "Merge it with `recipe-run export --merge`, and start from that model."
-            raise OptionError("adapter_path", f"holds no {missing[0]}, which this model needs trained. {remedy}")
-        if new and (folder / "labels.json").is_file():
-            labels = (folder / "labels.json").read_text(encoding="utf-8")
-            if json.loads(labels) != list(model.config.id2label.values()):
-                raise OptionError("adapter_path", f"was trained for other labels. Set dataset.labels to {labels}.")
+    def _choose_targets(self, model: nn.Module, names: list[str]) -> None:
+        config, chosen = self.config, self._chosen(model, names)
+        config.target_modules, config.target_parameters = set(chosen.modules), chosen.parameters or None
+        self.sizes.spell_out(config, [*chosen.modules, *chosen.parameters], chosen.doubled)
 
-    def _spell_out_parts(self, model: Any, names: list[str]) -> None:
-        """peft knows only the model's own names. As a target, a part stands for its linear layers but the head."""
-        if not (parts := parts_of(model)):
+    def _chosen(self, model: nn.Module, names: list[str]) -> Targets:
+        config, known = self.config, [*names, *expert_stacks(model)]
+        excluded = select_in(model, self.excluded or (), known, "exclude_modules")
+        saved = select(config.modules_to_save or (), names, "modules_to_save")
+        chooser = TargetChooser(model, [*excluded, *saved], config.use_dora, bool(config.lora_dropout))
+        return chooser.choose(self.targets)
+
+    def _require_same_targets(self, model: nn.Module, names: list[str], is_chosen_here: bool) -> None:
+        stored = {*(self.config.target_modules or ()), *(self.config.target_parameters or ())}
+        if not self.targets or set(self.targets) == self.config.target_modules:
             return
-        head = model.get_output_embeddings()
-        linear = [name for name in _linear_layers(model) if model.get_submodule(name) is not head]
-        layers = {part: [name for name in linear if lies_in(name, paths)] for part, paths in parts.items()}
-        modules = {
-            part: [
-                own for path in paths if path in names for own, _ in callable_members(path, model.get_submodule(path))
-            ]
-            for part, paths in parts.items()
-        }
-        self.targets = [own for target in self.targets for own in layers.get(target) or [target]]
-        if saved := self.config.modules_to_save:
-            self.config.modules_to_save = [own for name in saved for own in modules.get(name) or [name]]
+        chosen = self._chosen(model, names) if is_chosen_here else None
+        if not chosen or {*chosen.modules, *chosen.parameters} != stored:
+            raise OptionError("target_modules", "differs from that of the adapter to start from. Remove it.")
 
-    def _check_targets(self, names: list[str], adapted: list[str]) -> None:
-        """peft adapts the targets that it finds and says nothing of the rest."""
-        for target in self.targets:
-            # peft turns the name of an expert's matrix into the fused parameter that holds it.
-            is_fused = self.config.target_parameters and target not in self.config.target_modules
-            if any(matches(target, name) for name in adapted) or (is_fused and target.isidentifier()):
-                continue
-            if not any(matches(target, name) for name in names):
-                raise no_match(target, names, "target_modules")
-            raise OptionError("target_modules", f"has `{target}`, where no adapter was or could be put.")
+    def _leave_targets_to_peft(self, model: nn.Module, names: list[str]) -> None:
+        self.targets = dense_targets(model, self.targets)
+        if self.excluded:
+            self.config.exclude_modules = set(select_in(model, self.excluded, names, "exclude_modules"))
+        self.config.target_modules = for_peft(self.targets, model) or ALL_LINEAR
+        self.sizes.spell_out(self.config, covered_layers(model, self.targets, self.config.exclude_modules or ()), ())
 
     @torch.no_grad()
     def after_load(self, model: nn.Module) -> None:
         layers = lora_layers(model)
+        start_rows(model, self.device)
         if self.adapter_path:
             names = [name for name, _ in model.named_parameters() if ".lora_" in name or ".modules_to_save." in name]
             with whole_for_setting(model, names, self.device):
@@ -196,38 +191,20 @@ class LoRA(Transform):
             rows = weight.T if getattr(layer, "fan_in_fan_out", False) else weight.flatten(1)
             magnitude.weight.copy_(torch.linalg.norm(rows, dim=1).view_as(magnitude.weight))
 
-
-def _warn_of_another_commit(config: Any, model: dict[str, Any]) -> None:
-    is_its_base = config.base_model_name_or_path == model.get("pretrained_model_name_or_path")
-    if is_its_base and re.fullmatch("[0-9a-f]{40}", config.revision or "") and config.revision != model.get("revision"):
-        log.warning(
-            f"The adapter was trained on {config.base_model_name_or_path} at commit {config.revision}, and this run "
-            "has another. To stay on that one, set it as model.revision."
-        )
-
-
-def _linear_layers(model: nn.Module) -> list[str]:
-    return [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    @staticmethod
+    def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
+        for option in ("exclude_modules", "rank_pattern", "alpha_pattern") if options.get("adapter_path") else ():
+            if options.get(option):
+                yield OptionError(option, "cannot change the adapter to start from. Remove it.")
+        if options.get("loraplus_lr_ratio") and "optimizer" in recipe.specs and not recipe.provides(GROUPS_BY_ADAPTER):
+            yield OptionError("loraplus_lr_ratio", "is applied by the default param_groups. Set the rate in your own.")
 
 
-def _for_peft(patterns: list[str], model: nn.Module) -> set[str]:
-    """peft matches only the end of a layer's name, so any other pattern is spelt out as the layers that it covers."""
-    layers = [
-        name
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear)  # A quantized one has a flat weight.
-        or (isinstance(weight := getattr(module, "weight", None), nn.Parameter) and weight.ndim >= 2)
-    ]
-    targets: set[str] = set()
-    for pattern in patterns:
-        covered = [name for name in layers if matches(pattern, name)]
-        is_ending = all(f".{name}".endswith(f".{pattern}") for name in covered)
-        targets.update([pattern] if is_ending else covered)
-    return targets
-
-
-def _require_agreement(config: Any, **options: Any) -> None:
-    for option, value in options.items():
-        stored = getattr(config, {"rank": "r", "alpha": "lora_alpha"}.get(option, option))
-        if value is not None and value != stored:
-            raise OptionError(option, f"is {value}, but the adapter to start from has {stored}. Remove it.")
+def _saved_modules(model: nn.Module, wanted: list[str], names: list[str]) -> list[str]:
+    """Spell out the parts of a model that sees images. A head that no file has is of no use unless it is trained."""
+    parts = {
+        part: [own for path in paths if path in names for own, _ in callable_members(path, model.get_submodule(path))]
+        for part, paths in parts_of(model).items()
+    }
+    spelt = (own for name in without_towers(model, wanted, names) for own in parts.get(name) or [name])
+    return list(dict.fromkeys([*spelt, *ModelInfo(model).new_modules]))

@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from recipe_components.adapters.tokens import merged_tables
 from recipe_components.models.names import stock_name
+from recipe_components.models.packed_layers import dequantized, packed_forms
 from recipe_components.models.placement import value_of
-from recipe_components.models.weights import PackedLayer
+from recipe_components.models.token_rows import token_rows
+from recipe_components.models.weights import Form
 from recipe_components.storage.tensor_files import StoredTensor, on_demand
 from recipe_engine import RecipeError
 
@@ -20,17 +23,23 @@ def lora_layers(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
 
 
-def merged_weights(model: Any) -> dict[str, Tensor | StoredTensor]:
-    """Return the weights that the adapter changes or replaces, by their stock names."""
-    config = model.peft_config["default"]
-    if config.lora_bias or config.trainable_token_indices:
-        raise RecipeError("--merge: this adapter has biases or tokens of its own. Export it as it is, and use peft.")
+def adapted_weights(model: nn.Module) -> dict[str, list[Any]]:
+    """Return peft's layers by the stock name of the weight that they adapt."""
     adapters: dict[str, list[Any]] = defaultdict(list)
     for name, layer in lora_layers(model).items():
         adapters[stock_name(f"{name}.{_attribute(layer)}")].append(layer)
-    merged: dict[str, Tensor | StoredTensor] = {
-        name: on_demand(partial(_merge, layers), torch.float32, _shape(layers[0])) for name, layers in adapters.items()
-    }
+    return dict(adapters)
+
+
+def merged_weights(model: Any) -> dict[str, Tensor | StoredTensor]:
+    """Return the weights that the adapter changes or replaces, by their stock names."""
+    config, forms = model.peft_config["default"], packed_forms(model)
+    if config.lora_bias or (config.trainable_token_indices and not token_rows(model)):
+        raise RecipeError("--merge: this adapter has biases or tokens of its own. Export it as it is, and use peft.")
+    merged: dict[str, Tensor | StoredTensor] = {**merged_tables(model)}
+    for name, layers in adapted_weights(model).items():
+        form = forms.get(weight := _weight(layers[0]))
+        merged[name] = on_demand(partial(_merge, layers, form), torch.float32, (form or weight).shape)
     copies = model.state_dict(keep_vars=True).items()
     return merged | {stock_name(name): tensor for name, tensor in copies if ".modules_to_save." in name}
 
@@ -43,16 +52,11 @@ def _weight(layer: Any) -> nn.Parameter:
     return getattr(layer.get_base_layer(), _attribute(layer))
 
 
-def _shape(layer: Any) -> tuple[int, ...]:
-    base = layer.get_base_layer()
-    return (base.out_features, base.in_features) if isinstance(base, PackedLayer) else _weight(layer).shape
-
-
 @torch.no_grad()
-def _merge(layers: list[Any]) -> Tensor:
+def _merge(layers: list[Any], form: Form | None) -> Tensor:
     """Merge into a copy, because the weight may be tied to one that has no adapter."""
     base, attribute, original = layers[0].get_base_layer(), _attribute(layers[0]), _weight(layers[0])
-    value = base.dequantized() if isinstance(base, PackedLayer) else value_of(original)
+    value = dequantized(original, form) if form else value_of(original)
     setattr(base, attribute, nn.Parameter(value.to(torch.float32, copy=True), requires_grad=False))
     try:
         for layer in layers:

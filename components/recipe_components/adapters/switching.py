@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from recipe_components.models.token_rows import token_rows
+
 
 @contextmanager
 def adapter_in_use(model: nn.Module, name: str | None) -> Iterator[None]:
@@ -16,9 +18,14 @@ def adapter_in_use(model: nn.Module, name: str | None) -> Iterator[None]:
     layers: list[Any] = [own for own in model.modules() if isinstance(own, BaseTunerLayer | AuxiliaryTrainingWrapper)]
     before = [(layer.active_adapters, not layer.disable_adapters) for layer in layers]
     _switch(model, layers, [([name] if name else active, name is not None) for active, _ in before])
+    rows = {own: own.is_on for own in token_rows(model).values()}
+    for own in rows:
+        own.is_on = name == "default"
     try:
         yield
     finally:
+        for own, was_on in rows.items():
+            own.is_on = was_on
         _switch(model, layers, before)
 
 

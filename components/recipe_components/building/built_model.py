@@ -14,14 +14,18 @@ from torch import Tensor, nn
 
 from recipe_components.adapters.merging import merged_weights
 from recipe_components.adapters.switching import adapter_in_use
+from recipe_components.adapters.tokens import rows_by_key
 from recipe_components.models.blocks import find_blocks
 from recipe_components.models.info import ModelInfo
 from recipe_components.models.names import stock_name
+from recipe_components.models.packed_layers import dequantized, packed_forms
 from recipe_components.models.placement import home_of
 from recipe_components.models.pretrained import Pretrained
-from recipe_components.models.weights import PackedLayer, Weights
+from recipe_components.models.weights import Weights
 from recipe_components.parallel import Distributed
 from recipe_components.parallel.stages import Stages
+from recipe_components.quantization.packed_base import PackedBase
+from recipe_components.quantization.qlora import BitsAndBytes
 from recipe_components.storage.tensor_files import StoredTensor, on_demand
 from recipe_engine import Mesh, Purpose, RecipeError
 from recipe_engine.abilities import FinishesExport, RoundsArithmetic, ServesInference
@@ -105,6 +109,12 @@ class BuiltModel:
         """peft's config of each adapter, by name. The one that is trained is "default"."""
         return getattr(self.module, "peft_config", {})
 
+    @property
+    def packed_bytes(self) -> dict[Tensor, int]:
+        """Of a model that is built to be measured, the bytes that each quantized weight would take."""
+        packers = (own for own in self.transforms.values() if isinstance(own, BitsAndBytes | PackedBase))
+        return {weight: nbytes for own in packers for weight, nbytes in own.packed_bytes.items()}
+
     def adapter(self, name: str | None) -> AbstractContextManager[None]:
         """Return a context in which the adapter is off (None), or the one of this name is on."""
         if (name or "default") not in self.adapter_configs:
@@ -123,10 +133,10 @@ class BuiltModel:
         own = {stock_name(name): tensor for name, tensor in tensors if not is_adapter(name)}
         homes = {id(tensor): self._unrounded(name, tensor) for name, tensor in own.items()}
         weights = {name: homes[id(tensor)] for name, tensor in own.items()}
-        for name, layer in self.module.named_modules():
-            if isinstance(layer, PackedLayer):
-                shape = layer.out_features, layer.in_features
-                weights[stock_name(f"{name}.weight")] = on_demand(layer.dequantized, torch.float32, shape)
+        forms = packed_forms(self.module)
+        for name, tensor in own.items():
+            if form := forms.get(tensor):
+                weights[name] = on_demand(partial(dequantized, tensor, form), torch.float32, form.shape)
         return weights | (merged_weights(self.module) if merge else {})
 
     def _unrounded(self, name: str, tensor: Tensor) -> Tensor | StoredTensor:
@@ -148,7 +158,9 @@ class BuiltModel:
         """Return the adapter's weights, by peft's names."""
         from peft import get_peft_model_state_dict
 
-        return get_peft_model_state_dict(self.module, save_embedding_layers=False)
+        found = get_peft_model_state_dict(self.module, save_embedding_layers=False)
+        rows = {key: own.default.detach() for key, own in rows_by_key(self.module).items()}
+        return {key: value for key, value in found.items() if ".lora_rows" not in key} | rows
 
     def trained_beside_adapter(self) -> list[str]:
         """Return the names of the trained parameters for which the adapter's file has no place."""

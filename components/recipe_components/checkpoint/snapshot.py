@@ -44,6 +44,7 @@ class Snapshot:
             "bases": run.summary.get("bases", {}),
             "template_hash": template_hash(run.tokenizer),
             "data_version": run.summary["data_version"],
+            "model_version": run.recipe.model_version,
             "validation": dict(run.validation),
             "validation_hashes": validation_hashes(run.summary),
             "precision": run.mesh.precision,

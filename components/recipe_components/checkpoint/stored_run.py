@@ -19,7 +19,7 @@ from recipe_engine.config.slots import GROUPS, SLOTS
 from recipe_engine.config.tree import Findings
 from recipe_engine.declarations import BaseIdentity
 from recipe_engine.errors import first_line, some
-from recipe_engine.same_base import hold_commits, identify_bases, refuse_other_bases
+from recipe_engine.same_base import hold_commits, hold_model_version, identify_bases, refuse_other_bases
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +53,7 @@ class StoredRun:
         recipe = check_recipe(self.folder / "recipe.yaml", changes, Findings(), needs_inputs=None)
         recipe.accept_changed_base = self.accept_changed_base
         hold_commits(recipe, {} if self.accept_changed_base else self.summary.get("bases", {}))
+        hold_model_version(recipe, self.summary)
         return recipe
 
     def checked_base(self, checkpoint: Path | None) -> BaseIdentity | None:

@@ -9,6 +9,7 @@ from recipe_components.checkpoint.manifest import read_manifest
 from recipe_components.checkpoint.stored_run import StoredRun
 from recipe_components.models import Processor, Tokenizer
 from recipe_components.models.chat_templates import template_hash
+from recipe_components.models.new_tokens import TokenizerInfo
 from recipe_engine import Recipe, RecipeError
 from recipe_engine.assemble import Assembler
 from recipe_engine.config.interpolation import escape
@@ -29,7 +30,13 @@ def readers_of(recipe: Recipe) -> Readers:
 
 def saved_readers(run: StoredRun) -> Readers:
     """Take the copy in model/ if there is one, and else the recipe's."""
-    return readers_of(run.recipe_with(_naming_result(run)))
+    readers = readers_of(run.recipe_with(overrides := _naming_result(run)))
+    options = run.recipe.specs["tokenizer"].options
+    # The copy has the added tokens, but cannot tell that the base model lacks them.
+    if overrides and (options.get("add_tokens") or options.get("chat_template") == "chatml"):
+        with suppress(RecipeError):  # Then the base is gone, and only a whole model/ can be used anyway.
+            readers.tokenizer.new_tokens = TokenizerInfo(readers_of(run.recipe).tokenizer).new_tokens
+    return readers
 
 
 def readers_at(run: StoredRun, checkpoint: Path) -> Readers:

@@ -38,7 +38,7 @@ class SequenceClassifier(CausalLM):
     def __init__(self, tokenizer: Any, training_data: Any, output_dir: Path, **options: Any) -> None:
         self.labels = training_data.labels if training_data else _labels_of_run(output_dir)
         self.pad_token, self.seed = pad_token_of(tokenizer), options["seed"]
-        super().__init__(**options)
+        super().__init__(tokenizer=tokenizer, **options)
         if not ModelInfo(self.module).new_modules:
             self.module.new_modules = [
                 name for name, _ in self.module.named_children() if name in ("pre_classifier", *_LABELLING)
@@ -93,17 +93,17 @@ class SequenceClassifier(CausalLM):
 
 
 class _WithNew:
-    def __init__(self, found: Weights, drawn: Weights) -> None:
-        self.found, self.drawn = found, drawn
+    def __init__(self, base: Weights, drawn: Weights) -> None:
+        self.base, self.drawn = base, drawn
 
     def __contains__(self, name: str) -> bool:
-        return name in self.found or name in self.drawn
+        return name in self.base or name in self.drawn
 
     def read(self, name: str) -> Tensor:
-        return (self.found if name in self.found else self.drawn).read(name)
+        return (self.base if name in self.base else self.drawn).read(name)
 
     def locate(self, name: str) -> StoredTensor | None:
-        return self.found.locate(name) if name in self.found else None
+        return self.base.locate(name) if name in self.base else None
 
 
 def _labels_of_run(folder: Path) -> list[str]:

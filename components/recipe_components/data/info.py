@@ -1,6 +1,6 @@
 """What our own loader asks of some data sets, beyond `DatasetInfo`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -18,12 +18,14 @@ class TokenDatasetInfo(Declarations):
         kept: All of its examples on the device, with a method `batch(indices)`.
         continues: For each example, whether it is of the same conversation as the one before. They stay together.
         checks_context: Whether it has compared its examples with the model's context itself.
+        highest_token: Finds the highest token of all its examples, which may take a pass over them.
     """
 
     image_counts: Sequence[int] | None = None
     kept: Any = None
     continues: np.ndarray | None = None
     checks_context: bool = False
+    highest_token: Callable[[], int] | None = None
 
 
 @runtime_checkable

@@ -85,6 +85,10 @@ class Mixture(Callback):
         if len({info.sequence_length for info in infos}) == 1:
             self.sequence_length = infos[0].sequence_length
 
+    def highest_token(self) -> int:
+        finders = (TokenDatasetInfo(member).highest_token for member in self.members)
+        return max((find() for find in finders if find), default=0)
+
     def __len__(self) -> int:
         return self.starts[-1]
 

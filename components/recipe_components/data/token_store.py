@@ -19,6 +19,7 @@ from recipe_components.data.token_shards import Shard
 # A run's summary records a hash of these files, so a change to their layout would stop old runs from resuming.
 _DTYPE = np.dtype("<u4")
 _TAUGHT_BIT = 1 << 31
+_PIECE = 1 << 24
 _FILES = ("tokens.bin", "lengths.bin")
 NOTES = "notes.jsonl"
 # A byte for each example: 1 if it is of the same conversation as the one before.
@@ -96,6 +97,11 @@ class StoredExamples:
             "input_ids": input_ids.tolist(),
             "labels": np.where(stored >= _TAUGHT_BIT, input_ids, IGNORE_INDEX).tolist(),
         }
+
+    def highest_token(self) -> int:
+        """Look through the whole store, a piece at a time."""
+        starts = range(0, len(self.tokens), _PIECE)
+        return max((int((self.tokens[start : start + _PIECE] % _TAUGHT_BIT).max()) for start in starts), default=0)
 
     def as_shard(self) -> Shard:
         return Shard(self.folder / _FILES[0], _DTYPE, 0, len(self.tokens), mask=_TAUGHT_BIT - 1)

@@ -86,7 +86,7 @@ class TokenizedDataset:
         if self.validation_fraction:
             self._hold_out(self.validation_fraction)
         self.lengths, self.fingerprint = self.examples.lengths, self.examples.fingerprint
-        self.continues = self.examples.continues
+        self.continues, self.highest_token = self.examples.continues, self.examples.highest_token
 
     def open(self, folder: Path, chosen: np.ndarray | None = None) -> StoredExamples:
         return StoredExamples(folder, chosen)

@@ -9,9 +9,8 @@ from typing import Any
 from recipe_components.models.info import token_list
 from recipe_components.models.pretrained import Document, is_part
 
-
-def read_json(path: Path) -> Document:
-    return json.loads(path.read_bytes()) if path.is_file() else {}
+# The types that had RoPE settings for two kinds of layer before transformers 5.
+_OLDER_BY_LAYER = ("gemma3_text", "gemma3n_text", "olmo3", "modernbert", "modernbert-decoder")
 
 
 def write_json(document: Mapping[str, Any], path: Path) -> None:
@@ -44,6 +43,10 @@ def _update(document: Document, config: Any, changes: Document, is_new: bool) ->
 def older_rope(config: Any) -> Document:
     """Return RoPE's settings as transformers 4 and Ollama read them. They know nothing of `rope_parameters`."""
     rope = deepcopy(getattr(config, "rope_parameters", None) or {})
+    if (
+        "rope_theta" not in rope and config.model_type not in _OLDER_BY_LAYER
+    ):  # Its reader would take them for all layers'.
+        return {}
     local, rope = rope.get("sliding_attention") or {}, rope.get("full_attention", rope)
     if "rope_theta" not in (rope or {}):
         return {}

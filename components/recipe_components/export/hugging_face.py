@@ -19,7 +19,7 @@ from recipe_components.building.built_model import NamedWeights
 from recipe_components.export import weight_files
 from recipe_components.export.base_files import base_files, copy_files, is_of_tokenizer
 from recipe_components.export.card import write_card
-from recipe_components.export.config_files import config_document, read_json, with_stop_tokens, write_json
+from recipe_components.export.config_files import config_document, with_stop_tokens, write_json
 from recipe_components.export.loading_lines import for_diffusers, for_transformers
 from recipe_components.export.modelfile import write_modelfile
 from recipe_components.export.tokenizer_files import is_the_models, write_tokenizer
@@ -27,6 +27,9 @@ from recipe_components.export.trained import Trained
 from recipe_components.export.weight_files import once_each, write_as_usual, write_like_base, write_shards
 from recipe_components.models.info import ModelInfo
 from recipe_components.models.names import stock_name
+from recipe_components.models.pretrained import read_json
+from recipe_components.models.weights import origin_of
+from recipe_components.models.wrappers import towers_of
 from recipe_engine import TrainingError
 from recipe_engine.errors import some
 from recipe_engine.files import published_folder
@@ -139,14 +142,14 @@ class HuggingFaceExport:
 
         source, kind = self.model.source, type(self.model.module).__name__
         base, changes = source.pretrained, {}
-        if base and source.name:
-            files, keeps = base_files(base.folder, source.name, source.options), is_the_models(self.trained.recipe)
-            copy_files({name: path for name, path in files.items() if keeps or not is_of_tokenizer(name)}, folder)
-        # A classifier, or the language model of a larger one, is another kind of model than its base.
-        is_alike = base and kind in (base.document.get("architectures") or [kind])
-        if base and is_alike and isinstance(source.weights, PretrainedWeights):
+        if base and base.folder and source.name:
+            others, keeps = base_files(base.folder, source.name, source.options), is_the_models(self.trained.recipe)
+            copy_files({name: path for name, path in others.items() if keeps or not is_of_tokenizer(name)}, folder)
+        # A classifier is another kind of model than its base.
+        is_alike = base and (kind in (base.document.get("architectures") or [kind]) or towers_of(self.model.module))
+        if base and is_alike and source.weights and isinstance(files := origin_of(source.weights), PretrainedWeights):
             document, changes = base.document, base.changes_in(config)
-            write_like_base(weights, needed, casts, source.weights, bool(changes), folder)
+            write_like_base(weights, needed, casts, files, bool(changes), folder)
         else:
             config.architectures = [kind]
             config.save_pretrained(folder)

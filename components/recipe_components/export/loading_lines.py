@@ -1,12 +1,22 @@
 """The part of a model card that shows how the result is loaded."""
 
 import json
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from recipe_components.export.trained import Trained
 from recipe_components.models.causal_lm import auto_class_of
+from recipe_components.models.gguf_base import is_gguf
 from recipe_components.models.info import ModelInfo
+from recipe_components.models.pretrained import without_vocabulary
 from recipe_components.traits import CLASSIFIER
+
+# peft cannot adapt all that these formats pack, so transformers must be asked to unpack them.
+DEQUANTIZING_CONFIGS = {
+    "fp8": "FineGrainedFP8Config",
+    "mxfp4": "Mxfp4Config",
+    "compressed-tensors": "CompressedTensorsConfig",
+}
 
 
 class Usage(NamedTuple):
@@ -23,7 +33,7 @@ def for_transformers(trained: Trained, is_adapter: bool) -> Usage:
         if is_adapter:
             return Usage("peft", "python", ["from peft import PeftModel", *lines[1:], _ADAPTING])
         return Usage("pytorch", "python", [*lines, 'load_model(model, "model.safetensors")'])
-    auto_class = auto_class_of(trained.recipe)
+    auto_class = auto_class_of(trained.recipe, trained.model.module)
     reader = "AutoProcessor" if trained.processor else "AutoTokenizer"
     trust = {"trust_remote_code": True} if trained.model.source.options.get("trust_remote_code") else {}
     lines = [f"from transformers import {auto_class}, {reader}", ""]
@@ -33,9 +43,18 @@ def for_transformers(trained: Trained, is_adapter: bool) -> Usage:
         loading = f"model = {auto_class}.from_pretrained({_arguments('.', trust)})"
         return Usage("transformers", "python", [*lines, loading, *_asking(trained)])
     config, base = ModelInfo(trained.model.module).config, _base(trained)
-    changes = {key: getattr(config, key) if key == "id2label" else own for key, own in trained.config_changes.items()}
-    loading = f"model = {auto_class}.from_pretrained({_arguments(base[0], base[1] | trust | changes)})"
+    changed, size = without_vocabulary(trained.config_changes)
+    changes = {key: getattr(config, key) if key == "id2label" else own for key, own in changed.items()}
+    arguments, pretrained = _arguments(base[0], base[1] | trust | changes), trained.model.source.pretrained
+    if unpacking := DEQUANTIZING_CONFIGS.get(str(pretrained and pretrained.quantization).split()[0]):
+        lines[0], arguments = (
+            f"{lines[0]}, {unpacking}",
+            f"{arguments}, quantization_config={unpacking}(dequantize=True)",
+        )
+    loading = f"model = {auto_class}.from_pretrained({arguments})"
     lines = ["from peft import PeftModel", *lines, loading]
+    if size:
+        lines.append(f"model.resize_token_embeddings({size}, mean_resizing=False)")
     if ModelInfo(trained.model.module).generation_config:  # peft does not read the adapter's stop tokens.
         lines.append(f"model.generation_config.eos_token_id = {trained.stop_tokens or None}")
     return Usage("peft", "python", [*lines, _ADAPTING, *_asking(trained)])
@@ -77,6 +96,11 @@ def for_diffusers(trained: Trained, is_adapter: bool) -> Usage:
 
 def _base(trained: Trained) -> tuple[str, dict[str, Any]]:
     base = trained.base
+    if base and is_gguf(base.name) and base.commit:
+        owner, repository, file = base.name.split("/", 2)
+        return f"{owner}/{repository}", {"gguf_file": file, "revision": base.commit}
+    if base and is_gguf(base.name):
+        return "path/to/the/folder", {"gguf_file": Path(base.name).name}
     return (base.name, {"revision": base.commit}) if base and base.commit else ("path/to/the/base", {})
 
 

@@ -12,7 +12,7 @@ from huggingface_hub.errors import RepositoryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
 from recipe_components.export.base_files import is_licence, is_of_tokenizer
-from recipe_components.export.config_files import read_json
+from recipe_components.models.pretrained import read_json
 from recipe_engine import RecipeError, TrainingError
 from recipe_engine.config.secrets import without_secrets
 from recipe_engine.errors import first_line, some

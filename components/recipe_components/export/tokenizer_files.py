@@ -7,8 +7,9 @@ from typing import Any
 from recipe_components.data.chat.marks import ASKING
 from recipe_components.data.chat.template import ChatTemplate
 from recipe_components.data.prompting import Prompting
-from recipe_components.export.config_files import read_json, write_json
+from recipe_components.export.config_files import write_json
 from recipe_components.models import Tokenizer
+from recipe_components.models.pretrained import read_json
 from recipe_engine import Recipe
 
 _OF_LOADING = ("is_local", "local_files_only", "backend", "name_or_path", "tokenizer_file")

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from recipe_components.building.built_model import NamedWeights
+from recipe_components.storage.packed import Packed
 from recipe_components.storage.safetensors_files import write_safetensors
 from recipe_components.storage.tensor_files import StoredTensor, on_demand, whole
 
@@ -42,7 +44,9 @@ def write_like_base(
     kinds = {_kind_of(key) for key in tensors} if is_changed else set()
     carried = [key for key in base.layout.unused if base.is_expected_to_be_unused(key) or _kind_of(key) not in kinds]
     tensors |= {key: base.in_files[key] for key in carried}
-    if any(path.suffix != ".safetensors" for path in base.files):
+    packed = [key for key, stored in base.in_files.items() if isinstance(stored.file, Packed)]
+    types = {key: Counter(casts.values()).most_common(1)[0][0] for key in packed} | dict(types)
+    if packed or any(path.suffix != ".safetensors" for path in base.files):
         return write_shards(tensors, types, folder / "model", SHARD_BYTES)
     homes = {key: path.name for path, own in base.files.items() for key in own}
     last = max(homes.values())

@@ -18,6 +18,7 @@ from recipe_components.export.record import RECORD
 from recipe_components.generation.loading import RunModels
 from recipe_components.generation.saved_model import CLASSIFYING, SavedModel
 from recipe_components.generation.streaming import free_bytes
+from recipe_components.models.gguf_base import is_gguf
 from recipe_components.traits import CLASSIFIER, DENOISER
 from recipe_engine import Mesh, RecipeError
 from recipe_engine.mesh import choose_mesh
@@ -65,8 +66,12 @@ def open_model(choice: Choice, stack: ExitStack) -> Opened:
         return _open_run(StoredRun(choice.run, choice.accept_changed_base), choice, stack)
     if any((named / name).is_file() for name in ("config.json", "adapter_config.json")):
         return _open_saved(str(named), choice, stack)
-    if named.suffix == ".gguf" or any(named.glob("*.gguf")):
-        raise RecipeError(f"{choice.run} is for llama.cpp and Ollama. Prompt it with those, or name its run.")
+    if is_gguf(named):
+        return _open_saved(str(named) if named.exists() else choice.run.as_posix(), choice, stack)
+    if any(named.glob("*.gguf")):
+        raise RecipeError(
+            f"{choice.run} is for llama.cpp and Ollama. Prompt it with those, or name its file or its run."
+        )
     if (named / RECORD).is_file():
         raise RecipeError(f"{choice.run} is not a transformers model, so only its run can build it. Name that.")
     name, is_here = choice.run.as_posix(), named.exists() or Path(*choice.run.parts[:1]).exists()

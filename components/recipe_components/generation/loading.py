@@ -3,6 +3,7 @@
 import os
 import tempfile
 from contextlib import ExitStack
+from copy import copy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ from recipe_components.adapters.files import load_adapter_weights
 from recipe_components.building.builder import TrainedWeights, Values, build_model
 from recipe_components.checkpoint.stored_run import StoredRun, weights_in
 from recipe_components.checkpoint.stored_tokenizer import Readers, saved_readers
-from recipe_components.export.config_files import read_json
 from recipe_components.models import CausalLM, Freeze
 from recipe_components.models.causal_lm import auto_class_of
 from recipe_components.models.names import stock_name
+from recipe_components.models.new_tokens import TokenizerInfo
+from recipe_components.models.pretrained import read_json
 from recipe_components.storage.safetensors_files import index_safetensors
 from recipe_components.storage.tensor_files import on_demand
 from recipe_components.traits import ADAPTER, FAKE_QUANTIZED, SWAPPED
@@ -58,7 +60,7 @@ class RunModels:
         if self._is_stock:  # Then the base model's files need not be there any more.
             options = self.recipe.specs["model"].options
             unset = {option: None for option in ("config", "revision") if option in options}
-            return self._built(None, {"model": unset | {_NAME: escape(str(self.result))}})
+            return self._built(None, {"model": unset | {_NAME: escape(str(self.result))}}, has_tokens=True)
         return self._on_base(TrainedWeights(self.result, partial(_values_in_result, self.result)))
 
     def base(self) -> nn.Module:
@@ -68,10 +70,16 @@ class RunModels:
         self.base_identity = self.base_identity or self.run.checked_base(checkpoint)
         return self._built(trained)
 
-    def _built(self, trained: TrainedWeights | None = None, overrides: dict[str, Any] | None = None) -> nn.Module:
+    def _built(
+        self, trained: TrainedWeights | None = None, overrides: dict[str, Any] | None = None, has_tokens: bool = False
+    ) -> nn.Module:
+        """Build a model. One that `has_tokens` has trained rows for the added ones, which must not start anew."""
         recipe = self.run.recipe_with((self.overrides or self._swap_overrides()) | (overrides or {}))
         parts = Assembler(recipe, self.mesh)
-        parts.injected |= {"tokenizer": self.tokenizer, "processor": self.processor}
+        tokenizer = self.tokenizer
+        if has_tokens and TokenizerInfo(tokenizer).new_tokens:
+            (tokenizer := copy(tokenizer)).new_tokens = {}
+        parts.injected |= {"tokenizer": tokenizer, "processor": self.processor}
         return self.stack.enter_context(build_model(recipe, Purpose.INFER, parts, trained)).module
 
     def _swap_overrides(self) -> dict[str, Any]:

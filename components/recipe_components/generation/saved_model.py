@@ -11,13 +11,18 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import nn
 
+from recipe_components.adapters.files import PREFIX
+from recipe_components.export.loading_lines import DEQUANTIZING_CONFIGS
 from recipe_components.export.record import RECORD, Record
 from recipe_components.generation.streaming import ModelInFiles, fits, streamed
+from recipe_components.models.configs import read_config
+from recipe_components.models.gguf_base import is_gguf
 from recipe_components.models.hub import fetch, hub_errors
 from recipe_components.models.identity import identify_model
 from recipe_components.models.info import token_list
-from recipe_components.models.pretrained import Document, settings_of
+from recipe_components.models.pretrained import Document, settings_of, without_vocabulary
 from recipe_components.models.tokenizers import load_tokenizer
+from recipe_components.models.wrappers import is_wrapper
 from recipe_engine import Mesh, OptionError
 from recipe_engine.declarations import BaseIdentity
 from recipe_engine.errors import first_line, some
@@ -33,13 +38,14 @@ class SavedModel:
 
     Args:
         options: `cache_dir` and `trust_remote_code`, as a recipe's model has them.
+        sees_images: Load its processor, if it has one.
 
     Attributes:
         adapter: peft's config, if it is an adapter.
         base: The name of the whole model: the adapter's base, or else its own.
     """
 
-    def __init__(self, name: str, mesh: Mesh, options: dict[str, Any]) -> None:
+    def __init__(self, name: str, mesh: Mesh, options: dict[str, Any], sees_images: bool = True) -> None:
         from peft import LoraConfig, PeftConfig
         from transformers import AutoProcessor
 
@@ -52,7 +58,7 @@ class SavedModel:
         if self.adapter and not (type(self.adapter) is LoraConfig and self.adapter.base_model_name_or_path):
             raise OptionError(_OPTION, f"names {name}, which is not a LoRA that names its base. Merge it with peft.")
         self.base = self.adapter.base_model_name_or_path if self.adapter else name
-        if Path(self.base).is_absolute() and not Path(self.base).is_dir():
+        if Path(self.base).is_absolute() and not Path(self.base).exists():
             remedy = "Put its place in adapter_config.json, as base_model_name_or_path."
             raise OptionError(_OPTION, f"names an adapter whose base, {self.base}, is not there. {remedy}")
         self.base_options = self.hub | {"revision": self.adapter.revision if self.adapter else None}
@@ -60,8 +66,11 @@ class SavedModel:
             self.config = self._config({})
             self.changes = _safe(self.record.config_changes, self.config) if self.adapter else {}
             self.config = self._config(self.changes) if self.changes else self.config
-            self.auto_class = self._auto_class()
-            self.processor = AutoProcessor.from_pretrained(name, **self.hub) if self.auto_class == SEEING else None
+            self.changes, self.vocabulary = without_vocabulary(self.changes)
+            has_processor = bool(self.file("processor_config.json") or self.file("preprocessor_config.json"))
+            self.auto_class = self._auto_class(has_processor)
+            has_processor &= sees_images and self.auto_class == SEEING
+            self.processor = AutoProcessor.from_pretrained(name, **self.hub) if has_processor else None
         if self.processor:
             self.tokenizer = self.processor.tokenizer
         elif self.adapter and not self.file("tokenizer_config.json"):
@@ -70,21 +79,31 @@ class SavedModel:
             self.tokenizer = load_tokenizer(name, _OPTION, self.hub)
 
     def file(self, filename: str) -> Path | None:
-        return fetch(self.name, filename, self.hub)
+        return None if is_gguf(self.name) else fetch(self.name, filename, self.hub)
 
     def _config(self, changes: Document) -> Any:
         from transformers import AutoConfig
 
+        if is_gguf(self.base):
+            return read_config(self.base, changes, self.base_options)
         return AutoConfig.from_pretrained(self.base, **self.base_options, **changes)
 
-    def _auto_class(self) -> str:
+    def _auto_class(self, has_processor: bool) -> str:
         from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
         classifies = any(kind.endswith("ForSequenceClassification") for kind in self.config.architectures or ())
         if self.adapter.task_type == "SEQ_CLS" if self.adapter else classifies:
             return CLASSIFYING
-        has_processor = self.file("processor_config.json") or self.file("preprocessor_config.json")
-        return SEEING if has_processor and type(self.config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING else CAUSAL
+        if has_processor and type(self.config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return SEEING
+        return SEEING if is_wrapper(self.config) and not self._adapts_bare_model() else CAUSAL
+
+    def _adapts_bare_model(self) -> bool:
+        """Tell whether it is an adapter that was made for a wrapper's language model in that one's own class."""
+        from peft import load_peft_weights
+
+        keys = load_peft_weights(self.name, device="cpu") if self.adapter else ()
+        return any(key.startswith(f"{PREFIX}model.layers.") for key in keys)
 
     @property
     def base_identity(self) -> BaseIdentity | None:
@@ -94,7 +113,8 @@ class SavedModel:
     def stop_tokens(self) -> list[int]:
         """Those of its own generation config, or for an adapter with none those of its base."""
         with _reading(self.name):
-            path = self.file("generation_config.json") or fetch(self.base, "generation_config.json", self.base_options)
+            path = self.file(name := "generation_config.json")
+            path = path or (None if is_gguf(self.base) else fetch(self.base, name, self.base_options))
             own = json.loads(path.read_bytes()).get("eos_token_id") if path else None
         own = getattr(self.config.get_text_config(), "eos_token_id", None) if own is None else own
         return token_list(own)
@@ -102,23 +122,40 @@ class SavedModel:
     def in_files(self, reads_weights: bool = True) -> ModelInFiles:
         """Return the whole model, or the adapter's base, on meta."""
         options = {"pretrained_model_name_or_path": self.base, "config": self.changes, **self.base_options}
-        return ModelInFiles(self.auto_class, mesh=self.mesh, seed=0, reads_weights=reads_weights, **options)
+        model = ModelInFiles(self.auto_class, mesh=self.mesh, seed=0, reads_weights=reads_weights, **options)
+        rows = len(model.module.get_input_embeddings().weight) if self.vocabulary else 0
+        model.grow(dict.fromkeys(range(rows, self.vocabulary or 0), ()))  # The adapter has their values.
+        return model
+
+    @property
+    def method(self) -> str | None:
+        """The way in which its weights, or its base's, are quantized."""
+        parts = (self.config, self.config.get_text_config())
+        settings = next(filter(None, (getattr(part, "quantization_config", None) for part in parts)), None)
+        return "gguf" if is_gguf(self.base) else settings and settings.get("quant_method", "bitsandbytes")
+
+    @property
+    def is_kept_packed(self) -> bool:
+        """Whether it is read as in training, because the stock libraries would have to unpack it all for an adapter."""
+        return self.auto_class != CLASSIFYING and self.method in ("gguf", *DEQUANTIZING_CONFIGS)
 
     def fits(self, room: int) -> bool:
-        """A classifier or a quantized model is always loaded whole."""
-        is_whole = self.auto_class == CLASSIFYING or getattr(self.config, "quantization_config", None)
+        """A classifier is always loaded whole, and so is a model whose quantization is left to its own library."""
+        is_whole = self.auto_class == CLASSIFYING or (self.method and not self.is_kept_packed)
         return bool(is_whole) or fits(self.in_files(reads_weights=False).module, self.mesh, room)
 
     def load(self, room: int, stack: ExitStack) -> nn.Module:
         """Load it whole if it fits in so many bytes, and else a block at a time. It lasts until `stack` is closed."""
-        if not self.fits(room):
-            return streamed(self.in_files(), self.name if self.adapter else None, self.mesh, stack)
+        if (swaps := not self.fits(room)) or self.is_kept_packed:
+            return streamed(self.in_files(), self.name if self.adapter else None, self.mesh, stack, swaps)
         import transformers
 
-        options = {"config": self.config, "dtype": self.mesh.dtype, "device_map": self.mesh.device}
+        options = {"config": self._config(self.changes), "dtype": self.mesh.dtype, "device_map": self.mesh.device}
         with _reading(self.name), _without_progress_bars():
             kind = getattr(transformers, self.auto_class)
             model, report = kind.from_pretrained(self.base, **self.base_options, **options, output_loading_info=True)
+            if self.vocabulary:
+                model.resize_token_embeddings(self.vocabulary, mean_resizing=False)
             model, missing = self._adapted(model) if self.adapter else (model, [])
         # Both libraries would only warn, and go on with random or unadapted weights. A classifier's adapter has a head.
         if missing := missing or ([] if self.adapter and self.auto_class == CLASSIFYING else report["missing_keys"]):

@@ -27,6 +27,9 @@ class ModelInFiles(CausalLM):
         self.auto_class = auto_class
         super().__init__(**options)
 
+    def _leaves_out_towers(self, recipe: Recipe | None) -> bool:
+        return False
+
 
 def free_bytes(mesh: Mesh) -> int:
     return torch.cuda.mem_get_info(mesh.device)[0] if mesh.device.type == "cuda" else psutil.virtual_memory().available
@@ -36,9 +39,11 @@ def fits(model: nn.Module, mesh: Mesh, room: int) -> bool:
     return _OVERHEAD * mesh.dtype.itemsize * sum(parameter.numel() for parameter in model.parameters()) <= room
 
 
-def streamed(model: DeferredModel, adapter: str | None, mesh: Mesh, stack: ExitStack) -> nn.Module:
-    """Hold one block in memory at a time, until `stack` is closed."""
+def streamed(model: DeferredModel, adapter: str | None, mesh: Mesh, stack: ExitStack, swaps: bool = True) -> nn.Module:
+    """Build it as a run would. If it `swaps`, it holds one block in memory at a time, until `stack` is closed."""
     recipe = Recipe(Path(), 0, None, str(mesh.device), mesh.precision, [], {}, set(), {})
     transforms: dict[str, Any] = {"peft": LoRA(recipe, 0, mesh, adapter_path=adapter)} if adapter else {}
-    transforms["swap"] = LayerSwap(mesh, recipe, model.weights, Path(tempfile.gettempdir()), prefetch=0, store="disk")
+    if swaps:
+        folder = Path(tempfile.gettempdir())
+        transforms["swap"] = LayerSwap(mesh, recipe, model.weights, folder, prefetch=0, store="disk")
     return stack.enter_context(build_unnamed_model(model, transforms, recipe, mesh)).module

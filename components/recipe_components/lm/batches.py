@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from recipe_components.data.examples import IGNORE_INDEX, ImageInputs
+from recipe_components.models.new_tokens import unknown_token
 from recipe_engine import RecipeError
 
 TokenBatch = Mapping[str, Any]
@@ -56,10 +57,7 @@ def check_tokens(batch: TokenBatch, vocabulary: int | None) -> None:
         if (wrong := labels[(labels < 0) & (labels != IGNORE_INDEX)]).numel():
             raise RecipeError(f"The data has the label {int(wrong[0])}. Use {IGNORE_INDEX} where nothing is taught.")
     if vocabulary and highest >= vocabulary:
-        raise RecipeError(
-            f"The data has token {highest}, but the model knows only {vocabulary} tokens. "
-            "Use the model's own tokenizer, or raise model.config.vocab_size for a model with random weights."
-        )
+        raise unknown_token(highest, vocabulary)
 
 
 def check_length(inputs: Mapping[str, Any], longest: int, positions: int | None) -> None:

@@ -1,6 +1,7 @@
 """Cross-entropy from hidden states, with only a bounded number of logits in memory at a time."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from recipe_engine.mesh import arithmetic_dtype
+from recipe_components.models.token_rows import rows_in
+from recipe_engine.mesh import arithmetic_dtype, sent_to
 
-# Whether the gradient is wanted for the hidden states, for the head's weight, and for its bias.
+# Whether the gradient is wanted for the hidden states, for the head's weight, for its bias and for its trained rows.
 Wanted = Sequence[bool]
 
 
@@ -77,14 +79,22 @@ def weighted_sum(losses: Tensor, targets: Targets) -> Tensor:
 def losses_from_states(
     hidden: Tensor, head: nn.Linear, targets: Targets, logit_transform: LogitTransform
 ) -> TokenLosses:
-    inputs = hidden.to(arithmetic_dtype(hidden)), head.weight, head.bias
+    rows, ids = _trained_rows(head)
+    inputs = hidden.to(arithmetic_dtype(hidden)), head.weight, head.bias, rows
     wanted = [torch.is_grad_enabled() and part is not None and part.requires_grad for part in inputs]
     with torch.autocast(hidden.device.type, enabled=False):
-        return TokenLosses(*_CrossEntropy.apply(*inputs, targets, logit_transform, wanted))
+        return TokenLosses(*_CrossEntropy.apply(*inputs, ids, targets, logit_transform, wanted))
 
 
 def logprobs_from_states(hidden: Tensor, head: nn.Linear, tokens: Tensor, logit_transform: LogitTransform) -> Tensor:
-    return _LogProbs.apply(hidden.to(arithmetic_dtype(hidden)), head.weight, head.bias, tokens, logit_transform)
+    hidden = hidden.to(arithmetic_dtype(hidden))
+    return _LogProbs.apply(hidden, head.weight, head.bias, *_trained_rows(head), tokens, logit_transform)
+
+
+def _trained_rows(head: nn.Linear) -> tuple[Tensor | None, list[int]]:
+    """Return the rows of new tokens that stand in for the head's own, and their numbers."""
+    rows = rows_in(head)
+    return (rows.default, rows.ids) if rows and rows.is_on else (None, [])
 
 
 def working_bytes(head: nn.Linear, tokens: int | None, device: torch.device) -> int:
@@ -100,10 +110,9 @@ class _CrossEntropy(torch.autograd.Function):
     """The gradients are made in the forward pass, while the logits are at hand, so no logit is computed twice."""
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Targets, transform: LogitTransform, wanted: Wanted
-    ) -> tuple[Tensor, ...]:
-        each, z_loss, ctx.gradients = _through_tiles(hidden, weight, bias, targets, transform, wanted)
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        """Take the arguments of `_through_tiles`."""
+        targets, (each, z_loss, ctx.gradients) = arguments[-3], _through_tiles(*arguments)
         ctx.mark_non_differentiable(each, z_loss)
         return weighted_sum(each + z_loss, targets), each, z_loss
 
@@ -112,7 +121,7 @@ class _CrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, factor: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
         # Handed over, so that autograd can keep the head's gradient without copying it.
         gradients = vars(ctx).pop("gradients")
-        return *(None if part is None else part.mul_(factor) for part in gradients), None, None, None
+        return *(None if part is None else part.mul_(factor) for part in gradients), None, None, None, None
 
 
 class _LogProbs(torch.autograd.Function):
@@ -120,31 +129,47 @@ class _LogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, tokens: Tensor, transform: LogitTransform
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, rows: Any, ids: Any, tokens: Tensor, transform: Any
     ) -> Tensor:
-        ctx.save_for_backward(hidden, weight, bias, tokens)
-        ctx.transform = transform
+        ctx.save_for_backward(hidden, weight, bias, rows, tokens)
+        ctx.ids, ctx.transform = ids, transform
         with torch.autocast(hidden.device.type, enabled=False):
-            return -_through_tiles(hidden, weight, bias, Targets(tokens), transform, [False] * 3)[0]
+            return -_through_tiles(hidden, weight, bias, rows, ids, Targets(tokens), transform, [False] * 4)[0]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, tokens = ctx.saved_tensors
-        targets, wanted = Targets(tokens, -gradient), ctx.needs_input_grad[:3]
-        return *_through_tiles(hidden, weight, bias, targets, ctx.transform, wanted)[2], None, None
+        hidden, weight, bias, rows, tokens = ctx.saved_tensors
+        targets, wanted = Targets(tokens, -gradient), ctx.needs_input_grad[:4]
+        return *_through_tiles(hidden, weight, bias, rows, ctx.ids, targets, ctx.transform, wanted)[2], None, None, None
 
 
 def _through_tiles(
-    hidden: Tensor, weight: Tensor, bias: Any, targets: Targets, logit_transform: LogitTransform, wanted: Wanted
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Any,
+    rows: Any,
+    ids: Sequence[int],
+    targets: Targets,
+    logit_transform: LogitTransform,
+    wanted: Wanted,
 ) -> tuple[Tensor, Tensor, list[Tensor | None]]:
     """Return each token's cross-entropy and z-loss, and the wanted gradients of their weighted sum."""
     tiling = tiling_on(hidden.device)
     tiles = [slice(start, start + tiling.rows) for start in range(0, len(weight), tiling.rows)]
-    gradients = to_hidden, to_weight, to_bias = [
+    gradients = to_hidden, to_weight, to_bias, to_rows = [
         torch.zeros(part.shape, device=hidden.device) if is_wanted else None
-        for part, is_wanted in zip((hidden, weight, bias), wanted, strict=True)
+        for part, is_wanted in zip((hidden, weight, bias, rows), wanted, strict=True)
     ]
+    replaced = _by_tile(ids, tiling.rows, hidden.device)
+
+    def matrix_of(tile: slice) -> Tensor:
+        own = weight[tile].to(hidden.dtype)
+        if tile.start not in replaced:
+            return own
+        numbers, places = replaced[tile.start]
+        return own.index_copy(0, places, rows[numbers].to(hidden.dtype))
+
     chunks = max(math.ceil(len(hidden) * len(weight) / tiling.logits), 1)
     size = max(math.ceil(len(hidden) / chunks), 1)
     each, z_loss = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
@@ -153,7 +178,7 @@ def _through_tiles(
         states, dtype = hidden[chunk], hidden.dtype
         logits, partial_sums = [], []
         for tile in tiles:
-            raw = F.linear(states, weight[tile].to(dtype), None if bias is None else bias[tile].to(dtype))
+            raw = F.linear(states, matrix_of(tile), None if bias is None else bias[tile].to(dtype))
             logits.append(logit_transform.in_place(raw.float()))
             partial_sums.append(logits[-1].logsumexp(1, keepdim=True))
         log_sum = torch.cat(partial_sums, 1).logsumexp(1, keepdim=True)
@@ -174,12 +199,23 @@ def _through_tiles(
                 to_logits *= targets.weights[chunk, None]
             to_logits = (to_logits if logit_transform == LogitTransform() else to_logits.mul_(slope)).to(dtype)
             if to_hidden is not None:
-                _add_product(to_hidden[chunk], to_logits, weight[tile].to(dtype))
+                _add_product(to_hidden[chunk], to_logits, matrix_of(tile))
             if to_weight is not None:
                 _add_product(to_weight[tile], to_logits.T, states)
             if to_bias is not None:
                 to_bias[tile] += to_logits.sum(0)
+            if to_rows is not None and tile.start in replaced:
+                numbers, places = replaced[tile.start]
+                to_rows[numbers] += to_logits[:, places].T @ states
     return each, z_loss, gradients
+
+
+def _by_tile(ids: Sequence[int], size: int, device: torch.device) -> dict[int, Tensor]:
+    """Return, by the start of each tile that has trained rows, their numbers among those and their places in it."""
+    pairs = defaultdict(list)
+    for number, token in enumerate(ids):
+        pairs[token - token % size].append((number, token % size))
+    return {start: sent_to(torch.tensor(own).T, device) for start, own in pairs.items()}
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -69,12 +69,20 @@ class LanguageModel:
         self.fixed_arguments = self._fixed_arguments()
         probe = Probe(self.built, self.mesh, self.fixed_arguments) if ModelInfo(model).get_input_embeddings else None
         self.logit_transform = probe.logit_transform if chunked_logits and probe and probe.finds_head_plain() else None
-        self.head = probe.head if probe else None
+        self.probe, self.head = probe, probe.head if probe else None
         per_example = attention_per_example and not self.built.source.options.get("attn_implementation")
         probe, is_noised = probe if self._may_pack() else None, add_noise(self.built)
         self.arranger = Arranger(model, self.mesh, probe, per_example, share_prefixes, is_noised)
         if self.logit_transform:
             intercept_head(model)
+
+    def require_causal(self) -> None:
+        """Refuse a transformers model whose tokens see later ones. All ranks must ask."""
+        if self.probe and hasattr(config := text_config(self.model), "model_type") and self.probe.looks_ahead():
+            is_encoder = getattr(config, "is_decoder", None) is False
+            remedy = "Set model.config.is_decoder: true." if is_encoder else "Name a causal language model."
+            problem = "lets each token see the later ones, so it would be shown what it is to predict"
+            raise RecipeError(f"model: this {type(self.model).__name__} {problem}. {remedy}")
 
     def _may_pack(self) -> bool:
         if find_mixers(self.model):  # A model of state-space layers alone ignores the positions that it is given.

@@ -21,7 +21,7 @@ from recipe_engine.rng import Generators
 
 # In sorted order. The last begins as the one before it does, and has none of the tokens in `_OTHERS`.
 _ROWS = [[3, 5, 7, 3], [4, 6, 5, 7, 3], [4, 6, 8, 9, 8, 9]]
-_OTHERS = [3, 5, 7]
+_OTHERS, _SHARED = [3, 5, 7], 2
 _EXAMPLES = [(torch.tensor(row), torch.tensor(row)) for row in _ROWS]
 
 
@@ -47,6 +47,16 @@ class Probe:
 
     def finds_head_plain(self) -> bool:
         return self.head is not None and self.expected is not None and self.logit_transform is not None
+
+    def looks_ahead(self) -> bool:
+        """Tell whether two rows that begin alike differ there already."""
+        first, second = (rows[:_SHARED] for rows in self.expected.split([len(row) - 1 for row in _ROWS])[1:])
+        is_causal = self.built.purpose is Purpose.MEASURE or not self._differ(first, second)
+        return not self.mesh.ranks.all(is_causal)
+
+    def _differ(self, found: Tensor, expected: Tensor) -> bool:
+        tolerance = 1e-3 if self.mesh.dtype is torch.float32 else 1e-1
+        return bool((found - expected).norm() > tolerance * expected.norm())
 
     def objection_to(self, arrange: Callable[[Examples], Arranged]) -> str | None:
         """Say why examples cannot be arranged that way, if so. A pipeline's ranks each try their own blocks."""
@@ -75,8 +85,7 @@ class Probe:
         is_other = torch.isin(arranged.inputs["input_ids"].flatten(), torch.tensor(_OTHERS))
         if influence.flatten(0, 1).cpu()[is_other].any():
             return "the examples would see each other"
-        tolerance = 1e-3 if self.mesh.dtype is torch.float32 else 1e-1
-        return None if (outcome - expected).norm() <= tolerance * expected.norm() else "the result would differ"
+        return "the result would differ" if self._differ(outcome, expected) or outcome.isnan().any() else None
 
     def _outcome(self, arranged: Arranged) -> Tensor:
         """Return the input of a plain head, which may be large and on disk and is left unread, or else the logits."""

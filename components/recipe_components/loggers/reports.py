@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from recipe_components.adapters.coverage import coverage_of
 from recipe_components.building import BuiltModel
 from recipe_components.models.blocks import weight_counts
 from recipe_components.models.parts import lies_in, parts_of
@@ -31,6 +32,7 @@ def opening_report(run: BaseRecipe) -> str:
         "model": type(run.model).__name__ + (f" from {name}" if name else ""),
         "parameters": f"{total:,}, of which {trainable:,} ({trainable / total:.2%}) are trained",
         **{f"  {part.split('_')[0]}": _part_size(run.model, paths) for part, paths in parts_of(run.model).items()},
+        **(coverage_of(run.model) if built.adapter_configs else {}),
         "device": f"{chosen[0]}, precision {chosen[1]}",
         "steps": _batch_arithmetic(run.step_scheduler, run.dataloader, run.mesh.size(*DATA)),
         "output": _shortened(run.output_dir),

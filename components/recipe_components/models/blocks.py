@@ -1,14 +1,15 @@
 """Finds the parts of a model: its repeated blocks and its head."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from recipe_components.models.info import ModelInfo, head_of
 from recipe_components.models.names import select
+from recipe_components.models.packed_layers import packed_forms
 from recipe_engine import OptionError
 
 # A list with less than this share of the largest one's parameters is a small part, such as a projector.
@@ -68,8 +69,7 @@ def plain_head(model: nn.Module) -> nn.Linear | None:
 
 def weight_counts(model: nn.Module) -> dict[Tensor, int]:
     """Count the weights that each parameter stands for. That of a quantized layer holds bytes."""
-    layers = (module for module in model.modules() if isinstance(module, nn.Linear))
-    packed = {own.weight: own.in_features * own.out_features for own in layers if own.weight.dtype is torch.uint8}
+    packed = {parameter: math.prod(form.shape) for parameter, form in packed_forms(model).items()}
     return {parameter: packed.get(parameter, parameter.numel()) for parameter in model.parameters()}
 
 

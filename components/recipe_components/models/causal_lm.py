@@ -1,6 +1,5 @@
 """Any causal language model that transformers knows."""
 
-import json
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -9,26 +8,27 @@ from typing import Any
 import torch
 from torch import nn
 
+from recipe_components.models.configs import NAME, new_config, read_config, read_pretrained
+from recipe_components.models.gguf_base import gguf_path, is_gguf
 from recipe_components.models.hub import fetch, hub_errors, weight_files
 from recipe_components.models.identity import identify_model
 from recipe_components.models.info import context_in
+from recipe_components.models.new_tokens import GrownWeights, NewTokens, TokenizerInfo, grow_tables
 from recipe_components.models.on_meta import built_on_meta, follow_dtype_plan
-from recipe_components.models.pretrained import Pretrained
 from recipe_components.models.random_weights import RandomWeights
 from recipe_components.models.weights import Weights, load_weights
+from recipe_components.models.wrappers import WRAPPING_CLASS, has_towers, is_wrapper, leave_out_towers, towers_of
 from recipe_engine import Mesh, OptionError, Recipe
 from recipe_engine.config.values import NameOrPath
 from recipe_engine.declarations import ContextLength
-from recipe_engine.errors import suggest
-
-_NAME = "pretrained_model_name_or_path"
 
 
 class CausalLM:
     """A Hugging Face causal language model. It is built on meta, and its weights are read one tensor at a time.
 
     Args:
-        pretrained_model_name_or_path: A model on the hub, or a folder. Leave it out for random weights.
+        pretrained_model_name_or_path: A model on the hub, a folder, or a GGUF file. It may be quantized. Of a
+            model that sees images, only the language model is loaded. Leave it out for random weights.
         config: With a pretrained model, settings of its config to change. Without one, the model to draw at random:
             `model_type` and settings, or the name or folder of a model whose shape to take.
         revision: A branch, tag or commit on the hub.
@@ -51,28 +51,52 @@ class CausalLM:
         trust_remote_code: bool = False,
         attn_implementation: str | None = None,
         reads_weights: bool = True,
+        recipe: Recipe | None = None,
+        tokenizer: Any = None,
     ) -> None:
-        from transformers import GenerationConfig
-
         self.device = mesh.device
         name = pretrained_model_name_or_path
         hub = {"revision": revision, "cache_dir": cache_dir, "trust_remote_code": trust_remote_code}
-        self.adjust(settings := _read_config(name, config, hub))
+        self.adjust(settings := read_config(name, config, hub))
         self.file_dtype = settings.dtype if name else None
-        self.module = _build_on_meta(self.auto_class, settings, mesh.dtype, attn_implementation, hub)
+        found = read_pretrained(name, hub) if name else None
+        is_text_only = bool(name) and self._leaves_out_towers(recipe) and has_towers(settings)
+        _check_kind(
+            auto_class := WRAPPING_CLASS if is_text_only and is_wrapper(settings) else self.auto_class, settings
+        )
+        self.module = _build_on_meta(auto_class, settings, mesh.dtype, attn_implementation, hub)
+        if is_text_only:
+            leave_out_towers(self.module)
+        tokens = TokenizerInfo(tokenizer).new_tokens
         self.weights: Weights
-        if name is None or not reads_weights:
+        # Only its files tell which weights of a quantized model are packed, and into how many bytes.
+        if name and (reads_weights or (found and found.quantization)):
+            self.pretrained, self.weights = found, self.read_weights(self._fetch(name, hub))
+            self.grow(tokens)
+        else:
             self.module.name_or_path = ""
+            self.module.new_rows = grow_tables(self.module, tokens) if tokens else {}
             self.weights = RandomWeights(self.module, seed)
-            return
-        with hub_errors(_NAME, name):
-            files = weight_files(name, hub)
-            if found := fetch(name, "config.json", hub):
-                document = json.loads(found.read_bytes())
-                self.pretrained = Pretrained(found.parent, document, _read_config(name, None, hub))
+
+    def _leaves_out_towers(self, recipe: Recipe | None) -> bool:
+        """Tell whether to build a wrapper's own class for text, so that an adapter and a merge fit its checkpoint."""
+        return self.auto_class == CausalLM.auto_class and (recipe is None or recipe.model_version > 1)
+
+    def _fetch(self, name: str, hub: dict[str, Any]) -> list[Path]:
+        from transformers import GenerationConfig
+
+        with hub_errors(NAME, name):
+            if is_gguf(name):
+                return [gguf_path(name, hub)]
             if self.module.can_generate() and (generation := fetch(name, "generation_config.json", hub)):
                 self.module.generation_config = GenerationConfig.from_pretrained(generation.parent)
-        self.weights = self.read_weights(files)
+            return weight_files(name, hub)
+
+    def grow(self, tokens: NewTokens) -> None:
+        """Give the embedding and the head rows for new tokens."""
+        if tokens:
+            self.module.new_rows = grow_tables(self.module, tokens)
+            self.weights = GrownWeights(self.weights, self.module, self.module.new_rows, tokens)
 
     def adjust(self, config: Any) -> None:
         """A subclass may change the config before the model is built."""
@@ -92,70 +116,47 @@ class CausalLM:
         hub = {key: options.get(key) for key in ("revision", "cache_dir")}
         hub["trust_remote_code"] = bool(options.get("trust_remote_code"))
         try:
-            return context_in(_read_config(options.get(_NAME), options.get("config"), hub).get_text_config())
+            return context_in(read_config(options.get(NAME), options.get("config"), hub).get_text_config())
         except OptionError:  # It is reported when the model is built, after the data's own faults.
             return None
 
     @staticmethod
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
-        name, config = options.get(_NAME), options.get("config")  # A subclass may lack either.
+        name, config = options.get(NAME), options.get("config")  # A subclass may lack either.
         if name is None and config is None:
-            yield OptionError("", f"needs {_NAME}, or a config for random weights.")
+            yield OptionError("", f"needs {NAME}, or a config for random weights.")
         elif name is not None and isinstance(config, str):
-            yield OptionError("config", f"names a second model. Keep {_NAME} for its weights, or this for random ones.")
+            yield OptionError("config", f"names a second model. Keep {NAME} for its weights, or this for random ones.")
         elif name is None and isinstance(config, dict):
             try:
-                _new_config(config)
+                new_config(config)
             except OptionError as error:
                 yield error
 
 
-def auto_class_of(recipe: Recipe) -> str:
+def auto_class_of(recipe: Recipe, model: nn.Module | None = None) -> str:
     """Name the auto class of transformers that loads a run's result."""
+    if model and towers_of(model) and is_wrapper(model.config):
+        return WRAPPING_CLASS
     kind = recipe.specs["model"].kind
     return (kind if kind and issubclass(kind, CausalLM) else CausalLM).auto_class
 
 
-def _read_config(name: str | None, config: dict[str, Any] | str | None, hub: dict[str, Any]) -> Any:
-    from transformers import AutoConfig
+def _check_kind(auto_class: str, config: Any) -> None:
+    import transformers
 
-    changes = config if isinstance(config, dict) else {}
-    source, option = (config, "config") if isinstance(config, str) else (name, _NAME)
-    if source is None:
-        return _new_config(changes)
-    if (Path(source) / "adapter_config.json").is_file() and not (Path(source) / "config.json").is_file():
-        raise OptionError(option, "holds an adapter. Name its base model here, and the adapter as peft.adapter_path.")
-    with hub_errors(option, source):
-        loaded, unknown = AutoConfig.from_pretrained(source, return_unused_kwargs=True, **hub, **changes)
-    for key in changes.keys() & unknown.keys():
-        raise _unknown_setting(key, loaded)
-    if getattr(loaded, "quantization_config", None):
-        raise OptionError(option, "is a quantized model, which cannot be trained. Name the full-precision one.")
-    return loaded
-
-
-def _new_config(settings: dict[str, Any]) -> Any:
-    from transformers import CONFIG_MAPPING
-
-    settings = dict(settings)
-    model_type = str(settings.pop("model_type", ""))
-    if model_type not in CONFIG_MAPPING:
-        hint = suggest(model_type, CONFIG_MAPPING.keys())
-        raise OptionError("config", f"needs a model_type that transformers knows, such as llama.{hint}")
-    try:
-        config = CONFIG_MAPPING[model_type](**settings)
-    except Exception as error:  # Its validators raise types of their own.
-        raise OptionError("config", f"was refused: {' '.join(str(error).split())}") from error
-    # A config keeps whatever it is given. Many models read head_dim without declaring it.
-    usual = CONFIG_MAPPING[model_type]()
-    for key in settings:
-        if key in vars(config) and not hasattr(usual, key) and key != "head_dim":
-            raise _unknown_setting(key, usual)
-    return config
-
-
-def _unknown_setting(key: str, config: Any) -> OptionError:
-    return OptionError(f"config.{key}", f"is not a setting of {type(config).__name__}.{suggest(key, config.to_dict())}")
+    if (
+        auto_class in getattr(config, "auto_map", {})
+        or type(config) in getattr(transformers, auto_class)._model_mapping
+    ):
+        return
+    if auto_class == CausalLM.auto_class and type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        problem = "is an encoder-decoder, which does not predict the next token of one text"
+    else:
+        problem = f"is of a kind that transformers' {auto_class} does not build"
+    remedy = "Name a decoder-only model, or to classify, set model._target_ to the SequenceClassifier."
+    remedy = remedy if auto_class == CausalLM.auto_class else "Name another, or remove model._target_."
+    raise OptionError("", f"({config.model_type}) {problem}. {remedy}")
 
 
 def _build_on_meta(auto_class: str, config: Any, dtype: torch.dtype, attention: str | None, hub: dict[str, Any]) -> Any:

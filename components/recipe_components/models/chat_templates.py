@@ -7,9 +7,11 @@ from typing import Any
 import xxhash
 from jinja2 import TemplateSyntaxError
 
+from recipe_components.models.new_tokens import add_to_tokenizer
 from recipe_engine import OptionError
 from recipe_engine.errors import suggest
 
+_CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 # Calls are written in the form that most servers can parse: a JSON object between tool_call tags.
 _TOOLS = """
 {%- set has_system = messages and messages[0].role == 'system' -%}
@@ -49,8 +51,8 @@ _NAMED = {
 
 
 def set_chat_template(tokenizer: Any, given: str) -> Any:
-    if given == "chatml" and not {"<|im_start|>", "<|im_end|>"} <= tokenizer.get_vocab().keys():
-        raise OptionError("chat_template", "is chatml, but the tokenizer lacks its control tokens. Use plain.")
+    if given == "chatml" and (lacking := [own for own in _CHATML_TOKENS if own not in tokenizer.get_vocab()]):
+        add_to_tokenizer(tokenizer, lacking, is_special=True)
     tokenizer.chat_template = _NAMED.get(given) or (given if "{{" in given else _read(given))
     try:
         tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)

@@ -54,6 +54,14 @@ class Conversion:
         results = converter.convert(self.name, model=self.model, config=self.model.config)
         return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
 
+    def keys_by_expert(self) -> list[tuple[str, ...]]:
+        """Return the keys whose rows make each expert's matrix, if all that it does is to join and stack those."""
+        steps = [(type(step).__name__, getattr(step, "dim", None)) for step in self.rule.operations]
+        if steps not in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
+            return []
+        by_part = ([key for key, own in self.patterns.items() if own == part] for part in self.rule.source_patterns)
+        return list(zip(*filter(None, by_part), strict=True))
+
     def for_files(self, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
         """Undo it. transformers gives its usual keys, which may differ from the files' in a prefix but not in order."""
         made = revert_weight_conversion(self.model, {name: read(name) for name in self.shapes})
@@ -65,7 +73,7 @@ class FileLayout:
 
     Attributes:
         names: For each key that holds a weight as it is, that weight's name.
-        unused: The keys that the model has no place for.
+        unused: The keys that the model has no place for, each with the name that it would have.
     """
 
     def __init__(self, model: Any, file_shapes: Shapes, expected: Mapping[str, Any]) -> None:
@@ -73,7 +81,7 @@ class FileLayout:
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         self.names: dict[str, str] = {}
-        self.unused: list[str] = []
+        self.unused: dict[str, str] = {}
         self.conversions: list[Conversion] = []
         to_convert: dict[str, dict[str, str]] = defaultdict(dict)
         # In natural order, because experts are stacked in the order in which they are collected.
@@ -82,7 +90,7 @@ class FileLayout:
             if name not in expected and key in expected:
                 name, pattern = key, None
             if name not in expected:
-                self.unused.append(key)
+                self.unused[key] = name
             elif pattern is None:
                 self.names[key] = name
             else:

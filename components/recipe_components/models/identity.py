@@ -8,6 +8,7 @@ from typing import Any
 
 import xxhash
 
+from recipe_components.models.gguf_base import gguf_path, is_gguf
 from recipe_components.models.hub import fetch, weight_files
 from recipe_components.storage.safetensors_files import index_safetensors
 from recipe_components.storage.tensor_files import Medium, TensorFile
@@ -32,8 +33,13 @@ def identify_model(
     """
     if not (name := options.get("pretrained_model_name_or_path")):
         return None
+    hub = {key: options.get(key) for key in ("revision", "cache_dir")}
     try:
-        if not (found := fetch(name, index, {key: options.get(key) for key in ("revision", "cache_dir")})):
+        if is_gguf(name) and Path(name).is_file():
+            return BaseIdentity(name, fingerprint=fingerprint([Path(name)], []))
+        if is_gguf(name):
+            return BaseIdentity(name, commit=gguf_path(name, hub).parents[name.count("/") - 2].name)
+        if not (found := fetch(name, index, hub)):
             return None
         if not Path(name).is_dir():
             return BaseIdentity(name, commit=found.parent.name)  # The hub's cache has a folder for each commit.

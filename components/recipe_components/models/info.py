@@ -22,6 +22,7 @@ class ModelInfo(Declarations):
 
     Attributes:
         new_modules: The names of modules that no file has, which LoRA trains in full.
+        new_rows: For the embedding and the head by name, the rows of the tokens that the recipe adds.
         export_steps: Functions that are called with the result's folder once it is written.
         unrounded: Gives a context without quantized arithmetic, in which shortcuts are tried.
         block_patterns: Patterns that name its blocks, if those are not the members of its large lists of modules.
@@ -30,6 +31,7 @@ class ModelInfo(Declarations):
     """
 
     new_modules: Sequence[str] = ()
+    new_rows: Mapping[str, Sequence[int]] = {}
     export_steps: Sequence[Callable[[Path], None]] = ()
     unrounded: Callable[..., AbstractContextManager[Any]] = nullcontext
     block_patterns: Sequence[str] | None = None

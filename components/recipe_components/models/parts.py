@@ -1,12 +1,13 @@
 """The three parts of a model that sees images, under names that are the same for every architecture."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from torch import nn
 
 from recipe_components.models.info import ModelInfo
 from recipe_components.models.names import matches, select
+from recipe_components.models.wrappers import all_but, decoder_name, left_out_names
 
 PARTS = ("vision_tower", "connector", "language_model")
 # Some architectures keep the connector inside the tower.
@@ -15,7 +16,7 @@ _CONNECTOR_WORDS = ("merger", "projector")
 
 def parts_of(model: Any) -> dict[str, list[str]]:
     """Return the names of each part's outermost modules and parameters, or nothing for any other kind of model."""
-    if getattr(ModelInfo(model).config, "vision_config", None) is None:
+    if getattr(ModelInfo(model).config, "vision_config", None) is None or left_out_names(model):
         return {}
     names = {module: name for name, module in model.named_modules()}
     tower, decoder = names.get(model.get_encoder("image")), names.get(model.get_decoder())
@@ -24,7 +25,7 @@ def parts_of(model: Any) -> dict[str, list[str]]:
     language = [decoder, *(names[head] for head in [model.get_output_embeddings()] if head is not None)]
     children = [f"{tower}.{name}" for name, _ in model.get_submodule(tower).named_children()]
     inside = [name for name in children if any(word in name.rpartition(".")[2] for word in _CONNECTOR_WORDS)]
-    vision, connector = list(_all_but(model, tower, inside)), [*inside, *_all_but(model, "", [tower, *language])]
+    vision, connector = all_but(model, tower, inside), [*inside, *all_but(model, "", [tower, *language])]
     return dict(zip(PARTS, (vision, connector, language), strict=True))
 
 
@@ -35,19 +36,20 @@ def lies_in(name: str, paths: Iterable[str]) -> bool:
 def select_in(model: nn.Module, patterns: Iterable[str], names: Collection[str], option: str) -> list[str]:
     """Select names as `select` does, where a pattern may also be one of the model's parts."""
     parts, spelt_out = parts_of(model), []
-    for pattern in patterns:
+    for pattern in without_towers(model, patterns, names):
         present = [path for path in parts.get(pattern, ()) if any(matches(path, name) for name in names)]
         spelt_out += present or [pattern]
     return select(spelt_out, names, option)
 
 
-def _all_but(model: nn.Module, path: str, others: list[str]) -> Iterator[str]:
-    module, prefix = model.get_submodule(path), f"{path}.".lstrip(".")
-    if path in others or next(module.parameters(), None) is None:
-        return
-    if not any(other.startswith(prefix) for other in others):
-        yield path
-        return
-    yield from (prefix + name for name, _ in module.named_parameters(recurse=False))
-    for name, _ in module.named_children():
-        yield from _all_but(model, prefix + name, others)
+def without_towers(model: nn.Module, patterns: Iterable[str], names: Collection[str]) -> list[str]:
+    """Drop the patterns that name only what has been left out of a wrapper, such as a frozen `vision_tower`."""
+    if not (absent := left_out_names(model)):
+        return list(patterns)
+    spelt = (decoder_name(model) if pattern == "language_model" else pattern for pattern in patterns)
+
+    def is_absent(pattern: str) -> bool:
+        was_there = pattern in PARTS or any(matches(pattern, name) for name in absent)
+        return was_there and not any(matches(pattern, name) for name in names)
+
+    return [pattern for pattern in spelt if not is_absent(pattern)]

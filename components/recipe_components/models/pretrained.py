@@ -16,19 +16,25 @@ class Pretrained:
     """It is read when the model is built, since the files may be gone by the time that a result is written.
 
     Attributes:
-        folder: The model's folder, or its snapshot in the hub's cache.
-        document: Its config.json.
+        folder: The model's folder, or its snapshot in the hub's cache. A GGUF file has none.
+        document: Its config.json, as it would be without quantization.
         config: What transformers makes of that, with none of the recipe's changes.
+        quantization: The format of its weights, if they are quantized.
     """
 
-    folder: Path
+    folder: Path | None
     document: Document
     config: Any
+    quantization: str | None = None
 
     def changes_in(self, config: Any) -> Document:
         """Return the settings that a config has otherwise. It may be that of the language model alone."""
         own = self.config if type(config) is type(self.config) else self.config.get_text_config()
         return differences(settings_of(own), settings_of(config))
+
+
+def read_json(path: Path) -> Document:
+    return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
 def settings_of(config: Any) -> Document:
@@ -39,6 +45,15 @@ def settings_of(config: Any) -> Document:
 def _essential(document: Document) -> Document:
     kept = {key: value for key, value in document.items() if key not in _INCIDENTAL}
     return {key: _essential(value) if is_part(value) else value for key, value in kept.items()}
+
+
+def without_vocabulary(changes: Document) -> tuple[Document, int | None]:
+    """Take out the size of the vocabulary. A base is loaded with its own, and is resized afterwards."""
+    rest = {key: value for key, value in changes.items() if key != "vocab_size"}
+    if "text_config" not in rest:
+        return rest, changes.get("vocab_size")
+    text, size = without_vocabulary(rest.pop("text_config"))
+    return rest | ({"text_config": text} if text else {}), size
 
 
 def is_part(value: object) -> bool:

@@ -11,7 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from recipe_components.formats import dequantized_view
 from recipe_components.models.file_layout import Conversion, FileLayout
+from recipe_components.models.gguf_base import is_gguf, open_gguf
+from recipe_components.models.parts import lies_in
+from recipe_components.models.pretrained import read_json
+from recipe_components.models.wrappers import towers_of
+from recipe_components.storage.packed import Packed, concatenated, stacked
 from recipe_components.storage.safetensors_files import index_safetensors
 from recipe_components.storage.tensor_files import Computed, StoredTensor, on_demand
 from recipe_engine import OptionError, RecipeError
@@ -28,6 +34,7 @@ class PretrainedWeights:
 
     Attributes:
         files: The tensors of each file, by their keys there.
+        in_files: All of them, as the checkpoint would have them if it were not quantized.
         entries: The model's weights, by its own names.
     """
 
@@ -37,13 +44,17 @@ class PretrainedWeights:
         self.model = model
         self.files = {file: _index(file) for file in files}
         self.in_files = {key: stored for own in self.files.values() for key, stored in own.items()}
+        if not is_gguf(files[0]):
+            self.in_files = dequantized_view(self.in_files, read_json(files[0].with_name("config.json")))
+        self.left_out = towers_of(model)
         expected = model.state_dict(keep_vars=True)
         self.layout = FileLayout(model, {key: stored.shape for key, stored in self.in_files.items()}, expected)
         self.entries = {name: self.in_files[key] for key, name in self.layout.names.items()}
         for conversion in self.layout.conversions:
             dtype = self.in_files[next(iter(conversion.patterns))].dtype
             for name, shape in conversion.shapes.items():
-                self.entries[name] = on_demand(partial(self._converted, conversion, name), dtype, shape)
+                computed = on_demand(partial(self._converted, conversion, name), dtype, shape)
+                self.entries[name] = self._packed_experts(conversion) or computed
         self._share_between_tied(expected)
         self.entries = {name: entry for name, entry in self.entries.items() if name not in unwanted}
         self._check({name: item for name, item in expected.items() if name in self.entries or name not in optional})
@@ -57,9 +68,20 @@ class PretrainedWeights:
     def locate(self, name: str) -> StoredTensor | None:
         return None if isinstance(self.entries[name].file, Computed) else self.entries[name]
 
+    def packed(self, name: str) -> Packed | None:
+        medium = self.entries[name].file if name in self.entries else None
+        return medium if isinstance(medium, Packed) else None
+
     def is_expected_to_be_unused(self, key: str) -> bool:
         rules = (*_OBSOLETE, *(self.model._keys_to_ignore_on_load_unexpected or ()))
-        return any(re.search(rule, key) for rule in rules)
+        return any(re.search(rule, key) for rule in rules) or lies_in(self.layout.unused[key], self.left_out)
+
+    def _packed_experts(self, conversion: Conversion) -> StoredTensor | None:
+        """Fuse quantized experts as their bytes, so that they need not be unpacked for it."""
+        if not all(isinstance(self.in_files[key].file, Packed) for key in conversion.patterns):
+            return None
+        experts = [concatenated([self.in_files[key] for key in keys]) for keys in conversion.keys_by_expert()]
+        return stacked(experts) if experts else None
 
     def _converted(self, conversion: Conversion, name: str) -> Tensor:
         return conversion.for_model(lambda key: self.in_files[key].read())[name].contiguous()
@@ -104,6 +126,8 @@ class PretrainedWeights:
 def _index(path: Path) -> dict[str, StoredTensor]:
     if path.suffix == ".safetensors":
         return index_safetensors(path)
+    if is_gguf(path):
+        return open_gguf(path, {}).tensors
     try:
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except Exception as error:

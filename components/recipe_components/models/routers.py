@@ -16,6 +16,18 @@ def find_routers(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
+def router_names(model: nn.Module) -> list[str]:
+    """Name each module that chooses among experts, also where it is a bare linear layer or has no `top_k`."""
+    names = []
+    for path, parent in model.named_modules():
+        children = dict(parent.named_children())
+        has_experts = "experts" in children or any(type(own).__name__.endswith("Experts") for own in children.values())
+        for name, child in children.items():
+            if type(child).__name__.endswith(("Router", "Gating")) or (has_experts and name in ("gate", "router")):
+                names.append(f"{path}.{name}".lstrip("."))
+    return names
+
+
 def bias_of(router: nn.Module) -> Tensor | None:
     """Return what is added to the scores only to choose by, as in DeepSeek-V3. No gradient reaches it."""
     return router._buffers.get("e_score_correction_bias")

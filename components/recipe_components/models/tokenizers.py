@@ -4,7 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from recipe_components.models.chat_templates import set_chat_template
+from recipe_components.models.gguf_base import is_gguf, open_gguf
 from recipe_components.models.hub import fetch, hub_errors
+from recipe_components.models.new_tokens import add_to_tokenizer
 from recipe_engine import OptionError, Recipe
 from recipe_engine.config.values import NameOrPath
 
@@ -20,6 +22,7 @@ def Tokenizer(
     cache_dir: Path | None = None,
     trust_remote_code: bool | None = None,
     chat_template: NameOrPath | None = None,
+    add_tokens: list[str] | None = None,
 ) -> Any:
     """A Hugging Face tokenizer. Unless one is named, it is the model's, or None for a model that has none.
 
@@ -28,14 +31,16 @@ def Tokenizer(
         revision: A branch, tag or commit. The model's own tokenizer follows the model's.
         cache_dir: Where downloads are kept. By default, where the model's are.
         trust_remote_code: Let the repository run its own code. The model's own tokenizer follows the model's.
-        chat_template: In place of the tokenizer's own: `plain`, `chatml`, a Jinja file, or Jinja text.
+        chat_template: In place of the tokenizer's own: `plain`, `chatml`, a Jinja file, or Jinja text. `chatml` adds
+            its two control tokens if they are lacking.
+        add_tokens: Texts that each become one token. The model gets rows for them, which LoRA trains too.
     """
     if processor is not None:
-        if pretrained_model_name_or_path or revision or (chat_template and not processor.tokenizer):
+        if pretrained_model_name_or_path or revision or ((chat_template or add_tokens) and not processor.tokenizer):
             raise OptionError("", f"is the processor's own here. Name another with processor.{_NAME}.")
         if chat_template:
             processor.chat_template = set_chat_template(processor.tokenizer, chat_template).chat_template
-        return processor.tokenizer
+        return _with_tokens(processor.tokenizer, add_tokens)
     model = recipe.specs["model"]
     own = {"revision": revision, "cache_dir": cache_dir, "trust_remote_code": trust_remote_code}
     inherited = ["cache_dir"] if pretrained_model_name_or_path else list(own)
@@ -47,26 +52,35 @@ def Tokenizer(
     elif option := next((key for key in (_NAME, "config") if isinstance(model.options.get(key), str)), None):
         with model.blamed():
             tokenizer = load_tokenizer(model.options[option], option, hub)
-    if tokenizer is None and (pretrained_model_name_or_path or chat_template):
+    if tokenizer is None and (pretrained_model_name_or_path or chat_template or add_tokens):
         raise OptionError("", f"has no tokenizer files to load. Name a folder that has them in tokenizer.{_NAME}.")
-    return set_chat_template(tokenizer, chat_template) if chat_template else tokenizer
+    return _with_tokens(set_chat_template(tokenizer, chat_template) if chat_template else tokenizer, add_tokens)
+
+
+def _with_tokens(tokenizer: Any, texts: list[str] | None) -> Any:
+    if texts:
+        add_to_tokenizer(tokenizer, texts)
+    return tokenizer
 
 
 def load_tokenizer(name: str, option: str, hub: dict[str, Any]) -> Any:
     from transformers import AutoTokenizer
 
     with hub_errors(option, name):
+        if is_gguf(name):
+            return open_gguf(name, hub).tokenizer()
         # Given a folder with only a config, transformers makes up an empty tokenizer.
         if Path(name).is_dir() and not any(fetch(name, filename, hub) for filename in _TOKENIZER_FILES):
             return None
         return AutoTokenizer.from_pretrained(name, **hub)
 
 
-def ByteTokenizer(chat_template: NameOrPath = "chatml") -> Any:
+def ByteTokenizer(chat_template: NameOrPath = "chatml", add_tokens: list[str] | None = None) -> Any:
     """259 tokens: one for each byte, and ChatML's three control tokens. For models from a config.
 
     Args:
         chat_template: `chatml`, `plain`, a Jinja file, or Jinja text.
+        add_tokens: Texts that each become one token.
     """
     import tokenizers
     from transformers import PreTrainedTokenizerFast
@@ -77,4 +91,4 @@ def ByteTokenizer(chat_template: NameOrPath = "chatml") -> Any:
     core.decoder = tokenizers.decoders.ByteLevel()
     core.add_special_tokens(pieces[:3])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<|endoftext|>", eos_token="<|im_end|>")
-    return set_chat_template(tokenizer, chat_template)
+    return _with_tokens(set_chat_template(tokenizer, chat_template), add_tokens)

@@ -1,13 +1,14 @@
 """Where the values of a model that was built on meta come from."""
 
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
 from recipe_components.models.names import stock_name
 from recipe_components.models.placement import materialize, placement_of
+from recipe_components.storage.packed import Packed, Unpacks
 from recipe_components.storage.shards import sharded_like
 from recipe_components.storage.tensor_files import StoredTensor
 from recipe_engine.mesh import is_sharded
@@ -61,12 +62,32 @@ class OnMeta:
         load_weights(model, self.weights, self.device)
 
 
+class Form(NamedTuple):
+    """What a parameter of packed bytes stands for: a matrix, or a stack of them."""
+
+    packing: Unpacks
+    shape: tuple[int, ...]
+
+
 @runtime_checkable
-class PackedLayer(Protocol):
-    """A linear layer whose `weight` holds the quantized bytes of its matrix."""
+class Derived(Protocol):
+    """Weights that add to others, or change a few of them."""
 
-    in_features: int
-    out_features: int
+    base: Weights
 
-    def dequantized(self) -> Tensor:
-        """Return the matrix in fp32, as the layer computes with it."""
+
+@runtime_checkable
+class HoldsPacked(Protocol):
+    """Weights in files that may be quantized."""
+
+    def packed(self, name: str) -> Packed | None:
+        """Return the bytes of a weight and how to unpack them, if the files hold it so."""
+
+
+def origin_of(weights: Weights) -> Weights:
+    return origin_of(weights.base) if isinstance(weights, Derived) else weights
+
+
+def packed_in(weights: Weights | None, name: str) -> Packed | None:
+    origin = weights and origin_of(weights)
+    return origin.packed(name) if isinstance(origin, HoldsPacked) else None

@@ -63,6 +63,7 @@ class NextToken:
         self.z_loss_coef = z_loss_coef
         self.routing = Routing(model, mesh, aux_loss_coef)
         self.lm = LanguageModel(model, mesh, attention_per_example, share_prefixes, chunked_logits)
+        self.lm.require_causal()
         # A memory plan takes this for a promise of no padding, and a hybrid's mixers may have some inside them.
         self.attention_per_example = self.lm.arranger.attention_per_example and not self.lm.arranger.has_mixers
         self.share_prefixes = self.lm.arranger.share_prefixes

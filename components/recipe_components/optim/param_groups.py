@@ -1,5 +1,6 @@
 """Optimizer settings that differ between parameters."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,6 +10,7 @@ from torch.optim import Adam, AdamW
 
 from recipe_components.models.parts import select_in
 from recipe_components.optim.wrapping import innermost
+from recipe_components.traits import ADAPTER, GROUPS_BY_ADAPTER
 from recipe_engine import Mesh, OptionError, Recipe
 from recipe_engine.config.signatures import signature_of
 from recipe_engine.config.spec import Spec
@@ -23,6 +25,8 @@ class ParamGroups:
         groups: Under names of your choice, `patterns` and the optimizer options that differ for them. A parameter
             joins the first group that matches it.
     """
+
+    provides = (GROUPS_BY_ADAPTER,)
 
     def __init__(
         self,
@@ -55,7 +59,11 @@ class ParamGroups:
         can_decay = any("weight_decay" in own.options or own.others for own in signatures)
         spares_vectors = can_decay and not decay_norms_and_biases
         self.groups: list[dict[str, Any]] = []
-        for members, options in [(list(left), {}), *sorted_out]:
+        sorted_out.insert(0, (list(left), {}))
+        if ratio := recipe.options_of(ADAPTER).get("loraplus_lr_ratio"):
+            ups = {item for name, item in trainable.items() if re.search(r"\.lora_(embedding_)?B\.", name)}
+            sorted_out = [own for group in sorted_out for own in _with_faster(*group, ups, ratio, optimizer)]
+        for members, options in sorted_out:
             is_split = spares_vectors and "weight_decay" not in options
             self._add([parameter for parameter in members if not is_split or parameter.ndim >= 2], options)
             self._add(
@@ -91,6 +99,16 @@ class ParamGroups:
                     yield OptionError(f"{name}.{key}", f"is not an option of the optimizer.{suggest(key, known)}")
                 elif key in ("lr", "weight_decay", "eps", "momentum") and not is_amount:
                     yield OptionError(f"{name}.{key}", f"must be a number, 0 or more, not {value}.")
+
+
+def _with_faster(
+    members: list[nn.Parameter], options: dict[str, Any], faster: set[nn.Parameter], ratio: float, optimizer: Spec
+) -> Iterator[tuple[list[nn.Parameter], dict[str, Any]]]:
+    """Split a group, so that the `faster` ones among its members have a multiple of its learning rate."""
+    if not isinstance(rate := options.get("lr", optimizer.settings.get("lr")), int | float):
+        raise OptionError("", "cannot apply peft.loraplus_lr_ratio, since the optimizer has no lr. Set optimizer.lr.")
+    yield [item for item in members if item not in faster], options
+    yield [item for item in members if item in faster], options | {"lr": rate * ratio}
 
 
 def _suits_fused(optimizer: Spec, group: Mapping[str, Any]) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
+from recipe_components.models.experts import runner_of
 from recipe_components.models.names import stock_name
 from recipe_components.parallel.collectives import exchanged
 from recipe_components.parallel.device_meshes import expert_lines
@@ -25,15 +26,18 @@ def share_experts(model: nn.Module, mesh: Mesh) -> list[str]:
     group, size = mesh.ranks.group_among(expert_lines(mesh)[0]), mesh.size("ep")
     device_mesh = DeviceMesh.from_group(group, mesh.device.type, mesh_dim_names=("ep",))
     for name, experts in found.items():
-        if name != stock_name(name):
-            remedy = "Name only other layers in peft.target_modules, such as [q_proj, v_proj], or use dp_shard_size."
-            raise OptionError("ep_size", f"cannot share out experts that have an adapter. {remedy}")
+        runner = runner_of(experts)
+        if name.count(".base_layer") > len(runner.updates if runner else ()):
+            remedy = "Name them in peft.exclude_modules, or use dp_shard_size."
+            raise OptionError("ep_size", f"cannot share out the adapter on {stock_name(name)}. {remedy}")
         if experts.num_experts % size:
             raise OptionError("ep_size", f"is {size}, which does not divide the {experts.num_experts} experts.")
         for key, parameter in experts._parameters.items():
             shard = distribute_tensor(parameter.detach(), device_mesh, [Shard(0)], src_data_rank=None)
             experts._parameters[key] = nn.Parameter(shard, parameter.requires_grad)
         experts.num_experts //= size
+        if runner:  # An adapter stays whole, and each rank finds its own experts' part of the gradient.
+            runner.first = group.rank() * experts.num_experts
         experts.forward = partial(_forward, experts, experts.forward, group, size)
     return [name for prefix, experts in found.items() for name, _ in experts.named_parameters(prefix, recurse=False)]
 
@@ -42,7 +46,7 @@ def _holds_experts(module: nn.Module) -> bool:
     """Look for a row of each parameter for each expert, and a call with the states, the choices and their weights."""
     lengths = {None if item is None else len(item) for item in module._parameters.values() if item is None or item.ndim}
     is_fused = lengths == {getattr(module, "num_experts", 0)} and any(item.ndim == 3 for item in module.parameters())
-    return is_fused and len(inspect.signature(module.forward).parameters) == 3
+    return is_fused and len(inspect.signature(type(module).forward).parameters) == 4
 
 
 def _forward(

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from recipe_components.models.blocks import weight_counts
-from recipe_components.models.info import ModelInfo
+from recipe_components.models.info import text_config
 from recipe_components.models.names import stock_name
+from recipe_components.models.wrappers import trunk_name
 from recipe_engine import Mesh, OptionError
 
 
@@ -51,7 +52,7 @@ class Stages:
 
     Attributes:
         own: This rank's stages.
-        tied: The name of the embedding, if it is trained here and is the head too.
+        tied: The names of what is trained of the embedding, if it is here and is the head too.
         counts: How many parameters the whole model has, and how many of those are trained.
     """
 
@@ -102,13 +103,14 @@ class Stages:
 
     def _keep_tie(self, name: str) -> list[str]:
         """Keep a tied embedding on the last rank under its own name, which is the one that a checkpoint knows."""
-        weight = getattr(self.model.get_input_embeddings(), "weight", None)
-        is_tied = any(weight is parameter for parameter in self.model.get_output_embeddings().parameters())
-        if weight is None or not (is_tied and weight.requires_grad and {0, self.count - 1} & set(self.own)):
-            return []
-        if 0 not in self.own:
-            self.stubs[name].weight = weight
-        return [f"{name}.weight"]
+        embedding, of_head = self.model.get_input_embeddings(), set(self.model.get_output_embeddings().parameters())
+        named = embedding.named_parameters()
+        tied = [
+            key for key, item in named if item in of_head and item.requires_grad and key == stock_name(f".{key}")[1:]
+        ]
+        for key in (own.partition(".")[0] for own in tied) if 0 not in self.own and self.count - 1 in self.own else ():
+            setattr(self.stubs[name], key, getattr(embedding, key))
+        return [f"{name}.{key}" for key in tied] if {0, self.count - 1} & set(self.own) else []
 
     def _put_in(self, names: Any) -> None:
         """Put these parts into the model, and stubs for all others."""
@@ -156,7 +158,7 @@ def parameter_counts(model: nn.Module) -> tuple[int, int]:
 
 def _parts_in_order(model: Any) -> tuple[list[str], list[str], list[str]]:
     """The names of the embedding, of the blocks, and of what follows them."""
-    plan = list(getattr(ModelInfo(model).config, "base_model_pp_plan", None) or ())
+    plan = list(getattr(text_config(model), "base_model_pp_plan", None) or ())
     refusal = OptionError(
         "pp_size",
         f"needs a transformers model whose own pipeline plan is an embedding, blocks and a norm, and "
@@ -164,7 +166,7 @@ def _parts_in_order(model: Any) -> tuple[list[str], list[str], list[str]]:
     )
     if len(plan) != 3:
         raise refusal
-    embedding, layers, norm = (f"{model.base_model_prefix}.{name}" for name in plan)
+    embedding, layers, norm = (f"{trunk_name(model)}.{name}" for name in plan)
     names = {module: name for name, module in model.named_modules()}
     if layers not in names.values() or names[model.get_input_embeddings()] != embedding:
         raise refusal

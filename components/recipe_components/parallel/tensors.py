@@ -12,6 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from recipe_components.models.blocks import find_blocks
 from recipe_components.models.info import ModelInfo
 from recipe_components.models.names import stock_name
+from recipe_components.models.wrappers import trunk_name
 from recipe_components.parallel.rules import size_problems
 from recipe_components.parallel.sequences import share_tokens
 from recipe_engine import OptionError
@@ -56,7 +57,7 @@ def share_matrices(
 def _styles_by_name(model: Any) -> dict[str, str]:
     if hasattr(model, "base_model_prefix"):
         own = model.config.get_text_config().base_model_tp_plan or {}
-        plan = {f"{model.base_model_prefix}.{pattern}": style for pattern, style in own.items()}
+        plan = {f"{trunk_name(model)}.{pattern}": style for pattern, style in own.items()}
     else:
         plan = dict(ModelInfo(model).tp_plan)
     names = [name for name, _ in model.named_modules() if name == stock_name(name) and ".lora_" not in name]

@@ -21,8 +21,8 @@ def writings(dry_run: DryRun, state_per_weight: float, in_store: int) -> Iterato
     specs, folder = dry_run.recipe.specs, dry_run.parts.output_dir
     if download := _download(dry_run):
         yield download
-    if dry_run.quantization and dry_run.packed:
-        yield Writing("the quantized weights", dry_run.quantization.folder, sum(dry_run.packed.values()))
+    if (quantization := dry_run.quantization) and quantization.packed_bytes:
+        yield Writing("the quantized weights", quantization.folder, sum(quantization.packed_bytes.values()))
     if in_store and dry_run.swap and dry_run.swap.store.kind == "disk":  # Each replica has its own.
         yield Writing("swap's working file", dry_run.swap.store.folder, in_store * dry_run.mesh.size("dp_replicate"))
     trained = [parameter for parameter in dry_run.run.model.parameters() if parameter.requires_grad]

@@ -56,7 +56,7 @@ class DryRun:
         self.model = build_model(recipe, Purpose.MEASURE, parts)
         run.model, self.swap = self.model.module, self.model.transform(LayerSwap)
         self.quantization = self.model.transform(BitsAndBytes)
-        self.packed = self.quantization.packed_bytes if self.quantization else {}
+        self.packed = self.model.packed_bytes
         self.blocks = self._blocks()
         self.recomputed = 0
         for block in self.blocks.values():  # Since what such a block would keep must be measured too.

@@ -9,7 +9,6 @@ from recipe_components.building import BuiltModel
 from recipe_components.kernels.kernels import Kernels, heap_policy
 from recipe_components.optim.gradient_release import GradientRelease
 from recipe_components.planning.dry_run import DryRun
-from recipe_components.quantization.qlora import BitsAndBytes
 from recipe_components.swap.budget import RESERVE_BYTES, passing_gradients, smallest_gib, usable_share
 from recipe_components.swap.footprint import Footprint
 from recipe_components.swap.layer_swap import LayerSwap
@@ -152,8 +151,7 @@ class MemoryModel:
 
 def _frozen_bytes(model: BuiltModel) -> int:
     """Return the memory that a further model's weights take: all of them, or those that swap keeps."""
-    quantization, swap = model.transform(BitsAndBytes), model.transform(LayerSwap)
-    packed = quantization.packed_bytes if quantization else {}
+    swap, packed = model.transform(LayerSwap), model.packed_bytes
     sizes: dict[Tensor, int] = {item: packed.get(item, item.nbytes) for item in model.module.parameters()}
     if not swap:
         return sum(sizes.values())

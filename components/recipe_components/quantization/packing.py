@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from recipe_engine.extras import import_extra
@@ -21,6 +22,10 @@ class Packing:
     double_quant: bool
 
     def pack(self, weight: Tensor) -> Tensor:
+        """Pack a matrix, or each of a stack into a row of its own."""
+        if weight.ndim == 3:
+            rows = torch.stack([self.pack(matrix) for matrix in weight])
+            return F.pad(rows, (0, -rows.shape[1] % torch.float32.itemsize))
         if self.kind == "int8":
             codes, scales, _ = _functions().int8_vectorwise_quant(weight.half())
             parts = [scales.float(), codes]
@@ -40,7 +45,7 @@ class Packing:
         return scales + math.ceil(count / 2)
 
     def unpack(self, packed: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
-        functions, count = _functions(), math.prod(shape)
+        functions, count, packed = _functions(), math.prod(shape), packed[: self.nbytes(*shape)]
         if self.kind == "int8":
             scales, codes = packed.split([4 * shape[0], count])
             return functions.int8_vectorwise_dequant(codes.view(torch.int8).view(shape), scales.view(torch.float32)).to(

@@ -8,16 +8,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-import torch
-import torch.nn.functional as F
 import xxhash
 from torch import Tensor, nn
 
+from recipe_components.models.blocks import weight_counts
 from recipe_components.models.heap import trim_heap
-from recipe_components.models.names import matches
-from recipe_components.models.placement import place, value_of
-from recipe_components.models.weights import Weights
-from recipe_components.quantization.layers import conflicts_of, layers_by_block
+from recipe_components.models.packed_layers import QuantizedLinear as QuantizedLinear
+from recipe_components.models.packed_layers import hold_packed, packed_forms
+from recipe_components.models.weights import Weights, packed_in
+from recipe_components.quantization.layers import conflicts_of, log_packing, no_layers_in, weights_by_block
 from recipe_components.quantization.packing import Packing
 from recipe_components.storage.safetensors_files import index_safetensors, write_safetensors
 from recipe_components.storage.tensor_files import StoredTensor, TensorFile, bytes_of
@@ -26,13 +25,12 @@ from recipe_engine import Mesh, OptionError, Recipe, RecipeError, Stage, Transfo
 from recipe_engine.config.traits import SPLIT_MODEL
 from recipe_engine.extras import import_extra
 from recipe_engine.files import sync
-from recipe_engine.mesh import arithmetic_dtype
 
 log = logging.getLogger(__name__)
 
 
 class BitsAndBytes(Transform):
-    """Quantize the linear layers of the blocks, a block at a time and once, into a cache. Training needs `peft`.
+    """Quantize the blocks' linear layers and experts, a block at a time and once, into a cache. Training needs `peft`.
 
     Args:
         quant_type: `int8` has a scale for each row, and leaves the activations as they are.
@@ -64,49 +62,56 @@ class BitsAndBytes(Transform):
         self.weights, self.mesh, self.exclude = weights, mesh, exclude_modules
         self.packing = Packing(quant_type, double_quant and quant_type != "int8")
         self.trained_whole = recipe.options_of(ADAPTER).get("modules_to_save") or ()
+        self.packs_experts = recipe.model_version > 1
         usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "recipe-run" / "quantized"
         self.folder = (cache_dir or usual).expanduser()
 
     def apply(self, model: nn.Module) -> nn.Module:
-        whole = sum(parameter.numel() for parameter in model.parameters())
-        blocks = self._layers_in(model)
+        whole, blocks = sum(weight_counts(model).values()), self._weights_in(model)
         count = nbytes = 0
-        for layers, packed in zip(
+        for weights, packed in zip(
             blocks, self.mesh.ranks.without_timeout(lambda: list(map(self._packed, blocks))), strict=True
         ):
-            for name, layer in layers.items():
-                model.set_submodule(name, QuantizedLinear(name, layer, self.packing, packed[name]))
-                count, nbytes = count + layer.weight.numel(), nbytes + packed[name].nbytes
-        log.info(
-            f"quantization: {count / whole:.0%} of the weights are {self.packing.kind}, in {nbytes / 2**20:,.0f} MiB."
-        )
+            for name, weight in weights.items():
+                hold_packed(model, name, self.packing, own := packed[name.removesuffix(".weight")])
+                count, nbytes = count + weight.numel(), nbytes + own.nbytes
+        if count:
+            log_packing("quantization", count / whole, self.packing.kind, nbytes)
+        else:
+            log.warning("quantization has no effect, because the model's own files are quantized already.")
         return model
 
     def dry_run(self, model: nn.Module) -> None:
         """Work out the bytes that each quantized weight would take."""
-        weights: list[Any] = [layer.weight for layers in self._layers_in(model) for layer in layers.values()]
-        self.packed_bytes: dict[Tensor, int] = {weight: self.packing.nbytes(*weight.shape) for weight in weights}
+        weights = [weight for own in self._weights_in(model) for weight in own.values()]
+        self.packed_bytes: dict[Tensor, int] = {
+            weight: weight.shape[:-2].numel() * self.packing.nbytes(*weight.shape[-2:]) for weight in weights
+        }
 
-    def _layers_in(self, model: nn.Module) -> list[dict[str, nn.Linear]]:
-        """Return the layers to be quantized, by block."""
-        # A model may cast the inputs of those that it keeps wide to their weight's type, which would be bytes.
-        spared = [*self.trained_whole, *(getattr(model, "_keep_in_fp32_modules", None) or ())]
-        return [
-            {name: layer for name, layer in layers.items() if not any(matches(own, name) for own in spared)}
-            for layers in layers_by_block(model, self.exclude)
-        ]
+    def _weights_in(self, model: nn.Module) -> list[dict[str, nn.Parameter]]:
+        """Return the weights to be quantized, by block."""
+        found = weights_by_block(model, self.exclude, self.trained_whole)
+        if not self.packs_experts:
+            found = [{name: weight for name, weight in own.items() if weight.ndim == 2} for own in found]
+        if not any(found) and not packed_forms(model):
+            raise no_layers_in(model)
+        # What a checkpoint has quantized already stays as it is.
+        found = [{name: item for name, item in own.items() if not packed_in(self.weights, name)} for own in found]
+        return [own for own in found if own]
 
-    def _packed(self, layers: Mapping[str, nn.Linear]) -> Mapping[str, Tensor | StoredTensor]:
+    def _packed(self, chosen: Mapping[str, nn.Parameter]) -> Mapping[str, Tensor | StoredTensor]:
+        """Return the bytes of each weight, by the name of its layer or stack."""
         weights, device = self.weights, self.mesh.device
-        if weights is None or not layers:
-            return {name: self.packing.pack(layer.weight.detach().to(device)) for name, layer in layers.items()}
-        sources = [(name, _identity(weights, f"{name}.weight")) for name in layers]
-        key = repr((self.packing, self.library_version, sources))
-        path = self.folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.safetensors"
+        keys = {name.removesuffix(".weight"): name for name in chosen}
+        if weights is None:
+            return {key: self.packing.pack(chosen[name].detach().to(device)) for key, name in keys.items()}
+        sources = [(key, _identity(weights, name)) for key, name in keys.items()]
+        digest = hashlib.sha256(repr((self.packing, self.library_version, sources)).encode()).hexdigest()
+        path = self.folder / f"{digest[:32]}.safetensors"
         try:
             return index_safetensors(path)
         except RecipeError:  # It is not there yet, or is damaged.
-            packed = {name: self.packing.pack(weights.read(f"{name}.weight").to(device)).cpu() for name in layers}
+            packed = {key: self.packing.pack(weights.read(name).to(device)).cpu() for key, name in keys.items()}
         # A name of its own, because other ranks or runs may be writing the same block.
         draft = path.with_name(f".{uuid.uuid4().hex}")
         try:
@@ -129,50 +134,6 @@ class BitsAndBytes(Transform):
             yield OptionError("", "has layers that are not made to be compiled. Use --compile null.")
         if recipe.options_of(SWAPPED).get("storage_dtype"):
             yield OptionError("", "leaves swap.storage_dtype nothing to round. Remove that.")
-
-
-class QuantizedLinear(nn.Linear):
-    """A linear layer whose `weight` is the packed bytes, so that swap moves just those."""
-
-    def __init__(self, name: str, original: nn.Linear, packing: Packing, packed: Tensor | StoredTensor) -> None:
-        super().__init__(original.in_features, original.out_features, bias=False, device="meta")
-        self.name, self.packing, self.bias = name, packing, original.bias
-        is_stored = isinstance(packed, StoredTensor)
-        value = packed if isinstance(packed, Tensor) else torch.empty(packed.shape, dtype=torch.uint8, device="meta")
-        self.weight = nn.Parameter(value, requires_grad=False)
-        if is_stored:
-            place(self.weight, source=packed)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        if not inputs.is_floating_point():
-            raise RecipeError(
-                f"This model casts the inputs of {self.name} to the type of its weight, which is packed into bytes. "
-                "Name such layers in quantization.exclude_modules."
-            )
-        dtype = arithmetic_dtype(inputs)
-        output = _Product.apply(inputs.to(dtype), self.weight, self)
-        return output if self.bias is None else output + self.bias.to(dtype)
-
-    def unpacked(self, packed: Tensor, dtype: torch.dtype) -> Tensor:
-        return self.packing.unpack(packed, (self.out_features, self.in_features), dtype)
-
-    def dequantized(self) -> Tensor:
-        return self.unpacked(value_of(self.weight), torch.float32)
-
-
-class _Product(torch.autograd.Function):
-    """The backward pass unpacks the weight again, so that none is kept whole."""
-
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, packed: Tensor, layer: QuantizedLinear) -> Tensor:
-        ctx.layer = layer
-        ctx.save_for_backward(packed)
-        return F.linear(inputs, layer.unpacked(packed, inputs.dtype))
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient @ ctx.layer.unpacked(*ctx.saved_tensors, gradient.dtype), None, None
 
 
 def _identity(weights: Weights, name: str) -> object:

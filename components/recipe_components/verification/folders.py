@@ -12,12 +12,12 @@ from torch import Tensor
 from recipe_components.adapters.files import PREFIX
 from recipe_components.adapters.merging import lora_layers
 from recipe_components.building.built_model import NamedWeights
-from recipe_components.export.config_files import older_rope, read_json
+from recipe_components.export.config_files import older_rope
 from recipe_components.export.trained import Trained
 from recipe_components.generation.saved_model import CLASSIFYING, SavedModel
 from recipe_components.lm.generation import stop_tokens_for
 from recipe_components.models.info import ModelInfo
-from recipe_components.models.pretrained import Document, differences, is_part, settings_of
+from recipe_components.models.pretrained import Document, differences, is_part, read_json, settings_of
 from recipe_components.models.pretrained_weights import PretrainedWeights
 from recipe_components.storage.safetensors_files import index_safetensors
 from recipe_components.storage.tensor_files import StoredTensor, on_demand
@@ -41,7 +41,8 @@ _TORCHAO_BITS = 4
 
 def verify_folder(findings: Findings, reference: Reference, folder: Path) -> None:
     try:
-        saved = SavedModel(str(folder), reference.mesh, reference.run.recipe.specs["model"].options)
+        options, sees_images = reference.run.recipe.specs["model"].options, reference.trained.processor is not None
+        saved = SavedModel(str(folder), reference.mesh, options, sees_images)
         _check_config(findings, reference.trained, saved, folder)
         _check_wording(findings, reference, saved, folder)
         weights = (_check_adapter if saved.adapter else _check_whole)(findings, reference.trained, saved)
@@ -59,7 +60,9 @@ def verify_folder(findings: Findings, reference: Reference, folder: Path) -> Non
     if strays:
         findings.add("FAILED", "adapter", f"its target_modules and the run's differ in {some(sorted(strays))}.")
     judge_scores(findings, found, own, weights, reference.base_scores)
-    if not saved.fits(reference.room):
+    if saved.is_kept_packed:
+        findings.add("left out", "stock loader", f"its base is in {saved.method}, and was read as in training.")
+    elif not saved.fits(reference.room):
         text = "the model is too large to load whole, so it was swapped. Verify it with more --memory."
         findings.add("left out", "stock loader", text)
 
@@ -172,7 +175,9 @@ def _check_adapter(findings: Findings, trained: Trained, saved: SavedModel) -> L
     weights = judge_tensors(findings, "weights", own, found, {})
     _check_base(findings, trained, saved)
     # peft puts the adapter on the base's full weights, and a quantized run trained it on rounded ones.
-    return "rounded" if weights == "same" and trained.recipe.provides(QUANTIZED) else weights
+    # On a checkpoint of bitsandbytes, its kernels may round the activations.
+    is_quantized = trained.recipe.provides(QUANTIZED) or (saved.method and not saved.is_kept_packed)
+    return "rounded" if weights == "same" and is_quantized else weights
 
 
 def _check_base(findings: Findings, trained: Trained, saved: SavedModel) -> None:

@@ -41,6 +41,7 @@ def adapter_contents(trained: Trained, base: Contents) -> Contents:
     layers = {stock_name(f"{name}.weight"): layer for name, layer in lora_layers(trained.model.module).items()}
     places = {part.source for name, part in base.parts.items() if name != EMBEDDING and len(part.shape) == 2}
     beyond = [*(config.modules_to_save or ()), *trained.model.trained_beside_adapter(), *sorted(layers.keys() - places)]
+    beyond += ["the rows of new tokens"] if config.trainable_token_indices else []
     if config.use_dora or config.lora_bias or config.bias != "none":
         beyond = ["DoRA's lengths" if config.use_dora else "biases"]
     if beyond:

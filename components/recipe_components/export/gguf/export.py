@@ -51,7 +51,7 @@ def export_gguf(trained: Trained, path: Path, merge: bool, quantization: str, wi
 
 
 def _copy_licence(trained: Trained, folder: Path) -> None:
-    if (source := trained.model.source).pretrained and source.name:
+    if (source := trained.model.source).pretrained and source.pretrained.folder and source.name:
         files = base_files(source.pretrained.folder, source.name, source.options)
         copy_files({name: path for name, path in files.items() if is_licence(name)}, folder)
 

@@ -1,0 +1,58 @@
+"""An adapter to start from: whether it suits the recipe and the model."""
+
+import json
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from recipe_components.models.info import ModelInfo
+from recipe_components.models.packed_layers import packed_forms
+from recipe_components.models.wrappers import in_wrapper
+from recipe_engine import OptionError
+
+log = logging.getLogger(__name__)
+
+
+def require_agreement(config: Any, **options: Any) -> None:
+    for option, value in options.items():
+        stored = getattr(config, {"rank": "r", "alpha": "lora_alpha"}.get(option, option))
+        if value is not None and value != stored:
+            raise OptionError(option, f"is {value}, but the adapter to start from has {stored}. Remove it.")
+
+
+def warn_of_another_commit(config: Any, model: dict[str, Any]) -> None:
+    is_its_base = config.base_model_name_or_path == model.get("pretrained_model_name_or_path")
+    if is_its_base and re.fullmatch("[0-9a-f]{40}", config.revision or "") and config.revision != model.get("revision"):
+        log.warning(
+            f"The adapter was trained on {config.base_model_name_or_path} at commit {config.revision}, and this run "
+            "has another. To stay on that one, set it as model.revision."
+        )
+
+
+def fit_to_model(config: Any, model: nn.Module, folder: Path) -> None:
+    """Refuse what cannot go on. Rename the layers of one that was made for a wrapper's language model alone."""
+    _require_head(config, model, folder)
+    if config.use_dora and packed_forms(model):
+        remedy = "Remove `quantization`, or for a quantized checkpoint set peft.use_dora: true."
+        raise OptionError("adapter_path", "holds DoRA, which needs the rows that quantization packs. " + remedy)
+    for key in ("target_modules", "target_parameters"):
+        if isinstance(own := getattr(config, key), list | set):
+            setattr(config, key, type(own)(in_wrapper(model, name) for name in own))
+    for key in ("rank_pattern", "alpha_pattern"):
+        setattr(config, key, {in_wrapper(model, name): size for name, size in getattr(config, key).items()})
+
+
+def _require_head(config: Any, model: Any, folder: Path) -> None:
+    """Refuse an adapter that would leave a classifier with a random head, or with one for other labels."""
+    saved = config.modules_to_save or ()
+    new = ModelInfo(model).new_modules
+    if missing := [name for name in new if not any(name.endswith(own) for own in saved)]:
+        remedy = "Merge it with `recipe-run export --merge`, and start from that model."
+        raise OptionError("adapter_path", f"holds no {missing[0]}, which this model needs trained. {remedy}")
+    if new and (folder / "labels.json").is_file():
+        labels = (folder / "labels.json").read_text(encoding="utf-8")
+        if json.loads(labels) != list(model.config.id2label.values()):
+            raise OptionError("adapter_path", f"was trained for other labels. Set dataset.labels to {labels}.")

@@ -1,0 +1,58 @@
+"""Keeps the weights of a quantized checkpoint as its files have them."""
+
+import logging
+import math
+
+from torch import Tensor, nn
+
+from recipe_components.models.packed_layers import hold_packed
+from recipe_components.models.weights import Weights, packed_in
+from recipe_components.quantization.layers import log_packing, weights_by_block
+from recipe_components.storage.packed import Packed
+from recipe_components.traits import ADAPTER, COMPILED, FAKE_QUANTIZED, FLOAT8, SWAPPED
+from recipe_engine import Recipe, Stage, Transform
+
+log = logging.getLogger(__name__)
+
+
+class PackedBase(Transform):
+    """The builder applies it first to a model whose files are quantized. No recipe names it."""
+
+    stage = Stage.QUANTIZE
+    touches_weights = False
+
+    def __init__(self, weights: Weights, kind: str, recipe: Recipe) -> None:
+        self.weights, self.kind, self.recipe = weights, kind, recipe
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        whole = sum(parameter.numel() for parameter in model.parameters())
+        if not (found := self._packed_in(model)):
+            return model
+        count = sum(math.prod(model.get_parameter(name).shape) for name in found)
+        for name, packed in found.items():
+            hold_packed(model, name, packed.packing, packed.stored)
+        log_packing("model", count / whole, self.kind, sum(packed.stored.nbytes for packed in found.values()))
+        return model
+
+    def dry_run(self, model: nn.Module) -> None:
+        found = self._packed_in(model).items()
+        self.packed_bytes: dict[Tensor, int] = {model.get_parameter(name): own.stored.nbytes for name, own in found}
+
+    def _packed_in(self, model: nn.Module) -> dict[str, Packed]:
+        if reason := _reason_to_unpack(self.recipe):
+            log.warning(f"model: its {self.kind} weights are unpacked and take their full size, because {reason}.")
+            return {}
+        blocks = weights_by_block(model, None, self.recipe.options_of(ADAPTER).get("modules_to_save") or ())
+        return {name: packed for own in blocks for name in own if (packed := packed_in(self.weights, name))}
+
+
+def _reason_to_unpack(recipe: Recipe) -> str | None:
+    reasons = {
+        "there is no `peft`, so they are trained": "optimizer" in recipe.specs and not recipe.provides(ADAPTER),
+        "DoRA needs the lengths of their rows": recipe.options_of(ADAPTER).get("use_dora"),
+        f"distributed.{recipe.splitting_axis} cannot cut packed ones": recipe.splitting_axis,
+        "`compile` cannot take packed ones": recipe.provides(COMPILED),
+        "swap.storage_dtype rounds them anew": recipe.options_of(SWAPPED).get("storage_dtype"),
+        "`qat` or `fp8` replaces their layers": recipe.provides(FAKE_QUANTIZED) or recipe.provides(FLOAT8),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
