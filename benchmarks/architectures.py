@@ -32,7 +32,7 @@ from recipe_engine.errors import first_line
 ROWS = [
     {"question": f"What is {n} times {n * 7}?", "answer": f"It is {n * n * 7}" + "!" * (n * 5 % 13)} for n in (1, 2, 40)
 ]
-_TOLERANCE, _SECONDS = 1e-3, 300
+_TOLERANCE, _SECONDS, _ADAPTER = 1e-3, 300, "model/adapter_model.safetensors"
 
 
 class Verdict(NamedTuple):
@@ -61,7 +61,10 @@ def judge(model_type: str, folder: Path, base: Path | None = None) -> Verdict:
     try:
         check(own_class(model_type), base, folder)
     except RecipeError as error:
-        return Verdict("refused", str(error).partition(": ")[2])
+        is_false = "see the later ones" in str(error) and not _looks_ahead(own_class(model_type).from_pretrained(base))
+        return Verdict(
+            "wrong" if is_false or "adapter_path" in str(error) else "refused", str(error).partition(": ")[2]
+        )
     except Exception as error:
         return Verdict("wrong", f"{type(error).__name__}: {first_line(error)}")
     return Verdict("right")
@@ -74,8 +77,8 @@ def check(kind: Any, base: Path, folder: Path) -> None:
     model, tokens = kind.from_pretrained(base), torch.tensor([examples[-1]["input_ids"]])
     before = logits_of(model, tokens).detach()
     model = PeftModel.from_pretrained(model, first / "model", is_trainable=True).eval()
-    expected = get_peft_model_state_dict(model, save_embedding_layers=False).keys()
-    assert expected == load_file(first / "model/adapter_model.safetensors").keys(), "peft adapts other layers"
+    counts = len(get_peft_model_state_dict(model, save_embedding_layers=False)), len(load_file(first / _ADAPTER))
+    assert counts[0] == counts[1], "peft adapts other layers"
 
     loss = _loss(model, examples)
     own = json.loads((first / "validation.jsonl").read_text().splitlines()[-1])["val_loss"]
@@ -87,8 +90,13 @@ def check(kind: Any, base: Path, folder: Path) -> None:
     assert not _is_close(adapted, before), "the adapter does nothing"
     export_checkpoint(first, folder / "merged", merge=True)
     ours, theirs = (load_file(path / "model.safetensors").keys() for path in (folder / "merged", base))
-    assert ours == theirs, f"the merge and the base differ in {sorted(ours ^ theirs)[:2]}"
+    assert ours >= theirs, f"the merge lacks {sorted(theirs - ours)[:2]}"
     assert _is_close(logits_of(kind.from_pretrained(folder / "merged"), tokens), adapted), "the merge has other logits"
+
+
+def _looks_ahead(model: Any) -> bool:
+    first, second = logits_of(model, torch.tensor([[4, 6, 5, 7, 3], [4, 6, 8, 9, 8]]))[:, :2].detach()
+    return not _is_close(first, second)
 
 
 def _train(base: Path, folder: Path, settings: dict[str, Any]) -> Path:

@@ -45,8 +45,9 @@ _OWN: dict[str, dict[str, Any]] = {
         for name in ("glm4v", "glm_ocr", "paddleocr_vl", "qwen2_vl", "qwen2_5_vl", "qwen2_5_omni")
     },
     "apertus1p5": {"image_token_offset": 300, "audio_token_offset": 310},
-    "wavtokenizer_encoder": {"codebook_dim": 64},
+    "wavtokenizer_encoder": {"codebook_dim": 64, "codebook_size": 10},
     "radio": {"video_temporal_patch_size": 2},
+    "apertus1p5_vision_tokenizer": {"codebook_size": 10},
     "blt": {"encoder_hash_byte_group_vocab": 64},
     "blt_local_decoder": _BLT,
     "blt_local_encoder": _BLT,
@@ -98,6 +99,7 @@ _OWN: dict[str, dict[str, Any]] = {
     },
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 4, "local_attn_chunk_length": 128},
     "step3p5": {"sliding_window": 16, "share_expert_dim": 32},
+    "xlm": {"causal": True},
     "xmod": {"default_language": "en_XX"},
     "zamba": {
         "num_hidden_layers": 4,

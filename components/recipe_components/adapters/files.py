@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
+from recipe_components.adapters.spelling import PREFIX, respelt
 from recipe_components.adapters.tokens import rows_by_key
 from recipe_components.models.hub import hub_errors
 from recipe_components.models.parts import lies_in
@@ -19,9 +20,6 @@ from recipe_engine import OptionError
 from recipe_engine.errors import first_line, some
 
 log = logging.getLogger(__name__)
-
-# peft's files name tensors as its wrapper model does. We adapt the model in place, so that its names stay stable.
-PREFIX = "base_model.model."
 
 
 def read_adapter_config(name: str) -> Any:
@@ -39,7 +37,7 @@ def read_adapter_config(name: str) -> Any:
 
 
 def load_adapter_weights(model: Any, name: str) -> None:
-    from peft import load_peft_weights, set_peft_model_state_dict
+    from peft import get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
 
     try:
         with hub_errors("adapter_path", name):
@@ -49,7 +47,7 @@ def load_adapter_weights(model: Any, name: str) -> None:
             log.warning(f"The model's towers are left out, and so is the adapter's {some(lost, 1)}.")
         absent, rows = [*parts_elsewhere(model), *towers_of(model)], rows_by_key(model)
         here = {key: value for key, value in named.items() if not lies_in(key, absent) and key not in rows}
-        # With the prefix, as peft's own loader has them. It would rename some bare ones as a checkpoint's keys.
+        here = respelt(model, here, get_peft_model_state_dict(model, save_embedding_layers=False))
         here = {PREFIX + key if ".lora_" in key else key: value for key, value in here.items()}
         result = set_peft_model_state_dict(model, here)
         for key in rows.keys() & named.keys():

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from recipe_components.adapters.spelling import spellings
 from recipe_components.models.experts import can_run, expert_stacks
 from recipe_components.models.info import ModelInfo, head_of
 from recipe_components.models.layers import bypassed_layers, has_matrix, is_linear
@@ -21,8 +22,15 @@ log = logging.getLogger(__name__)
 _FUSED = {"gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")), "down_proj": (("w2",),)}
 _BYPASSED = "the model may multiply by their weights without calling them, which would skip the adapter"
 _GROUPED = "each holds several matrices, which peft would take for one"
-_REFUSED_BY_PEFT = "peft refuses an adapter on them in this kind of model"
-_MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+_LOST = "peft would not find their adapter in its file, under any name"
+_BY_MODEL_TYPE: dict[str, tuple[tuple[str, ...], str]] = {
+    **dict.fromkeys(
+        ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"),
+        ((".out_proj", ".conv1d"), "peft refuses an adapter on them in this kind of model"),
+    ),
+    "reformer": (("",), "its reversible blocks find no gradient after a frozen embedding"),
+    "rwkv": ((".attention.output", ".feed_forward.value"), "transformers rescales their weights, and not an adapter"),
+}
 _NO_DORA = "peft's files have no place for DoRA on fused experts or on a router"
 _NO_DROPOUT = "peft.dropout cannot reach their input"
 _OF_OPTIONS = {_NO_DORA, _NO_DROPOUT}
@@ -49,9 +57,12 @@ def needs_choosing(model: nn.Module) -> bool:
 
 def _unfit_layers(model: nn.Module) -> dict[str, str]:
     """Return the layers that cannot take an adapter, each with the reason."""
-    modules, is_mamba = dict(model.named_modules()), getattr(ModelInfo(model).config, "model_type", "") in _MAMBAS
+    modules, kind = dict(model.named_modules()), getattr(ModelInfo(model).config, "model_type", "")
+    endings, reason = _BY_MODEL_TYPE.get(kind, ((), ""))
+    keys = {f"{name}.lora_A.weight": name for name, module in modules.items() if is_linear(module)}
     return {
-        **{name: _REFUSED_BY_PEFT for name in modules if is_mamba and name.endswith((".out_proj", ".conv1d"))},
+        **{keys[key]: _LOST for key, spelling in spellings(model, keys).items() if spelling is None},
+        **{name: reason for name in modules if name.endswith(endings)},
         **{name: _GROUPED for name, own in modules.items() if type(own).__name__.endswith("GroupedLinear")},
         **dict.fromkeys(bypassed_layers(model), _BYPASSED),
     }
@@ -88,7 +99,9 @@ class TargetChooser:
         for reason in dict.fromkeys(self.obstacles[name] for name in sorted(wanted & self.obstacles.keys())):
             kinds = ", ".join(sorted({kind_of(name) for name in wanted if self.obstacles.get(name) == reason}))
             if not chosen:
-                raise OptionError("target_modules", f"leaves only {kinds}, and {reason}. Name other layers.")
+                raise OptionError(
+                    "", f"cannot adapt {kinds}, because {reason}. Name other layers, or train without it."
+                )
             level = logging.WARNING if patterns or reason in _OF_OPTIONS else logging.INFO
             log.log(level, f"peft leaves {kinds} alone, because {reason}.")
         parameters = [name for name in chosen if self._is_parameter(name)]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from recipe_components.adapters.merging import merged_weights
+from recipe_components.adapters.spelling import respelt
 from recipe_components.adapters.switching import adapter_in_use
 from recipe_components.adapters.tokens import rows_by_key
 from recipe_components.models.blocks import find_blocks
@@ -160,7 +161,7 @@ class BuiltModel:
 
         found = get_peft_model_state_dict(self.module, save_embedding_layers=False)
         rows = {key: own.default.detach() for key, own in rows_by_key(self.module).items()}
-        return {key: value for key, value in found.items() if ".lora_rows" not in key} | rows
+        return respelt(self.module, {key: own for key, own in found.items() if ".lora_rows" not in key}) | rows
 
     def trained_beside_adapter(self) -> list[str]:
         """Return the names of the trained parameters for which the adapter's file has no place."""

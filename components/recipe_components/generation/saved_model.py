@@ -11,7 +11,7 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import nn
 
-from recipe_components.adapters.files import PREFIX
+from recipe_components.adapters.spelling import PREFIX, respelt
 from recipe_components.export.loading_lines import DEQUANTIZING_CONFIGS
 from recipe_components.export.record import RECORD, Record
 from recipe_components.generation.streaming import ModelInFiles, fits, streamed
@@ -101,8 +101,10 @@ class SavedModel:
     def _adapts_bare_model(self) -> bool:
         """Tell whether it is an adapter that was made for a wrapper's language model in that one's own class."""
         from peft import load_peft_weights
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-        keys = load_peft_weights(self.name, device="cpu") if self.adapter else ()
+        has_bare_class = type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        keys = load_peft_weights(self.name, device="cpu") if self.adapter and has_bare_class else ()
         return any(key.startswith(f"{PREFIX}model.layers.") for key in keys)
 
     @property
@@ -168,7 +170,8 @@ class SavedModel:
 
         adapted, found = PeftModel.from_pretrained(model, self.name), load_peft_weights(self.name, device="cpu")
         needed = get_peft_model_state_dict(adapted, save_embedding_layers=False)
-        return adapted.get_base_model(), [name for name in needed if ".lora_" in name and name not in found]
+        keys = respelt(model, {name.removeprefix(PREFIX): None for name in needed if ".lora_" in name})
+        return adapted.get_base_model(), [key for key in keys if PREFIX + key not in found]
 
 
 @contextmanager

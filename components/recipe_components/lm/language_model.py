@@ -19,6 +19,7 @@ from recipe_components.lm.mixers import find_mixers
 from recipe_components.lm.noise import add_noise
 from recipe_components.lm.probe import Probe
 from recipe_components.models.info import ModelInfo, head_of, position_limit, text_config
+from recipe_components.models.parts import parts_of
 from recipe_engine import Mesh, Purpose, RecipeError
 from recipe_engine.mesh import moved_to
 
@@ -78,9 +79,13 @@ class LanguageModel:
 
     def require_causal(self) -> None:
         """Refuse a transformers model whose tokens see later ones. All ranks must ask."""
-        if self.probe and hasattr(config := text_config(self.model), "model_type") and self.probe.looks_ahead():
-            is_encoder = getattr(config, "is_decoder", None) is False
-            remedy = "Set model.config.is_decoder: true." if is_encoder else "Name a causal language model."
+        config = text_config(self.model)
+        # With images, a prompt may see all of itself, and the model is told where it ends only in a real batch.
+        if self.probe and hasattr(config, "model_type") and not parts_of(self.model) and self.probe.looks_ahead():
+            switches = {"is_decoder": True, "causal": True, "use_bidirectional_attention": False}
+            key = next((key for key, value in switches.items() if vars(config).get(key) is (not value)), None)
+            place = "model.config" if config is self.model.config else "model.config.text_config"
+            remedy = f"Set {place}.{key}: {str(switches[key]).lower()}." if key else "Name a causal language model."
             problem = "lets each token see the later ones, so it would be shown what it is to predict"
             raise RecipeError(f"model: this {type(self.model).__name__} {problem}. {remedy}")
 

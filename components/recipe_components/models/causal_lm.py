@@ -15,6 +15,7 @@ from recipe_components.models.identity import identify_model
 from recipe_components.models.info import context_in
 from recipe_components.models.new_tokens import GrownWeights, NewTokens, TokenizerInfo, grow_tables
 from recipe_components.models.on_meta import built_on_meta, follow_dtype_plan
+from recipe_components.models.quirks import mend_quirks
 from recipe_components.models.random_weights import RandomWeights
 from recipe_components.models.weights import Weights, load_weights
 from recipe_components.models.wrappers import WRAPPING_CLASS, has_towers, is_wrapper, leave_out_towers, towers_of
@@ -65,6 +66,7 @@ class CausalLM:
             auto_class := WRAPPING_CLASS if is_text_only and is_wrapper(settings) else self.auto_class, settings
         )
         self.module = _build_on_meta(auto_class, settings, mesh.dtype, attn_implementation, hub)
+        mend_quirks(self.module)
         if is_text_only:
             leave_out_towers(self.module)
         tokens = TokenizerInfo(tokenizer).new_tokens

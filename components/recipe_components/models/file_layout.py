@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -56,8 +56,7 @@ class Conversion:
 
     def keys_by_expert(self) -> list[tuple[str, ...]]:
         """Return the keys whose rows make each expert's matrix, if all that it does is to join and stack those."""
-        steps = [(type(step).__name__, getattr(step, "dim", None)) for step in self.rule.operations]
-        if steps not in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
+        if self._steps not in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
             return []
         by_part = ([key for key, own in self.patterns.items() if own == part] for part in self.rule.source_patterns)
         return list(zip(*filter(None, by_part), strict=True))
@@ -65,7 +64,21 @@ class Conversion:
     def for_files(self, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
         """Undo it. transformers gives its usual keys, which may differ from the files' in a prefix but not in order."""
         made = revert_weight_conversion(self.model, {name: read(name) for name in self.shapes})
-        return dict(zip(self.patterns, (made[key] for key in sorted(made, key=dot_natural_key)), strict=True))
+        parts = dict(zip(self.patterns, (made[key] for key in sorted(made, key=dot_natural_key)), strict=True))
+        # A rule that goes by shapes finds the model's own to be right, and does not turn it back.
+        return {
+            key: own.mT if self.turns and own.shape != tuple(self.file_shapes[key]) else own
+            for key, own in parts.items()
+        }
+
+    @property
+    def _steps(self) -> list[tuple[str, Any]]:
+        return [(type(step).__name__, getattr(step, "dim", None)) for step in self.rule.operations]
+
+    @property
+    def turns(self) -> bool:
+        """Whether all that it does is to transpose each expert's matrix, if the shapes call for that."""
+        return self._steps == [("Transpose", None)] and self.rule.operations[0].check_dims
 
 
 class FileLayout:
@@ -77,6 +90,7 @@ class FileLayout:
     """
 
     def __init__(self, model: Any, file_shapes: Shapes, expected: Mapping[str, Any]) -> None:
+        model = _as_it_is_now(model, expected)
         rules = get_model_conversion_mapping(model)
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
@@ -103,4 +117,13 @@ class FileLayout:
     def usual(cls, model: Any, shapes: Shapes) -> "FileLayout":
         """Return the layout in which transformers would save weights of these names and shapes."""
         on_meta = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
-        return cls(model, {key: item.shape for key, item in revert_weight_conversion(model, on_meta).items()}, on_meta)
+        saved = revert_weight_conversion(_as_it_is_now(model, on_meta), on_meta)
+        return cls(model, {key: item.shape for key, item in saved.items()}, on_meta)
+
+
+def _as_it_is_now(model: Any, expected: Mapping[str, Any]) -> Any:
+    """Some rules look up a parameter's shape, which an adapter or a quantization may have hidden by then."""
+    forms = {name: (item.shape, item.dtype) for name, item in expected.items() if isinstance(item, Tensor)}
+    view = copy(model)
+    view.get_parameter = lambda name: torch.empty(forms[name][0], dtype=forms[name][1], device="meta")
+    return view

@@ -17,7 +17,7 @@ from recipe_components.models.gguf_base import is_gguf, open_gguf
 from recipe_components.models.parts import lies_in
 from recipe_components.models.pretrained import read_json
 from recipe_components.models.wrappers import towers_of
-from recipe_components.storage.packed import Packed, concatenated, stacked
+from recipe_components.storage.packed import Packed, concatenated, stacked, transposed
 from recipe_components.storage.safetensors_files import index_safetensors
 from recipe_components.storage.tensor_files import Computed, StoredTensor, on_demand
 from recipe_engine import OptionError, RecipeError
@@ -80,6 +80,9 @@ class PretrainedWeights:
         """Fuse quantized experts as their bytes, so that they need not be unpacked for it."""
         if not all(isinstance(self.in_files[key].file, Packed) for key in conversion.patterns):
             return None
+        if conversion.turns:
+            (stack,), (shape,) = [self.in_files[key] for key in conversion.patterns], conversion.shapes.values()
+            return stack if stack.shape == shape else transposed(stack)
         experts = [concatenated([self.in_files[key] for key in keys]) for keys in conversion.keys_by_expert()]
         return stacked(experts) if experts else None
 

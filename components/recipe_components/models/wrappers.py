@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import nn
 
 from recipe_components.models.info import head_of
@@ -64,14 +63,6 @@ def leave_out_towers(model: Any) -> None:
             model.set_submodule(path, LeftOut(path, part))
         else:
             part.requires_grad_(False)
-    if model.config.model_type == "molmo2":
-        model.register_forward_pre_hook(_as_text, with_kwargs=True)
-
-
-def _as_text(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-    """In training, Molmo 2 insists on being told which tokens are an image's."""
-    if model.training and "input_ids" in kwargs:
-        kwargs.setdefault("mm_token_type_ids", torch.zeros_like(kwargs["input_ids"]))
 
 
 def towers_of(model: nn.Module) -> list[str]:

@@ -74,6 +74,20 @@ def concatenated(matrices: Sequence[StoredTensor]) -> StoredTensor:
     return packed_matrix([_medium(own).stored for own in matrices], decode, shape)
 
 
+def transposed(stack: StoredTensor) -> StoredTensor:
+    """Return a packed stack with each of its matrices transposed."""
+    count, rows, columns = stack.shape
+    return _tensor(_medium(stack).stored, _Transposed(_medium(stack).packing), (count, columns, rows))
+
+
+@dataclass(frozen=True)
+class _Transposed:
+    packing: Unpacks
+
+    def unpack(self, packed: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
+        return self.packing.unpack(packed, (shape[1], shape[0]), dtype).T
+
+
 def _tensor(stored: StoredTensor, packing: Unpacks, shape: Sequence[int]) -> StoredTensor:
     return StoredTensor(Packed(stored, packing, tuple(shape)), 0, torch.float32, tuple(shape))
 

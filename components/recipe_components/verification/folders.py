@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recipe_components.adapters.files import PREFIX
 from recipe_components.adapters.merging import lora_layers
+from recipe_components.adapters.spelling import PREFIX
 from recipe_components.building.built_model import NamedWeights
 from recipe_components.export.config_files import older_rope
 from recipe_components.export.trained import Trained
