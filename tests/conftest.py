@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import yaml
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import recipe_engine
 from recipe_components.models import ByteTokenizer
@@ -81,7 +81,8 @@ def saved_model(tmp_path_factory):
     def save(architecture="llama", dtype=torch.float32, shard_size="1GB"):
         torch.manual_seed(0)
         settings = {"model_type": architecture} | (ARCHITECTURES | ODD_ARCHITECTURES | OTHER_MODELS)[architecture]
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))
+        kind = AutoModelForImageTextToText if "vision_config" in settings else AutoModelForCausalLM
+        model = kind.from_config(AutoConfig.for_model(**settings))
         with torch.no_grad():
             for parameter in model.parameters():  # So that no two norms or biases are alike.
                 parameter += 0.05 * torch.randn_like(parameter)

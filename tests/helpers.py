@@ -36,6 +36,11 @@ ODD_ARCHITECTURES = {
 # Of these, a name need not be the model's type.
 OTHER_MODELS = {
     "apertus": _LLAMA_LIKE,
+    "mistral3": {
+        "text_config": _LLAMA_LIKE | {"model_type": "mistral", "head_dim": 8},
+        "vision_config": {"model_type": "pixtral", "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
+        | {"num_attention_heads": 2, "head_dim": 8},
+    },
     "one_key_head": _LLAMA_LIKE | {"model_type": "llama", "num_key_value_heads": 1},
     "deepseek_v3": _LLAMA_LIKE
     | {"num_key_value_heads": 4, "first_k_dense_replace": 1, "moe_intermediate_size": 16, "n_routed_experts": 8}

@@ -12,12 +12,15 @@ import recipe_engine
 from recipe_components.checkpoint import export_checkpoint
 from tests.helpers import RELEASE, assert_identical, read_jsonl
 
-KINDS = ["swapped_lora", "muon", "diffusion"]
+KINDS = ["swapped_lora", "muon", "diffusion", "mixture", "wrapper"]
 
 
 @pytest.fixture(autouse=True)
-def copied_runs(in_empty_folder):
+def copied_runs(in_empty_folder, request):
+    """The mixture has QLoRA with whole experts and an adapted router. The wrapper has no expert adapted."""
     shutil.copytree(RELEASE / "runs", "runs")
+    if "wrapper" in request.node.name:
+        request.getfixturevalue("hub").publish("example/wrapper", Path("runs/wrapper_base"))
 
 
 def weights_in(folder):
@@ -68,3 +71,20 @@ def test_a_run_whose_tokens_were_wrong_says_so_and_goes_on_only_with_the_flag(cl
     assert "Restore the data" in cli(*command, "--accept_corrected_data", "true").err
     rows.write_text(original)
     assert cli(*command).status == 0 and read_jsonl(run / "training.jsonl")[-1]["step"] == 4
+
+
+def test_a_run_that_starts_from_the_releases_checkpoint_keeps_its_targets():
+    settings = {"output_dir": "next", "checkpoint": {"restore_from": "runs/mixture", "restore": "weights"}}
+    recipe_engine.run("runs/mixture/recipe.yaml", settings)
+    export_checkpoint("next", "exported")
+    assert weights_in("exported").keys() == weights_in("runs/mixture/model").keys()
+
+
+def test_the_releases_adapter_for_a_wrapper_goes_on_in_the_wrappers_own_class():
+    rows = {"validation_dataset.path": "runs/rows.jsonl"}
+    earlier = {"checkpoint": {"restore_from": "runs/wrapper", "restore": "weights"}}
+    for folder, start in (("old", earlier), ("new", {"peft.adapter_path": "runs/wrapper/model"})):
+        recipe_engine.run("runs/wrapper/recipe.yaml", {"output_dir": folder, **rows, **start})
+    old, new = (read_jsonl(f"{folder}/validation.jsonl")[0]["val_loss"] for folder in ("old", "new"))
+    assert new == pytest.approx(old, rel=1e-6)
+    assert all(".model.language_model.layers." in name for name in weights_in("new/model"))

@@ -49,30 +49,22 @@ class Probe:
         return self.head is not None and self.expected is not None and self.logit_transform is not None
 
     def looks_ahead(self) -> bool:
-        """Tell whether two rows that begin alike differ there already."""
+        """Tell whether a token sees later ones. It takes a backward pass only if two rows that begin alike differ."""
         first, second = (rows[:_SHARED] for rows in self.expected.split([len(row) - 1 for row in _ROWS])[1:])
-        is_causal = self.built.purpose is Purpose.MEASURE or not self._differ(first, second)
-        return not self.mesh.ranks.all(is_causal)
-
-    def _differ(self, found: Tensor, expected: Tensor) -> bool:
-        tolerance = 1e-3 if self.mesh.dtype is torch.float32 else 1e-1
-        return bool((found - expected).norm() > tolerance * expected.norm())
+        is_alike = self.built.purpose is Purpose.MEASURE or torch.allclose(first, second, rtol=1e-5, atol=1e-6)
+        if self.mesh.ranks.all(is_alike):
+            return False
+        influence = self._traced(padded(_EXAMPLES), slice(0, 1))[1]
+        return not self.mesh.ranks.all(not influence.flatten(0, 1)[1:].any())
 
     def objection_to(self, arrange: Callable[[Examples], Arranged]) -> str | None:
         """Say why examples cannot be arranged that way, if so. A pipeline's ranks each try their own blocks."""
         return next(filter(None, self.mesh.ranks.gather(self._own_objection_to(arrange))), None)
 
     def _own_objection_to(self, arrange: Callable[[Examples], Arranged]) -> str | None:
-        expected, arranged, embedded = self.expected, arrange(_EXAMPLES), []
-
-        def watch(module: Any, args: Any, output: Tensor) -> Tensor:
-            embedded.append(output.detach().requires_grad_())
-            return embedded[-1].clone()
-
+        expected, arranged = self.expected, arrange(_EXAMPLES)
         try:
-            with torch.enable_grad(), self.model.get_input_embeddings().register_forward_hook(watch), self._at_rest():
-                outcome = self._outcome(arranged)
-                (influence,) = torch.autograd.grad(outcome[1 - len(_ROWS[-1]) :].amax(1).sum(), embedded[0])
+            outcome, influence = self._traced(arranged, slice(1 - len(_ROWS[-1]), None))
         except (RecipeError, TrainingError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # The model has just run in the usual way, so it is this way that it cannot take.
@@ -85,7 +77,20 @@ class Probe:
         is_other = torch.isin(arranged.inputs["input_ids"].flatten(), torch.tensor(_OTHERS))
         if influence.flatten(0, 1).cpu()[is_other].any():
             return "the examples would see each other"
-        return "the result would differ" if self._differ(outcome, expected) or outcome.isnan().any() else None
+        tolerance = 1e-3 if self.mesh.dtype is torch.float32 else 1e-1
+        return None if (outcome - expected).norm() <= tolerance * expected.norm() else "the result would differ"
+
+    def _traced(self, arranged: Arranged, watched: slice) -> tuple[Tensor, Tensor]:
+        """Return the outcome, and the gradient of a part of it for each token's embedding."""
+        embedded = []
+
+        def watch(module: Any, args: Any, output: Tensor) -> Tensor:
+            embedded.append(output.detach().requires_grad_())
+            return embedded[-1].clone()
+
+        with torch.enable_grad(), self.model.get_input_embeddings().register_forward_hook(watch), self._at_rest():
+            outcome = self._outcome(arranged)
+            return outcome, torch.autograd.grad(outcome[watched].amax(1).sum(), embedded[0])[0]
 
     def _outcome(self, arranged: Arranged) -> Tensor:
         """Return the input of a plain head, which may be large and on disk and is left unread, or else the logits."""

@@ -89,3 +89,39 @@ def test_an_adapter_that_disagrees_with_the_recipe_is_refused(train, change, cau
     start = train(peft=True).folder / "model"
     with pytest.raises(RecipeError, match=cause):
         train(peft__adapter_path=start, **change)
+
+
+def test_ranks_and_alphas_by_pattern_and_rslora_give_each_layer_its_scale_in_stock_peft_too(train, recipe, examples):
+    sizes = {"rank": 4, "use_rslora": True, "rank_pattern": {"layers.1": 9, "mlp": 1}, "alpha_pattern": {"v_proj": 3}}
+    for architecture, last in (("llama", "down_proj"), ("mixtral", "experts")):
+        ours = train(architecture, peft=sizes, validation_dataset__path=recipe.with_name("rows.jsonl"))
+        stock = AutoPeftModelForCausalLM.from_pretrained(ours.folder / "model")
+        names = ["0.self_attn.q_proj", "0.self_attn.v_proj", f"0.mlp.{last}", f"1.mlp.{last}", "1.self_attn.v_proj"]
+        layers = [stock.get_base_model().model.layers.get_submodule(name) for name in names]
+        assert [(own.r["default"], own.scaling["default"]) for own in layers] == [
+            (4, 4),
+            (4, 1.5),
+            (1, 2),
+            (9, 6),
+            (9, 1),
+        ]
+        assert stock_loss(stock, examples).item() == pytest.approx(ours.validation[-1]["val_loss"], rel=1e-5)
+
+
+def test_a_size_for_layers_that_are_not_adapted_is_refused(train):
+    with pytest.raises(RecipeError, match=r"peft\.rank_pattern has `mlp`, which matches nothing"):
+        train(peft={"target_modules": ["q_proj"], "rank_pattern": {"mlp": 2}})
+
+
+def test_loraplus_moves_b_at_a_multiple_of_each_groups_rate(train):
+    start = train(peft=True).folder / "model"
+    ours = train(
+        peft={"adapter_path": start, "loraplus_lr_ratio": 8},
+        optimizer={"_target_": "torch.optim.SGD", "lr": 0.5},
+        param_groups__last={"patterns": ["layers.3"], "lr": 0.25},
+        step_scheduler__max_steps=1,
+    )
+    for name, gradient in ours.gradients[0].items():
+        rate = (0.25 if "layers.3" in name else 0.5) * (8 if "lora_B" in name else 1)
+        torch.testing.assert_close(ours.weights[name], ours.initial[name] - rate * gradient)
+    assert ours.training[0]["lr"] == 0.5

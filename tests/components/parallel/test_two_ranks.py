@@ -17,6 +17,8 @@ REPLICATE, SHARD = {"dp_replicate_size": 2}, {"dp_shard_size": 2}
 TENSOR, PIPELINE, CONTEXT, EXPERT = ({axis: 2} for axis in ("tp_size", "pp_size", "cp_size", "ep_size"))
 SEQUENCE, INTERLEAVED = TENSOR | {"sequence_parallel": True}, PIPELINE | {"pp_schedule": "interleaved"}
 LORA, RECOMPUTED = {"peft": {"rank": 3}}, {"activation_checkpointing": True}
+NEW_TOKENS = {"tokenizer__add_tokens": [" times ", "It is"]}
+NEFTUNE = {"transforms__noise": {"_target_": "recipe_components.adapters.NEFTune"}}
 BALANCED = {"architecture": "mixtral", "objective__aux_loss_coef": 0.5}
 BIASED = {
     "architecture": "deepseek_v3",
@@ -103,7 +105,11 @@ SAME_RESULT = {
     "shard_dora": (SHARD, LORA | {"peft__use_dora": True, "peft__modules_to_save": ["norm"]}),
     "shard_own_model": (SHARD, OWN_MODEL),
     "shard_own_attention": (SHARD, {"architecture": "gpt_oss", "checkpoint": None}),
-    "shard_mixture_lora": (SHARD, BALANCED | LORA),
+    "shard_mixture_lora": (SHARD, BALANCED | LORA | NEW_TOKENS),
+    "expert_lora": (EXPERT | SHARD, LORA | {"architecture": "gpt_oss"}),
+    "pipeline_tokens_and_noise": (PIPELINE, LORA | NEW_TOKENS | NEFTUNE),
+    "tensor_wrapper": (TENSOR, LORA | {"architecture": "mistral3"}),
+    "pipeline_wrapper": (PIPELINE, {"architecture": "mistral3"}),
     "tensor_norms_per_head": (TENSOR, {"architecture": "qwen3"}),
     "tensor_lora": (TENSOR, LORA),
     "tensor_own_model": (TENSOR, OWN_MODEL),
@@ -136,7 +142,6 @@ REFUSED = {
     "leaves its rank 0 nothing to train": (PIPELINE, {"peft__target_modules": ["layers.3"]}),
     "needs objective.attention_per_example": (CONTEXT, {"architecture": "lfm2"}),
     "LlamaForCausalLM has none": (EXPERT, {}),
-    "experts that have an adapter": (EXPERT, {"architecture": "mixtral", "peft": True}),
 }
 RESHARDED = {"shard": SHARD, "tensor": TENSOR, "pipeline": PIPELINE, "expert": EXPERT, "dion": SHARD}
 STOP = {"step_scheduler__max_steps_this_run": 1}

@@ -32,8 +32,6 @@ def adapter(run):
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma2", "gpt2", "mixtral"])
 def test_swapping_and_recomputing_leave_every_gradient_and_the_adapter_unchanged(train, lora, architecture):
-    if architecture == "mixtral":  # peft has no dropout for fused experts.
-        lora |= {"peft": {"rank": 4}, "model__config__attention_dropout": 0.2}
     resident = train(architecture, **lora)
     # The depth of prefetching knows nothing of the architecture, so only one meets each depth in both ways.
     ways = [(None, True), (0, False), (1, True), (2, False)]
