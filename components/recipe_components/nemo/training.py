@@ -91,7 +91,7 @@ def _checkpoint(section: Section, name: str) -> Options:
         "checkpoints are in recipe-run's format, and model/ is a stock folder", "model_save_format", "save_consolidated"
     )
     section.adapt(
-        "a model whose files are quantized is refused when it loads. Name its full-precision form",
+        "quantized weights stay packed under an adapter, and are unpacked without one",
         "dequantize_base_checkpoint",
     )
     section.lack("a checkpoint of NeMo's to be read", "restore_from")
