@@ -69,9 +69,11 @@ def test_swapped_lora_equals_a_plain_loop_with_stock_peft(train, saved_model, ex
         **ADAM,
     )
 
-    config = LoraConfig(
-        r=4, lora_alpha=8, target_modules="all-linear", use_dora=use_dora, fan_in_fan_out=architecture == "gpt2"
-    )
+    targets = {"target_modules": "all-linear"}
+    if architecture == "mixtral":  # There peft's "all-linear" would take the routers too.
+        experts = ["experts.gate_up_proj", "experts.down_proj"]
+        targets = {"target_modules": [f"{own}_proj" for own in "qkvo"], "target_parameters": experts}
+    config = LoraConfig(r=4, lora_alpha=8, use_dora=use_dora, fan_in_fan_out=architecture == "gpt2", **targets)
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(saved_model(architecture)), config)
     for name, value in trainable(model).items():
         if "lora_A" in name:  # The only random part.

@@ -12,7 +12,6 @@ if TYPE_CHECKING:
 
 
 def is_gguf(name: str | Path) -> bool:
-
     path = Path(name)
     return path.suffix.lower() == ".gguf" and not path.is_dir()
 

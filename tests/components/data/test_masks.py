@@ -225,7 +225,8 @@ def test_a_base_model_is_shown_the_way_and_the_way_works(cli, merging, shown, re
     tokenizer = "tokenizer={_target_: recipe_components.models.Tokenizer, pretrained_model_name_or_path: base}"
     words = "data", "smoke/full", "dataset.path=rows.jsonl", tokenizer, "--json"
     assert "Set tokenizer.chat_template to `plain`" in cli(*words).err
-    assert "lacks its control tokens" in cli(*words, "tokenizer.chat_template=chatml").err
+    example = json.loads(cli(*words, "tokenizer.chat_template=chatml").out)
+    assert {token for token in example["input_ids"] if token >= len(merging)} == {len(merging), len(merging) + 1}
     example = json.loads(cli(*words, "tokenizer.chat_template=plain").out)
     assert shown(example, merging) == "<s>User: q\nAssistant:⟦ yes</s>⟧\n"
 

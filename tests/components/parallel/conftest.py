@@ -48,10 +48,11 @@ def alone(recipe, tmp_path_factory):
 def assert_same_result():
     def weights(folder):
         """As stock transformers sees them, since a mixture's files may have either of two forms."""
-        from transformers import AutoModelForCausalLM
+        import transformers
 
-        if (folder / "model/config.json").exists():
-            return AutoModelForCausalLM.from_pretrained(folder / "model").state_dict()
+        if (config := folder / "model/config.json").exists():
+            (name,) = json.loads(config.read_text())["architectures"]
+            return getattr(transformers, name).from_pretrained(folder / "model").state_dict()
         return load_file(next(folder.glob("model/*.safetensors")))
 
     def check(folder, expected, tolerance=1e-5):
