@@ -154,9 +154,9 @@ def _save(kind: Any, config: Any, folder: Path) -> None:
     with torch.no_grad():
         for parameter in model.parameters():  # So that nothing is zero, and no two norms are alike.
             parameter += 0.05 * torch.randn_like(parameter)
-    logits = logits_of(model, tokens)
-    logits.sum().backward()
-    model.eval().save_pretrained(folder)
+    logits_of(model.train(), tokens).sum().backward()
+    logits = logits_of(model.eval(), tokens)
+    model.save_pretrained(folder)
     assert logits.shape[:2] == tokens.shape and logits.isfinite().all(), "it gives no finite logits for each token"
     again = logits_of(kind.from_pretrained(folder), tokens)
     assert torch.allclose(again, logits, atol=1e-4), "it gives other logits when it is saved and loaded"
