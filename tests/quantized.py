@@ -1,24 +1,20 @@
 """Quantized copies of tiny models, and their values, both by each format's own library and without our readers.
 
 transformers' FP8 and MXFP4 quantizers refuse to start without a GPU. So FP8 is written by the operation that the former
-applies to each weight, and MXFP4 by torchao. Stock transformers reads both. A GGUF file is made by llama-quantize from
-our own export in fp32.
+applies to each weight, and MXFP4 by torchao. Stock transformers reads both.
 """
 
 import json
 import shutil
-import subprocess
 from types import SimpleNamespace
 
 import torch
 import transformers
-from gguf import GGUFReader
 from safetensors.torch import load_file, save_file
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from recipe_components.models import ByteTokenizer
-from tests.helpers import require_program
+from tests.gguf_files import quantize_to_gguf, read_gguf
 
 _LLAMA = {"model_type": "llama", "vocab_size": 259, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 _LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": 1, "eos_token_id": 2}
@@ -89,7 +85,7 @@ def save_tiny(kind, folder, dtype=torch.float32):
 def quantize(folder, kind, to):
     """Write a quantized copy of a saved model, and return the path that a recipe would name."""
     if kind.startswith("gguf"):
-        return _write_gguf(folder, kind, to)
+        return quantize_to_gguf(folder, kind, to)
     shutil.copytree(folder, to, ignore=shutil.ignore_patterns("*.safetensors*"), dirs_exist_ok=True)
     {"bnb": _write_bitsandbytes, "fp8": _write_fp8, "mxfp4": _write_mxfp4, "ct": _write_compressed}[kind.split("_")[0]](
         folder, kind, to
@@ -100,7 +96,7 @@ def quantize(folder, kind, to):
 def dequantized_by_library(path, kind):
     """Return a plain fp32 model with the values of a quantized one."""
     if kind.startswith("gguf"):
-        return _read_gguf(path)
+        return read_gguf(path)
     if kind in _BITSANDBYTES:
         return _plain(path, _bitsandbytes_values(path))
     if kind in _COMPRESSED:
@@ -258,40 +254,3 @@ def _compressed_values(folder, kind):
     tree.load_state_dict({key: tensors.pop(key) for key in tree.state_dict()})
     compressor.decompress_model(tree)
     return tensors | {key: tree.get_parameter(key).detach() for key in shapes}
-
-
-def gguf_contents(model, tokenizer):
-    """Return the metadata and the tensors that our export would write for a model, without a run to export."""
-    from recipe_components.export.gguf.families import model_metadata
-    from recipe_components.export.gguf.rope import rope_tensors
-    from recipe_components.export.gguf.tensors import parts_of
-    from recipe_components.export.gguf.vocabulary import vocabulary_metadata
-
-    weights, config, stops = model.state_dict(keep_vars=True), model.config, [tokenizer.eos_token_id]
-    prompting = SimpleNamespace(is_plain=lambda tokenizer: True)
-    run = SimpleNamespace(tokenizer=tokenizer, prompting=prompting, stop_tokens=stops, data_stop_tokens=stops)
-    tensors = rope_tensors(config) | {name: part.of(weights) for name, part in parts_of(weights, config).items()}
-    return model_metadata(config) | vocabulary_metadata(run, config.vocab_size), tensors
-
-
-def _write_gguf(folder, kind, to):
-    from recipe_components.export.gguf.writing import write_gguf
-
-    require_program("llama-quantize")
-    to.mkdir(parents=True, exist_ok=True)
-    tokenizer = AutoTokenizer.from_pretrained(folder) if (folder / "tokenizer.json").exists() else ByteTokenizer()
-    draft, path = to / "draft", to / "model.gguf"
-    write_gguf(draft, *gguf_contents(AutoModelForCausalLM.from_pretrained(folder), tokenizer), "f32")
-    name = kind.removeprefix("gguf_").removesuffix("_moe").upper()
-    subprocess.run(["llama-quantize", draft, path, name, "1"], check=True, capture_output=True)
-    draft.unlink()
-    return path
-
-
-def _read_gguf(path):
-    """transformers unpacks it with the gguf package. Its config misses two things about Qwen3's experts."""
-    config = AutoConfig.from_pretrained(path.parent, gguf_file=path.name)
-    if config.model_type == "qwen3_moe":
-        config.moe_intermediate_size = GGUFReader(path).fields["qwen3moe.expert_feed_forward_length"].contents()
-        config.norm_topk_prob = True
-    return AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, config=config, dtype=torch.float32)

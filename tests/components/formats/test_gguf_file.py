@@ -18,8 +18,9 @@ from recipe_components.storage.tensor_files import whole
 from recipe_components.verification.llama_cpp import tokenize
 from recipe_engine import OptionError
 from tests.components.export.test_gguf import MODELS, TINY, TOKENS
+from tests.gguf_files import gguf_contents
 from tests.helpers import assert_identical, chat, require_program
-from tests.quantized import KINDS, dequantized_by_library, gguf_contents, quantize, save_tiny
+from tests.quantized import KINDS, dequantized_by_library, quantize, save_tiny
 from tests.small_tokenizers import TEXTS, UNSEEN, small_tokenizer
 
 TEXT = "<|im_start|>" + "<|im_end|>".join((*TEXTS, UNSEEN, "a<think>b <|end|> c"))
