@@ -15,11 +15,17 @@ from recipe_components.adapters.dense_targets import (
     dense_targets,
     for_peft,
 )
+from recipe_components.adapters.expert_names import named_by_parts
 from recipe_components.adapters.files import load_adapter_weights, read_adapter_config
 from recipe_components.adapters.injecting import inject
 from recipe_components.adapters.merging import adapted_weights, lora_layers
 from recipe_components.adapters.sizes import Sizes
-from recipe_components.adapters.stored import fit_to_model, require_agreement, warn_of_another_commit
+from recipe_components.adapters.stored import (
+    fit_to_model,
+    require_agreement,
+    require_same_tokens,
+    warn_of_another_commit,
+)
 from recipe_components.adapters.targets import TargetChooser, Targets, needs_choosing
 from recipe_components.adapters.tokens import attach_rows, start_rows, take_rows
 from recipe_components.models.blocks import callable_members
@@ -80,10 +86,11 @@ class LoRA(Transform):
         rank_pattern: dict[str, PositiveInt] | None = None,
         alpha_pattern: dict[str, PositiveInt | PositiveFloat] | None = None,
         loraplus_lr_ratio: PositiveFloat | None = None,
+        tokenizer: Any = None,
     ) -> None:
         from peft import LoraConfig
 
-        self.seed = seed
+        self.seed, self.tokenizer = seed, tokenizer
         self.device = mesh.device
         self.dtype = DTYPES[dtype]
         self.adapter_path, self.excluded = adapter_path, exclude_modules
@@ -97,6 +104,7 @@ class LoRA(Transform):
             warn_of_another_commit(self.config, model)
             given = {"use_dora": use_dora, "use_rslora": use_rslora, "modules_to_save": modules_to_save}
             require_agreement(self.config, rank=rank, alpha=alpha, **given)
+            self.stored_options = {key: getattr(self.config, key) for key in ("use_dora", "modules_to_save")}
         else:
             rank = rank or 16
             variants = {"use_dora": bool(use_dora), "use_rslora": bool(use_rslora)}
@@ -132,17 +140,20 @@ class LoRA(Transform):
             check_targets(model, config, self.targets, names)
         if rows:
             config.trainable_token_indices = attach_rows(model, rows) or None
+        if self.adapter_path:
+            require_same_tokens(self.adapter_path, rows, self.tokenizer)
         self.sizes.check_used(adapted_weights(model))
         return model
 
     def _choose_targets(self, model: nn.Module, names: list[str]) -> None:
         config, chosen = self.config, self._chosen(model, names)
         config.target_modules, config.target_parameters = set(chosen.modules), chosen.parameters or None
-        self.sizes.spell_out(config, [*chosen.modules, *chosen.parameters], chosen.doubled)
+        self.sizes.spell_out(config, chosen)
 
     def _chosen(self, model: nn.Module, names: list[str]) -> Targets:
-        config, known = self.config, [*names, *expert_stacks(model)]
-        excluded = select_in(model, self.excluded or (), known, "exclude_modules")
+        config, fused = self.config, named_by_parts(self.excluded or (), stacks := expert_stacks(model))
+        known = [*names, *stacks, *(part for parts in fused.values() for part in parts)]
+        excluded = [*select_in(model, self.excluded or (), known, "exclude_modules"), *fused]
         saved = select(config.modules_to_save or (), names, "modules_to_save")
         chooser = TargetChooser(model, [*excluded, *saved], config.use_dora, bool(config.lora_dropout))
         return chooser.choose(self.targets)
@@ -160,7 +171,8 @@ class LoRA(Transform):
         if self.excluded:
             self.config.exclude_modules = set(select_in(model, self.excluded, names, "exclude_modules"))
         self.config.target_modules = for_peft(self.targets, model) or ALL_LINEAR
-        self.sizes.spell_out(self.config, covered_layers(model, self.targets, self.config.exclude_modules or ()), ())
+        covered = covered_layers(model, self.targets, self.config.exclude_modules or ())
+        self.sizes.spell_out(self.config, Targets(list(covered)))
 
     @torch.no_grad()
     def after_load(self, model: nn.Module) -> None:

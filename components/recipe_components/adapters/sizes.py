@@ -4,7 +4,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from recipe_components.adapters.expert_names import named_by_parts
+from recipe_components.adapters.targets import Targets
 from recipe_components.models.names import matches, select
+from recipe_engine import OptionError
 
 
 @dataclass(frozen=True)
@@ -19,12 +22,15 @@ class Sizes:
     alphas: Mapping[str, float]
     follows_rank: bool
 
-    def spell_out(self, config: Any, names: Sequence[str], doubled: Collection[str]) -> None:
+    def spell_out(self, config: Any, targets: Targets) -> None:
         """Give peft's config each layer that differs by its full name, since peft's patterns are not like ours."""
+        names = [*targets.modules, *targets.parameters]
+        ranks = _by_name(self.ranks, names, targets.parameters, "rank_pattern")
+        alphas = _by_name(self.alphas, names, targets.parameters, "alpha_pattern")
         for name in names:
-            rank = _first_match(self.ranks, name) or config.r
-            alpha = _first_match(self.alphas, name) or (2 * rank if self.follows_rank else config.lora_alpha)
-            if name in doubled:  # Two adapters side by side, with the scale that each would have.
+            rank = ranks[name] or config.r
+            alpha = alphas[name] or (2 * rank if self.follows_rank else config.lora_alpha)
+            if name in targets.doubled:  # Two adapters side by side, with the scale that each would have.
                 rank, alpha = 2 * rank, alpha * (2**0.5 if config.use_rslora else 2)
             if rank != config.r:
                 config.rank_pattern[name] = rank
@@ -32,9 +38,20 @@ class Sizes:
                 config.alpha_pattern[name] = alpha
 
     def check_used(self, adapted: Collection[str]) -> None:
-        select(self.ranks, adapted, "rank_pattern")
-        select(self.alphas, adapted, "alpha_pattern")
+        for sizes, option in ((self.ranks, "rank_pattern"), (self.alphas, "alpha_pattern")):
+            parts = (part for own in named_by_parts(sizes, adapted).values() for part in own)
+            select(sizes, [*adapted, *parts], option)
 
 
-def _first_match(sizes: Mapping[str, Any], name: str) -> Any:
-    return next((size for pattern, size in sizes.items() if matches(pattern, name)), None)
+def _by_name(sizes: Mapping[str, Any], names: Sequence[str], stacks: Sequence[str], option: str) -> dict[str, Any]:
+    """Return the size of the first pattern that matches each name, or a part of the experts that are fused in it."""
+    found, fused = {}, named_by_parts(sizes, stacks)
+    for name in names:
+        found[name], *others = {
+            next((size for pattern, size in sizes.items() if matches(pattern, name) or matches(pattern, part)), None)
+            for part in fused.get(name, [name])
+        }
+        if others:
+            remedy = "Give both the same, or name gate_up_proj before them."
+            raise OptionError(option, f"differs between the halves of the experts' gate_up_proj. {remedy}")
+    return found

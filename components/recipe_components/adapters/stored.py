@@ -3,13 +3,16 @@
 import json
 import logging
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from recipe_components.models.hub import fetch, hub_errors
 from recipe_components.models.info import ModelInfo
 from recipe_components.models.packed_layers import packed_forms
+from recipe_components.models.tokenizers import load_tokenizer
 from recipe_components.models.wrappers import in_wrapper
 from recipe_engine import OptionError
 
@@ -36,13 +39,25 @@ def fit_to_model(config: Any, model: nn.Module, folder: Path) -> None:
     """Refuse what cannot go on. Rename the layers of one that was made for a wrapper's language model alone."""
     _require_head(config, model, folder)
     if config.use_dora and packed_forms(model):
-        remedy = "Remove `quantization`, or for a quantized checkpoint set peft.use_dora: true."
-        raise OptionError("adapter_path", "holds DoRA, which needs the rows that quantization packs. " + remedy)
+        raise OptionError("adapter_path", "holds DoRA, which needs the rows that `quantization` packs. Remove that.")
     for key in ("target_modules", "target_parameters"):
         if isinstance(own := getattr(config, key), list | set):
             setattr(config, key, type(own)(in_wrapper(model, name) for name in own))
     for key in ("rank_pattern", "alpha_pattern"):
         setattr(config, key, {in_wrapper(model, name): size for name, size in getattr(config, key).items()})
+
+
+def require_same_tokens(name: str, rows: Mapping[str, Sequence[int]], tokenizer: Any) -> None:
+    """Refuse an adapter whose rows would stand for other tokens than those of the tokenizer that lies beside it."""
+    from transformers import PreTrainedTokenizerFast
+
+    with hub_errors("adapter_path", name):
+        if not rows or tokenizer is None or not (file := fetch(name, "tokenizer.json", {})):
+            return
+        theirs = PreTrainedTokenizerFast(tokenizer_file=str(file))
+    ids = sorted({token for own in rows.values() for token in own if token < len(theirs)})
+    if (texts := theirs.convert_ids_to_tokens(ids)) != tokenizer.convert_ids_to_tokens(ids):
+        raise OptionError("adapter_path", f"has rows for {texts}. List those in tokenizer.add_tokens, in that order.")
 
 
 def _require_head(config: Any, model: Any, folder: Path) -> None:

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from recipe_components.adapters.expert_names import FUSED, named_by_parts
 from recipe_components.adapters.spelling import spellings
 from recipe_components.models.experts import can_run, expert_stacks
 from recipe_components.models.info import ModelInfo, head_of
 from recipe_components.models.layers import bypassed_layers, has_matrix, is_linear
-from recipe_components.models.names import matches, no_match
+from recipe_components.models.names import ends_with, matches, no_match
 from recipe_components.models.parts import lies_in, parts_of, without_towers
 from recipe_components.models.routers import router_names
 from recipe_components.models.wrappers import beside_language_model, towers_of
@@ -18,8 +19,6 @@ from recipe_engine import OptionError
 
 log = logging.getLogger(__name__)
 
-# The names that experts' matrices have in most checkpoints' files, for each stack that transformers makes of them.
-_FUSED = {"gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")), "down_proj": (("w2",),)}
 _BYPASSED = "the model may multiply by their weights without calling them, which would skip the adapter"
 _GROUPED = "each holds several matrices, which peft would take for one"
 _LOST = "peft would not find their adapter in its file, under any name"
@@ -121,13 +120,10 @@ class TargetChooser:
 
     def _named(self, patterns: Sequence[str], doubled: list[str]) -> set[str]:
         covered = {pattern: {name for name in self.candidates if self._covers(pattern, name)} for pattern in patterns}
-        for stack in (name for name in self.candidates if name in self.stacks):
-            path, _, own = stack.rpartition(".")
-            for parts in _FUSED.get(own, ()):
-                naming = [[item for item in patterns if _ends(item, f"{path}.{part}")] for part in parts]
-                for pattern in (item for items in naming for item in items) if all(naming) else ():
-                    covered[pattern].add(stack)
-                doubled += [stack] if all(naming) and len(parts) > 1 else []
+        for stack, parts in named_by_parts(patterns, (own for own in self.candidates if own in self.stacks)).items():
+            for pattern in (item for item in patterns if any(ends_with(item, part) for part in parts)):
+                covered[pattern].add(stack)
+            doubled += [stack] if len(parts) > 1 else []
         for pattern, names in covered.items():
             reasons = {self.obstacles.get(name) for name in names}
             if not names:
@@ -141,10 +137,10 @@ class TargetChooser:
         if self._is_usual(name):
             return matches(pattern, name)
         own = [name, f"{name}.weight", *(router for router in self.routers if lies_in(name, [router]))]
-        return any(_ends(pattern, path) for path in own)
+        return any(ends_with(pattern, path) for path in own)
 
     def _refuse_unmatched(self, pattern: str) -> None:
-        if any(pattern in parts for parts in _FUSED["gate_up_proj"]) and self.stacks:
+        if any(pattern in parts for parts in FUSED["gate_up_proj"]) and self.stacks:
             problem = f"has `{pattern}`, which is half of the experts' gate_up_proj."
             raise OptionError("target_modules", f"{problem} Name that, or `experts`.")
         names = [*(name for name, _ in self.model.named_modules()), *self.stacks]
@@ -168,7 +164,3 @@ def kind_of(name: str) -> str:
     parts = name.removesuffix(".weight").split(".")
     numbered = [at for at, part in enumerate(parts[:-1]) if part.isdigit()]
     return ".".join(parts[numbered[-1] + 1 :] if numbered else parts[-1:])
-
-
-def _ends(pattern: str, name: str) -> bool:
-    return matches(pattern, name) and not matches(pattern, name.rpartition(".")[0])

@@ -1,6 +1,6 @@
 """Builds a recipe's model for a purpose. Nothing else applies transforms."""
 
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -12,10 +12,9 @@ from torch import nn
 
 from recipe_components.building.built_model import BuiltModel, Source
 from recipe_components.building.fake_tensors import fake_like
-from recipe_components.data.info import TokenDatasetInfo
-from recipe_components.models.info import DeferredModelInfo, ModelInfo, text_config
+from recipe_components.building.vocabulary import check_vocabulary, warn_of_untrained_stops
+from recipe_components.models.info import DeferredModelInfo, ModelInfo
 from recipe_components.models.names import stock_name
-from recipe_components.models.new_tokens import unknown_token
 from recipe_components.models.placement import (
     is_offloaded,
     keep_trainable_in_fp32,
@@ -74,7 +73,7 @@ def build_model(
         if not isinstance(made, nn.Module | DeferredModel):
             raise parts.refusal("model", f"must be a torch.nn.Module, but its target gave a {type(made).__name__}.")
         builder = _Builder(parts, purpose, made, trained)
-        _check_vocabulary(builder.module, parts.injected.get("tokenizer"), parts.injected["training_data"])
+        check_vocabulary(builder.module, parts.injected.get("tokenizer"), parts.injected["training_data"])
         return builder.build(builder.transforms_of_recipe())
 
 
@@ -117,10 +116,14 @@ class _Builder:
     def build(self, transforms: dict[str, Any]) -> BuiltModel:
         self.transforms = transforms
         if self.weights and self.source.pretrained and (kind := self.source.pretrained.quantization):
-            self.transforms = {"model": PackedBase(self.weights, kind, self.parts.recipe)} | transforms
+            packing = PackedBase(self.weights, kind, self.parts.recipe, transforms.values())
+            self.transforms = {"model": packing} | transforms
         placing = [path for path, transform in self.transforms.items() if transform.stage >= Stage.PLACE]
         for path in (path for path in self.transforms if path not in placing):
             self._apply(path)
+        if self.purpose is Purpose.TRAIN and self.weights:
+            given = self.parts.injected
+            warn_of_untrained_stops(self.module, self.weights, given.get("tokenizer"), given["training_data"])
         values = self._trained_values()
         with self._frozen_for_inference():
             if placing:
@@ -218,13 +221,6 @@ class _Builder:
     def _refuse_misfits(self, names: list[str]) -> None:
         if self.trained and names:
             raise other_weights(self.trained.folder, names)
-
-
-def _check_vocabulary(model: nn.Module, tokenizer: Any, data: Any) -> None:
-    """Many tokenizers have a few tokens that their model lacks, which matters only if the data has one."""
-    rows, find = getattr(text_config(model), "vocab_size", None), TokenDatasetInfo(data).highest_token
-    if rows and find and isinstance(tokenizer, Sized) and len(tokenizer) > rows and (highest := find()) >= rows:
-        raise unknown_token(highest, rows, tokenizer)
 
 
 def other_weights(folder: object, names: list[str]) -> RecipeError:

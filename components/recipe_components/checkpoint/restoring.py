@@ -22,6 +22,7 @@ from recipe_components.checkpoint.named_state import load_model, load_optimizer
 from recipe_components.checkpoint.remote import checkpoints_at
 from recipe_components.checkpoint.replicas import read_optimizer_state
 from recipe_components.checkpoint.store import CheckpointStore
+from recipe_components.models.new_tokens import added_texts
 from recipe_engine import BaseRecipe, OptionError, RecipeError
 from recipe_engine.config.changes import (
     ORDER_SLOTS,
@@ -77,6 +78,9 @@ def resume(run: BaseRecipe, path: Path, place: object) -> list[Change]:
 def start_from(run: BaseRecipe, path: Path, place: object, extent: Extent) -> None:
     changes = _changes_since(path, run)
     _check_bases(run, path, place)
+    if (tokens := read_manifest(path).get("new_tokens")) and tokens != added_texts(run.tokenizer):
+        remedy = "Add the same in that order, or start from its `recipe-run export`."
+        raise RecipeError(f"{place} has rows for the new tokens {list(tokens.values())}. {remedy}")
     if extent == "all":
         remedy = "To start at step 0 instead, set checkpoint.restore to weights_and_optimizer or weights."
         if reordering := [f"{place}: {item}." for item in changes if item.slot in ORDER_SLOTS and not item.safe]:

@@ -15,6 +15,7 @@ from recipe_components.checkpoint.manifest import describe, write_manifest
 from recipe_components.checkpoint.named_state import own_optimizer_state, own_part
 from recipe_components.data.examples import stop_tokens_of
 from recipe_components.models.chat_templates import template_hash
+from recipe_components.models.new_tokens import added_texts
 from recipe_components.storage.tensor_files import pieces_of
 from recipe_engine import BaseRecipe, TrainingError
 from recipe_engine.config.writer import to_yaml
@@ -43,6 +44,7 @@ class Snapshot:
             "data_hash": run.summary["data_hashes"].get("dataset"),
             "bases": run.summary.get("bases", {}),
             "template_hash": template_hash(run.tokenizer),
+            "new_tokens": added_texts(run.tokenizer),
             "data_version": run.summary["data_version"],
             "model_version": run.recipe.model_version,
             "validation": dict(run.validation),

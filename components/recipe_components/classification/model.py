@@ -53,7 +53,9 @@ class SequenceClassifier(CausalLM):
         config.label2id = {name: number for number, name in enumerate(self.labels)}
         config.problem_type = "single_label_classification"
         # A decoder classifies from the last token that is not this one.
-        config.pad_token_id = config.get_text_config().pad_token_id = self.pad_token
+        config.get_text_config().pad_token_id = self.pad_token
+        if hasattr(config, "pad_token_id"):  # A wrapper that lacks the setting would refuse it as it is loaded.
+            config.pad_token_id = self.pad_token
 
     def read_weights(self, files: list[Path]) -> Weights:
         from recipe_components.models.pretrained_weights import PretrainedWeights

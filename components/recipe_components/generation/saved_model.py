@@ -16,7 +16,7 @@ from recipe_components.export.loading_lines import DEQUANTIZING_CONFIGS
 from recipe_components.export.record import RECORD, Record
 from recipe_components.generation.streaming import ModelInFiles, fits, streamed
 from recipe_components.models.configs import read_config
-from recipe_components.models.gguf_base import is_gguf
+from recipe_components.models.gguf_base import gguf_path, is_gguf
 from recipe_components.models.hub import fetch, hub_errors
 from recipe_components.models.identity import identify_model
 from recipe_components.models.info import token_list
@@ -154,8 +154,11 @@ class SavedModel:
 
         options = {"config": self._config(self.changes), "dtype": self.mesh.dtype, "device_map": self.mesh.device}
         with _reading(self.name), _without_progress_bars():
-            kind = getattr(transformers, self.auto_class)
-            model, report = kind.from_pretrained(self.base, **self.base_options, **options, output_loading_info=True)
+            kind, base = getattr(transformers, self.auto_class), self.base
+            if is_gguf(base):
+                path = gguf_path(base, self.base_options)
+                base, options["gguf_file"] = str(path.parent), path.name
+            model, report = kind.from_pretrained(base, **self.base_options, **options, output_loading_info=True)
             if self.vocabulary:
                 model.resize_token_embeddings(self.vocabulary, mean_resizing=False)
             model, missing = self._adapted(model) if self.adapter else (model, [])
@@ -179,7 +182,7 @@ def _reading(name: str) -> Iterator[None]:
     with hub_errors(_OPTION, name):
         try:
             yield
-        except (AttributeError, KeyError, TypeError, SafetensorError) as error:  # These come of a damaged file.
+        except (AttributeError, KeyError, RuntimeError, TypeError, SafetensorError) as error:  # Of a damaged file.
             raise ValueError(first_line(error)) from error
 
 

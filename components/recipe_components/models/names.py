@@ -20,6 +20,11 @@ def matches(pattern: str, name: str) -> bool:
     return fnmatchcase(f".{stock_name(name)}.", f"*.{pattern}.*")
 
 
+def ends_with(pattern: str, name: str) -> bool:
+    """Tell whether the pattern names the thing itself, and not something that it lies in."""
+    return matches(pattern, name) and not matches(pattern, name.rpartition(".")[0])
+
+
 def select(patterns: Iterable[str], names: Iterable[str], option: str) -> list[str]:
     """The names that match, in their own order. A pattern that matches none is refused as `option`."""
     names, chosen = list(names), set()

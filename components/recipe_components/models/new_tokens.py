@@ -22,9 +22,11 @@ class TokenizerInfo(Declarations):
 
     Attributes:
         new_tokens: The id of each token that the recipe adds, with the ids that its text had before.
+        added_tokens_decoder: The tokens that are matched whole, such as control tokens, by their ids.
     """
 
     new_tokens: Mapping[int, Sequence[int]] = {}
+    added_tokens_decoder: Mapping[int, Any] = {}
 
 
 def add_to_tokenizer(tokenizer: Any, texts: Sequence[str], is_special: bool = False) -> None:
@@ -39,8 +41,18 @@ def add_to_tokenizer(tokenizer: Any, texts: Sequence[str], is_special: bool = Fa
     tokenizer.add_tokens(
         [AddedToken(text, special=is_special, normalized=False) for text in pieces if text not in added]
     )
+    for text in (text for text in pieces if text not in added):
+        # A byte-level decoder takes letters such as é for the bytes that they stand for in its own vocabulary.
+        if (back := tokenizer.decode([tokenizer.convert_tokens_to_ids(text)])).strip() != text.strip():
+            remedy = "Begin it with a space, write it in ASCII, or remove it."
+            raise OptionError("add_tokens", f"has {text!r}, which this tokenizer would decode as {back!r}. {remedy}")
     found = {tokenizer.convert_tokens_to_ids(text): own for text, own in pieces.items()}
     tokenizer.new_tokens = {**TokenizerInfo(tokenizer).new_tokens, **found}
+
+
+def added_texts(tokenizer: Any) -> dict[str, str]:
+    """Return the tokens that the recipe adds by their ids, in the form that JSON keeps."""
+    return {str(token): tokenizer.convert_ids_to_tokens(token) for token in sorted(TokenizerInfo(tokenizer).new_tokens)}
 
 
 def unknown_token(token: int, rows: int, tokenizer: Any = None) -> RecipeError:
@@ -54,7 +66,10 @@ def unknown_token(token: int, rows: int, tokenizer: Any = None) -> RecipeError:
 def grow_tables(model: Any, tokens: NewTokens) -> dict[str, list[int]]:
     """Give a model on meta a row for each token. Return the new rows of each layer, by the layer's name."""
     before = {name: parameter.shape for name, parameter in model.named_parameters(remove_duplicate=False)}
-    count = len(model.get_input_embeddings().weight)
+    count, head = len(model.get_input_embeddings().weight), head_of(model)
+    if isinstance(head, nn.Linear) and head.out_features < count and max(tokens) >= head.out_features:
+        problem = f"cannot take new tokens: its embedding has {count:,} rows and its head {head.out_features:,}"
+        raise OptionError("", f"{problem}, and transformers resizes both alike. Use tokens that it has.")
     if max(tokens) >= count:
         model.resize_token_embeddings(max(tokens) + 1, mean_resizing=False)
     ends, ids = (model.get_input_embeddings(), head_of(model)), sorted({*tokens, *range(count, max(tokens))})

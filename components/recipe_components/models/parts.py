@@ -7,7 +7,7 @@ from torch import nn
 
 from recipe_components.models.info import ModelInfo
 from recipe_components.models.names import matches, select
-from recipe_components.models.wrappers import all_but, decoder_name, left_out_names
+from recipe_components.models.wrappers import all_but, decoder_name, in_wrapper, left_out_names
 
 PARTS = ("vision_tower", "connector", "language_model")
 # Some architectures keep the connector inside the tower.
@@ -43,13 +43,16 @@ def select_in(model: nn.Module, patterns: Iterable[str], names: Collection[str],
 
 
 def without_towers(model: nn.Module, patterns: Iterable[str], names: Collection[str]) -> list[str]:
-    """Drop the patterns that name only what has been left out of a wrapper, such as a frozen `vision_tower`."""
+    """Drop the patterns that name only what has been left out of a wrapper, such as a frozen `vision_tower`.
+
+    A full name in the language model's own class, such as `model.embed_tokens`, is given its name in the wrapper.
+    """
     if not (absent := left_out_names(model)):
         return list(patterns)
-    spelt = (decoder_name(model) if pattern == "language_model" else pattern for pattern in patterns)
-
-    def is_absent(pattern: str) -> bool:
-        was_there = pattern in PARTS or any(matches(pattern, name) for name in absent)
-        return was_there and not any(matches(pattern, name) for name in names)
-
-    return [pattern for pattern in spelt if not is_absent(pattern)]
+    kept = []
+    for pattern in (decoder_name(model) if own == "language_model" else own for own in patterns):
+        if any(matches(pattern, name) for name in names):
+            kept.append(pattern)
+        elif pattern not in PARTS and not any(matches(pattern, name) for name in absent):
+            kept.append(in_wrapper(model, pattern))
+    return kept

@@ -49,7 +49,8 @@ def _essential(document: Document) -> Document:
 
 def without_vocabulary(changes: Document) -> tuple[Document, int | None]:
     """Take out the size of the vocabulary. A base is loaded with its own, and is resized afterwards."""
-    rest = {key: value for key, value in changes.items() if key != "vocab_size"}
+    resized = ("vocab_size", "vocab_size_per_layer_input") if "vocab_size" in changes else ()
+    rest = {key: value for key, value in changes.items() if key not in resized}
     if "text_config" not in rest:
         return rest, changes.get("vocab_size")
     text, size = without_vocabulary(rest.pop("text_config"))

@@ -42,7 +42,8 @@ def _download(dry_run: DryRun) -> Writing | None:
 
     options = dry_run.model.source.options
     name = options.get("pretrained_model_name_or_path")
-    if not name or Path(name).is_dir() or options.get("random_weights"):
+    is_fetched = (found := dry_run.model.source.pretrained) and found.quantization  # Its files gave the sizes.
+    if not name or Path(name).is_dir() or is_fetched or options.get("random_weights"):
         return None
     folder = Path(options.get("cache_dir") or constants.HF_HUB_CACHE)
     config = try_to_load_from_cache(name, "config.json", folder, options.get("revision"))

@@ -2,6 +2,8 @@
 
 import logging
 import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -11,8 +13,19 @@ from recipe_components.quantization.layers import log_packing, weights_by_block
 from recipe_components.storage.packed import Packed
 from recipe_components.traits import ADAPTER, COMPILED, FAKE_QUANTIZED, FLOAT8, SWAPPED
 from recipe_engine import Recipe, Stage, Transform
+from recipe_engine.declarations import Declarations
 
 log = logging.getLogger(__name__)
+
+
+class AdapterInfo(Declarations):
+    """What a transform that adds an adapter may have.
+
+    Attributes:
+        stored_options: Its `use_dora` and `modules_to_save`, where an adapter's files and not the recipe set them.
+    """
+
+    stored_options: Mapping[str, Any] = {}
 
 
 class PackedBase(Transform):
@@ -21,8 +34,11 @@ class PackedBase(Transform):
     stage = Stage.QUANTIZE
     touches_weights = False
 
-    def __init__(self, weights: Weights, kind: str, recipe: Recipe) -> None:
+    def __init__(self, weights: Weights, kind: str, recipe: Recipe, others: Iterable[object]) -> None:
         self.weights, self.kind, self.recipe = weights, kind, recipe
+        self.adapter = dict(recipe.options_of(ADAPTER))
+        for transform in others:
+            self.adapter |= AdapterInfo(transform).stored_options
 
     def apply(self, model: nn.Module) -> nn.Module:
         whole = sum(parameter.numel() for parameter in model.parameters())
@@ -39,17 +55,23 @@ class PackedBase(Transform):
         self.packed_bytes: dict[Tensor, int] = {model.get_parameter(name): own.stored.nbytes for name, own in found}
 
     def _packed_in(self, model: nn.Module) -> dict[str, Packed]:
-        if reason := _reason_to_unpack(self.recipe):
+        if reason := _reason_to_unpack(self.recipe, bool(self.adapter.get("use_dora"))):
             log.warning(f"model: its {self.kind} weights are unpacked and take their full size, because {reason}.")
             return {}
-        blocks = weights_by_block(model, None, self.recipe.options_of(ADAPTER).get("modules_to_save") or ())
+        found = self._packed_beside(model, saved := self.adapter.get("modules_to_save") or ())
+        if saved and self.kind.startswith("bitsandbytes") and found.keys() != self._packed_beside(model, ()).keys():
+            log.warning("peft.modules_to_save names quantized layers, so peft cannot load the adapter. Merge it.")
+        return found
+
+    def _packed_beside(self, model: nn.Module, trained_whole: Sequence[str]) -> dict[str, Packed]:
+        blocks = weights_by_block(model, None, trained_whole)
         return {name: packed for own in blocks for name in own if (packed := packed_in(self.weights, name))}
 
 
-def _reason_to_unpack(recipe: Recipe) -> str | None:
+def _reason_to_unpack(recipe: Recipe, has_dora: bool) -> str | None:
     reasons = {
         "there is no `peft`, so they are trained": "optimizer" in recipe.specs and not recipe.provides(ADAPTER),
-        "DoRA needs the lengths of their rows": recipe.options_of(ADAPTER).get("use_dora"),
+        "DoRA needs the lengths of their rows": has_dora,
         f"distributed.{recipe.splitting_axis} cannot cut packed ones": recipe.splitting_axis,
         "`compile` cannot take packed ones": recipe.provides(COMPILED),
         "swap.storage_dtype rounds them anew": recipe.options_of(SWAPPED).get("storage_dtype"),

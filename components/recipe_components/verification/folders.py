@@ -84,7 +84,7 @@ def _check_config(findings: Findings, trained: Trained, saved: SavedModel, folde
 def _flat(settings: Document, prefix: str = "") -> Document:
     flat: Document = {}
     for key, value in settings.items():
-        is_nested = is_part(value) or (key == "rope_parameters" and isinstance(value, dict))
+        is_nested = is_part(value) or ("rope_parameters" in prefix + key and isinstance(value, dict))
         flat |= _flat(value, f"{prefix}{key}.") if is_nested else {prefix + key: value}
     return flat
 

@@ -62,9 +62,25 @@ def test_experts_and_routers_are_named_alike_in_every_family(train, recipe, exam
 
 
 @pytest.mark.parametrize(
+    ("architecture", "settings", "expected"),
+    [
+        ("mixtral", {"exclude_modules": ["w2"]}, {"gate_up_proj": 4}),
+        ("mixtral", {"rank_pattern": {"w2": 1}}, {"gate_up_proj": 4, "down_proj": 1}),
+        ("deepseek_v3", {"exclude_modules": ["gate_proj", "up_proj"]}, {"down_proj": 4}),
+        ("deepseek_v3", {"rank_pattern": {"gate_proj": 2, "up_proj": 2}}, {"gate_up_proj": 2, "down_proj": 4}),
+    ],
+    ids=str,
+)
+def test_the_other_names_of_experts_also_exclude_and_size_them(train, architecture, settings, expected):
+    found = adapted(train(architecture, peft={"rank": 4} | settings, **ONE_STEP))
+    assert {name.rpartition(".")[2]: rank for name, rank in found.items() if ".experts." in name} == expected
+
+
+@pytest.mark.parametrize(
     ("settings", "cause"),
     [
         ({"target_modules": ["q_proj", "gate_proj"]}, "half of the experts' gate_up_proj"),
+        ({"rank_pattern": {"w1": 2, "w3": 4}}, "rank_pattern differs between the halves"),
         ({"target_modules": ["q_proj", "experts"], "use_dora": True}, "no place for DoRA on fused experts"),
         ({"target_modules": ["q_proj", "gate"], "dropout": 0.1}, "dropout cannot reach their input"),
     ],

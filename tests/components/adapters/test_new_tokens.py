@@ -4,6 +4,7 @@ import shutil
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, PeftModel
+from tiny_models import save_tiny
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
@@ -124,6 +125,8 @@ def test_a_token_that_the_embedding_lacks_is_refused_before_step_1_and_the_remed
     [
         ({"peft__target_modules": ["q_proj", "lm_head"]}, "cannot train new tokens' rows beside"),
         ({"tokenizer__add_tokens": [" "]}, "add_tokens has ' ', which is blank"),
+        ({"tokenizer__add_tokens": ["café"]}, "has 'café', which this tokenizer would decode as 'caf\ufffd'"),
+        ({"tokenizer__add_tokens": ["é"]}, "has 'é', which this tokenizer would decode as"),
     ],
 )
 def test_tokens_that_cannot_be_trained_are_refused(adding, settings, cause):
@@ -136,3 +139,57 @@ def test_an_adapter_with_rows_needs_the_same_tokens(adding):
     for tokens, cause in ((None, "has tokens that this model lacks"), ([*WORDS, "What"], "has rows for other tokens")):
         with pytest.raises(RecipeError, match=cause):
             adding(peft__adapter_path=start, tokenizer__add_tokens=tokens)
+
+
+@pytest.mark.parametrize("tokens", [WORDS[::-1], ["What", "!!"], WORDS[1:]], ids=str)
+def test_trained_rows_never_land_on_other_tokens(adding, tokens):
+    first = adding(peft=True, **ONE_STEP)
+    by_adapter = {"peft__adapter_path": first.folder / "model"}
+    by_checkpoint = {"peft": True, "checkpoint": {"restore_from": str(first.folder), "restore": "weights"}}
+    for start in (by_adapter, by_checkpoint):
+        with pytest.raises(
+            RecipeError, match=r"has rows for.* \[' times ', 'It is'\]|has tokens that this model lacks"
+        ):
+            adding(tokenizer__add_tokens=tokens, **start)
+        assert adding(**start, **ONE_STEP).validation[0]["val_loss"] == first.validation[-1]["val_loss"]
+
+
+def test_a_word_with_an_accent_is_a_token_once_it_begins_with_a_space():
+    tokenizer = ByteTokenizer(add_tokens=[" café"])
+    assert (ids := tokenizer.encode("un café"))[2:] == [259] and tokenizer.decode(ids) == "un café"
+
+
+def test_an_adapter_that_grows_the_tables_of_each_block_too_is_verified(adding, cli, tmp_path):
+    save_tiny("gemma4_text", tmp_path / "base")
+    many = [*(f"<{number}>" for number in range(80)), *WORDS]
+    ours = adding(model__pretrained_model_name_or_path="./base", tokenizer__add_tokens=many, peft=True, **ONE_STEP)
+    assert ours.run.model.config.vocab_size_per_layer_input == 341
+    assert (result := cli("verify", ours.folder, ours.folder / "model")).status == 0, result.out
+
+
+def test_a_model_whose_head_is_shorter_than_its_embedding_takes_no_new_tokens(adding, tmp_path):
+    save_tiny("mllama", tmp_path / "base")
+    with pytest.raises(RecipeError, match="model cannot take new tokens: its embedding has"):
+        adding(model__pretrained_model_name_or_path="./base", tokenizer__add_tokens=[f"<{n}>" for n in range(80)])
+
+
+@pytest.mark.parametrize(
+    ("gap", "settings", "is_warned"),
+    [
+        (0.01, {"peft": True}, True),
+        (0.01, {"peft": True, "tokenizer__add_tokens": ["unused"], "swap": True}, True),
+        (0.01, {"peft": True, "tokenizer__add_tokens": ["<|im_end|>"]}, False),
+        (0.01, {"peft__modules_to_save": ["lm_head"]}, False),
+        (0.01, {}, False),
+        (0.2, {"peft": True}, False),
+    ],
+    ids=str,
+)
+def test_a_frozen_stop_token_that_was_never_trained_gets_a_warning(
+    train, saved_model, caplog, gap, settings, is_warned
+):
+    model = AutoModelForCausalLM.from_pretrained(saved_model())
+    model.lm_head.weight.data[2] = (1 + gap) * model.lm_head.weight.data[1]
+    model.save_pretrained("base")
+    train(model__pretrained_model_name_or_path="./base", **settings, **ONE_STEP)
+    assert ('set tokenizer.add_tokens to ["<|im_end|>"]' in caplog.text) == is_warned

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import peft
 import pytest
+import tiny_models
 import torch
 import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForMaskedLM, AutoModelForSequenceClassification
@@ -13,6 +14,7 @@ from recipe_components.checkpoint import export_checkpoint
 from recipe_components.classification import Classification, LabelledDataset
 from recipe_engine import Callback, RecipeError
 from tests.helpers import assert_identical, assert_same_run, gradients_of, write_jsonl
+from tests.quantized import quantize, save_tiny
 
 HERE = "recipe_components.classification"
 LABELS = ["cold", "hot", "mild"]
@@ -213,3 +215,14 @@ def test_a_table_with_other_columns_names_the_options_for_them(tokenizer):
     Path("rows.csv").write_text("review,stars\na,1\nb,2\n")
     with pytest.raises(RecipeError, match=r"It has review, stars\. It needs text and label.*text_field"):
         LabelledDataset(tokenizer, Path("rows.csv"))
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "gguf_q8_0"])
+def test_an_adapter_on_a_wrapper_or_a_gguf_file_loads_in_the_stock_libraries(classify, cli, tmp_path, kind):
+    if kind == "gemma3":
+        tiny_models.save_tiny(kind, base := tmp_path / "base")
+    else:
+        base = quantize(save_tiny(kind, tmp_path / "plain"), kind, tmp_path / "base")
+    ours = classify(base, peft=True, step_scheduler__max_steps=1)
+    assert (result := cli("verify", ours.folder, ours.folder / "model")).status == 0, result.out
+    assert "ok        behaviour" in result.out

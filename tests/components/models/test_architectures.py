@@ -68,6 +68,18 @@ def test_a_wrappers_adapter_names_its_base_and_the_class_to_load_it_on(train, sa
     train("mistral3", peft={"target_modules": ["q_proj"], "adapter_path": ours.folder / "model"}, **settings)
 
 
+def test_full_names_in_the_language_models_own_class_name_its_layers_in_the_wrapper(train):
+    peft = {"target_modules": ["model.layers.1.self_attn.q_proj"], "modules_to_save": ["model.norm"]}
+    trained = {
+        name.partition(".lora_")[0] for name in train("mistral3", peft=peft, step_scheduler__max_steps=1).weights
+    }
+    inner = ("layers.1.self_attn.q_proj", "norm.modules_to_save.default.weight")
+    assert trained == {f"model.language_model.{name}" for name in inner}
+    frozen = {"_target_": "recipe_components.models.Freeze", "patterns": ["model.embed_tokens"]}
+    ours = train("mistral3", transforms__freeze=frozen, step_scheduler__max_steps=1)
+    assert not ours.run.model.get_input_embeddings().weight.requires_grad
+
+
 def test_a_merge_has_experts_that_the_files_hold_transposed_and_heads_that_no_class_loads_as_the_base_had(
     train, tmp_path
 ):
@@ -106,6 +118,14 @@ def test_rope_settings_are_merged_with_the_models_own(train, recipe, saved_model
     assert_identical([ours.run.model.model.rotary_emb.inv_freq.cpu()], [stock.model.rotary_emb.inv_freq])
     assert ours.validation[0]["val_loss"] == pytest.approx(stock_loss(stock, examples).item(), rel=1e-5)
     assert AutoConfig.from_pretrained(ours.folder / "model").rope_parameters.items() >= own.items()
+
+
+def test_rope_settings_for_one_kind_of_layer_are_verified_in_a_merge(train, cli, tmp_path):
+    save_tiny("gemma3_text", tmp_path / "base")
+    model = {"pretrained_model_name_or_path": "./base", "config": {"rope_scaling": {"type": "linear", "factor": 4.0}}}
+    ours = train(model=model, peft=True, step_scheduler__max_steps=1)
+    assert (result := cli("export", ours.folder, "--to", "merged", "--merge")).status == 0, result.out
+    assert AutoConfig.from_pretrained("merged").rope_parameters["full_attention"]["factor"] == 4
 
 
 def test_rope_settings_that_lack_something_are_refused(train):

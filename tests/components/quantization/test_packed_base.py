@@ -110,6 +110,27 @@ def test_a_plan_counts_the_packed_bytes(train, recipe, checkpoint, cli):
     assert json.loads(plan.out)["memory"]["parts"]["weights"] == sum(own.nbytes for own in ours.run.model.parameters())
 
 
+def test_a_gguf_file_can_be_planned_and_needs_no_download(recipe, checkpoint, cli):
+    plan = cli("plan", recipe, f"model.pretrained_model_name_or_path={checkpoint('gguf_q8_0')}", "peft=true")
+    assert plan.status == 0 and "the download" not in plan.out
+
+
+@pytest.mark.parametrize("peft", [{"use_dora": True}, {"modules_to_save": ["down_proj"]}], ids=str)
+def test_an_adapter_that_needs_unpacked_weights_is_verified_and_can_be_continued(train, recipe, checkpoint, cli, peft):
+    settings = {"model__pretrained_model_name_or_path": checkpoint("fp8"), **ONE_STEP}
+    settings["validation_dataset__path"] = recipe.with_name("rows.jsonl")
+    first = train(peft=peft, **settings)
+    assert (result := cli("verify", first.folder, first.folder / "model")).status == 0, result.out
+    second = train(peft__adapter_path=first.folder / "model", **settings)
+    assert second.validation[0]["val_loss"] == pytest.approx(first.validation[-1]["val_loss"], rel=1e-6)
+
+
+@pytest.mark.parametrize(("saved", "is_warned"), [("down_proj", True), ("lm_head", False)])
+def test_saving_a_layer_of_bitsandbytes_whole_gets_a_warning(train, checkpoint, caplog, saved, is_warned):
+    train(model__pretrained_model_name_or_path=checkpoint("bnb_nf4"), peft__modules_to_save=[saved], **ONE_STEP)
+    assert ("peft cannot load the adapter" in caplog.text) == is_warned
+
+
 def test_a_format_that_cannot_be_read_is_refused_before_its_weights_are_fetched(train, saved_model, tmp_path):
     (tmp_path / "config.json").write_bytes((saved_model() / "config.json").read_bytes())
     edit_json(tmp_path / "config.json", quantization_config={"quant_method": "gptq", "bits": 4})

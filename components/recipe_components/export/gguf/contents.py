@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from recipe_components.adapters.merging import lora_layers
+from recipe_components.adapters.merging import adapted_weights
 from recipe_components.building.built_model import NamedWeights
 from recipe_components.export.gguf.families import FAMILIES, Metadata, model_metadata, problems_of
 from recipe_components.export.gguf.rope import rope_tensors
@@ -10,7 +10,6 @@ from recipe_components.export.gguf.tensors import EMBEDDING, Part, UnknownWeight
 from recipe_components.export.gguf.vocabulary import UnknownTokenizer, vocabulary_metadata
 from recipe_components.export.trained import Trained
 from recipe_components.models.info import text_config
-from recipe_components.models.names import stock_name
 from recipe_components.traits import CLASSIFIER, SEES_IMAGES
 from recipe_engine import RecipeError
 from recipe_engine.errors import some
@@ -38,7 +37,7 @@ def model_contents(trained: Trained, merge: bool) -> Contents:
 
 def adapter_contents(trained: Trained, base: Contents) -> Contents:
     config = trained.model.adapter_configs["default"]
-    layers = {stock_name(f"{name}.weight"): layer for name, layer in lora_layers(trained.model.module).items()}
+    layers = {name: own[0] for name, own in adapted_weights(trained.model.module).items()}
     places = {part.source for name, part in base.parts.items() if name != EMBEDDING and len(part.shape) == 2}
     beyond = [*(config.modules_to_save or ()), *trained.model.trained_beside_adapter(), *sorted(layers.keys() - places)]
     beyond += ["the rows of new tokens"] if config.trainable_token_indices else []
