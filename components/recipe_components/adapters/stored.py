@@ -12,7 +12,6 @@ from torch import nn
 from recipe_components.models.hub import fetch, hub_errors
 from recipe_components.models.info import ModelInfo
 from recipe_components.models.packed_layers import packed_forms
-from recipe_components.models.tokenizers import load_tokenizer
 from recipe_components.models.wrappers import in_wrapper
 from recipe_engine import OptionError
 

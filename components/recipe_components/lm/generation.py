@@ -24,6 +24,7 @@ from recipe_components.models.info import (
     token_list,
 )
 from recipe_components.models.placement import is_offloaded
+from recipe_components.models.token_rows import rows_in
 from recipe_components.storage.tensor_files import PIECE_ELEMENTS
 from recipe_engine import Mesh
 from recipe_engine.mesh import moved_to
@@ -195,7 +196,8 @@ def head_in_tiles(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for layer in head.modules() if head else ():
             if type(layer) is nn.Linear and is_offloaded(layer.weight):
-                stack.enter_context(replaced_forward(layer, partial(_product_in_tiles, layer)))
+                product, rows = partial(_product_in_tiles, layer), rows_in(layer)
+                stack.enter_context(replaced_forward(layer, partial(rows.project, layer, product) if rows else product))
         yield
 
 

@@ -26,7 +26,7 @@ class TokenRows(nn.Module):
 
     def attach(self, layer: nn.Module) -> None:
         layer.lora_rows = self
-        layer.forward = partial(self._embed if isinstance(layer, nn.Embedding) else self._project, layer, layer.forward)
+        layer.forward = partial(self._embed if isinstance(layer, nn.Embedding) else self.project, layer, layer.forward)
 
     def _embed(self, layer: Any, usual: Callable[..., Tensor], tokens: Tensor) -> Tensor:
         """The rows go through the layer's own forward, which may scale them."""
@@ -41,7 +41,7 @@ class TokenRows(nn.Module):
             layer._parameters["weight"], layer.padding_idx = weight, padding
         return torch.where(is_new[..., None], new, usual(tokens))
 
-    def _project(self, layer: Any, usual: Callable[..., Tensor], hidden: Tensor) -> Tensor:
+    def project(self, layer: Any, usual: Callable[..., Tensor], hidden: Tensor) -> Tensor:
         logits = usual(hidden)
         if not self.is_on:
             return logits

@@ -13,7 +13,7 @@ from recipe_components.checkpoint import export_checkpoint
 from recipe_components.models import ByteTokenizer
 from recipe_engine import RecipeError
 from tests.conftest import PAIRS
-from tests.helpers import assert_identical, gradients_of, stock_loss, tokenize_by_hand
+from tests.helpers import assert_identical, gradients_of, stock_loss, tokenize_by_hand, write_jsonl
 
 WORDS = [" times ", "It is"]
 ONE_STEP = {"step_scheduler": {"global_batch_size": 7, "max_steps": 1}}
@@ -185,11 +185,20 @@ def test_a_model_whose_head_is_shorter_than_its_embedding_takes_no_new_tokens(ad
     ],
     ids=str,
 )
-def test_a_frozen_stop_token_that_was_never_trained_gets_a_warning(
-    train, saved_model, caplog, gap, settings, is_warned
-):
+def test_an_untrained_and_frozen_stop_token_gets_a_warning(train, saved_model, caplog, gap, settings, is_warned):
     model = AutoModelForCausalLM.from_pretrained(saved_model())
     model.lm_head.weight.data[2] = (1 + gap) * model.lm_head.weight.data[1]
     model.save_pretrained("base")
     train(model__pretrained_model_name_or_path="./base", **settings, **ONE_STEP)
     assert ('set tokenizer.add_tokens to ["<|im_end|>"]' in caplog.text) == is_warned
+
+
+def test_a_swapped_head_replies_with_the_new_tokens_that_it_was_taught(train, cli, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"question": "Hi", "answer": "<a><b>"}])
+    settings = {
+        "dataset__path": rows,
+        "optimizer__lr": 0.05,
+        "step_scheduler": {"global_batch_size": 1, "max_steps": 15},
+    }
+    ours = train("qwen3", tokenizer__add_tokens=["<a>", "<b>"], peft=True, swap=True, **settings)
+    assert cli("generate", ours.folder, "--prompt", "Hi", "--max-new-tokens", 2).out == "<a><b>\n"
