@@ -110,6 +110,20 @@ def test_a_plan_counts_the_packed_bytes(train, recipe, checkpoint, cli):
     assert json.loads(plan.out)["memory"]["parts"]["weights"] == sum(own.nbytes for own in ours.run.model.parameters())
 
 
+@pytest.mark.parametrize("file", ["tiny.gguf", "Q8_0/tiny.gguf"])
+def test_a_gguf_file_on_the_hub_is_held_to_its_commit(train, checkpoint, hub, cli, file):
+    commit = hub.commit("team/tiny", {file: (path := checkpoint("gguf_q8_0")).read_bytes()})
+    names = (path, f"team/tiny/{file}")
+    local, ours = (train(model__pretrained_model_name_or_path=name, peft=True, **ONE_STEP) for name in names)
+    assert_identical(ours.weights, local.weights)
+    assert f'"team/tiny", gguf_file="{file}", revision="{commit}"' in (ours.folder / "model/README.md").read_text()
+    hub.commit("team/tiny", {file: b"other"})
+    assert (result := cli("export", ours.folder, "--to", "adapter")).status == 0, result.out + result.err
+    assert cli("generate", "adapter", "--prompt", "Hi", "--max-new-tokens", 2).status == 0
+    with pytest.raises(RecipeError, match="there is no such file"):
+        train(model__pretrained_model_name_or_path="team/tiny/absent.gguf", peft=True)
+
+
 def test_a_gguf_file_can_be_planned_and_needs_no_download(recipe, checkpoint, cli):
     plan = cli("plan", recipe, f"model.pretrained_model_name_or_path={checkpoint('gguf_q8_0')}", "peft=true")
     assert plan.status == 0 and "the download" not in plan.out
