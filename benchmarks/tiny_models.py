@@ -154,7 +154,8 @@ def _save(kind: Any, config: Any, folder: Path) -> None:
     with torch.no_grad():
         for parameter in model.parameters():  # So that nothing is zero, and no two norms are alike.
             parameter += 0.05 * torch.randn_like(parameter)
-    logits_of(model.train(), tokens).sum().backward()
+    # Reformer has a backward pass only in training mode, in which Molmo 2 would ask for further inputs.
+    logits_of(model.train(config.model_type == "reformer"), tokens).sum().backward()
     logits = logits_of(model.eval(), tokens)
     model.save_pretrained(folder)
     assert logits.shape[:2] == tokens.shape and logits.isfinite().all(), "it gives no finite logits for each token"
