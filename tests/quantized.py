@@ -4,6 +4,7 @@ transformers' FP8 and MXFP4 quantizers refuse to start without a GPU. So FP8 is 
 applies to each weight, and MXFP4 by torchao. Stock transformers reads both.
 """
 
+import copy
 import json
 import shutil
 from types import SimpleNamespace
@@ -71,10 +72,10 @@ KINDS["gguf_q4_k"] = _LLAMA | {"hidden_size": 256, "tie_word_embeddings": True}
 KINDS |= {"gguf_q8_0": _LLAMA, "gguf_f16": _LLAMA, "gguf_q4_0_moe": _QWEN3_MOE}
 
 
-def save_tiny(kind, folder, dtype=torch.float32):
+def save_tiny(kind, folder, dtype=torch.float32, **changes):
     """Save a random model that suits a kind, with no two norms or biases alike."""
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**KINDS[kind]))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**KINDS[kind] | changes))
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.05 * torch.randn_like(parameter)
@@ -108,6 +109,14 @@ def dequantized_by_library(path, kind):
     return _plain(path, model.state_dict())
 
 
+def rounded_by_bitsandbytes(matrix, kind="nf4", double_quant=True):
+    from bitsandbytes import functional
+
+    if kind == "int8":
+        return functional.int8_vectorwise_dequant(*functional.int8_vectorwise_quant(matrix.half())[:2])
+    return _four_bit_values(*functional.quantize_4bit(matrix, None, None, 64, double_quant, kind))
+
+
 def tensors_in(folder):
     return {key: value for file in sorted(folder.glob("*.safetensors")) for key, value in load_file(file).items()}
 
@@ -137,6 +146,15 @@ def _write_bitsandbytes(folder, kind, to):
     AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cpu").save_pretrained(to)
 
 
+def _four_bit_values(codes, state):
+    """On AVX-512, the library is wrong for a row that starts inside a block. So it is asked for a flat list."""
+    from bitsandbytes import functional
+
+    flat = copy.copy(state)
+    flat.shape, flat.dtype = torch.Size([state.shape.numel()]), torch.float32
+    return functional.dequantize_4bit(codes, flat).view(state.shape)
+
+
 def _bitsandbytes_values(folder):
     from bitsandbytes import functional
 
@@ -144,8 +162,7 @@ def _bitsandbytes_values(folder):
     weights = {}
     for name, weight in model.named_parameters():
         if state := getattr(weight, "quant_state", None):
-            state.dtype = torch.float32
-            weight = functional.dequantize_4bit(weight.data, state)
+            weight = _four_bit_values(weight.data, state)
             weight = weight.T if model.config.model_type == "gpt2" else weight
         elif weight.dtype is torch.int8:
             weight = functional.int8_vectorwise_dequant(weight.data, weight.SCB)

@@ -26,7 +26,7 @@ class Bitsandbytes:
         self.has_conv1d = model_type in _WITH_CONV1D
 
     def take(self, tensors: Tensors) -> Tensors:
-        _functions()  # If the library is missing, that is said now and not in the first step.
+        bnb_functions()  # If the library is missing, that is said now and not in the first step.
         packed = {f"{layer}.weight": self._int8(tensors, layer) for layer in stems(tensors, ".SCB")}
         for kind in ("nf4", "fp4"):
             for key in stems(tensors, ending := f".quant_state.bitsandbytes__{kind}"):
@@ -68,12 +68,24 @@ class Bitsandbytes:
         return packed_matrix(parts, decode, shape)
 
 
-def _functions() -> Any:
+def bnb_functions() -> Any:
     return import_extra("bitsandbytes.functional", "quantization")
 
 
+def four_bit_values(
+    codes: Tensor, scales: Tensor, kind: str, block: int, shape: tuple[int, int], dtype: torch.dtype
+) -> Tensor:
+    """Return the matrix of a column of NF4 or FP4 codes, with a scale for each block."""
+    # Blocks run on from row to row, but the library's kernel for AVX-512 takes each row to start a block, and would use
+    # the wrong scales. It is right for one long row, though only separate rows are shared among threads.
+    rows = shape if shape[1] % block == 0 else (1, math.prod(shape))
+    functions = bnb_functions()
+    state = functions.QuantState(scales.float(), torch.Size(rows), None, block, kind, dtype)
+    return functions.dequantize_4bit(codes, state).view(shape)
+
+
 def _int8_values(codes: Tensor, scales: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
-    return _functions().int8_vectorwise_dequant(codes, scales.float()).to(dtype)
+    return bnb_functions().int8_vectorwise_dequant(codes, scales.float()).to(dtype)
 
 
 @dataclass(frozen=True)
@@ -85,13 +97,11 @@ class _FourBit:
     def __call__(
         self, codes: Tensor, scales: Tensor, *nested: Tensor, shape: tuple[int, int], dtype: torch.dtype
     ) -> Tensor:
-        functions = _functions()
         if nested:
             outer, table, offset = (part.float() for part in nested)
-            scales = functions.dequantize_blockwise(scales, absmax=outer, code=table, blocksize=self.scales_in_a_block)
-            scales += offset
-        state = functions.QuantState(scales.float(), torch.Size(shape), None, self.block, self.kind, dtype)
-        return functions.dequantize_4bit(codes, state)
+            options = {"absmax": outer, "code": table, "blocksize": self.scales_in_a_block}
+            scales = bnb_functions().dequantize_blockwise(scales, **options) + offset
+        return four_bit_values(codes, scales, self.kind, self.block, shape, dtype)
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from recipe_engine.extras import import_extra
+from recipe_components.formats.bnb import bnb_functions, four_bit_values
 
 _BLOCK, _SCALES_IN_A_BLOCK = 64, 256
 
@@ -27,11 +27,11 @@ class Packing:
             rows = torch.stack([self.pack(matrix) for matrix in weight])
             return F.pad(rows, (0, -rows.shape[1] % torch.float32.itemsize))
         if self.kind == "int8":
-            codes, scales, _ = _functions().int8_vectorwise_quant(weight.half())
+            codes, scales, _ = bnb_functions().int8_vectorwise_quant(weight.half())
             parts = [scales.float(), codes]
         else:
             options = {"blocksize": _BLOCK, "compress_statistics": self.double_quant, "quant_type": self.kind}
-            codes, state = _functions().quantize_4bit(weight.float(), **options)
+            codes, state = bnb_functions().quantize_4bit(weight.float(), **options)
             parts = (
                 [state.offset, state.state2.absmax, state.absmax, codes] if self.double_quant else [state.absmax, codes]
             )
@@ -45,7 +45,7 @@ class Packing:
         return scales + math.ceil(count / 2)
 
     def unpack(self, packed: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
-        functions, count, packed = _functions(), math.prod(shape), packed[: self.nbytes(*shape)]
+        functions, count, packed = bnb_functions(), math.prod(shape), packed[: self.nbytes(*shape)]
         if self.kind == "int8":
             scales, codes = packed.split([4 * shape[0], count])
             return functions.int8_vectorwise_dequant(codes.view(torch.int8).view(shape), scales.view(torch.float32)).to(
@@ -61,14 +61,9 @@ class Packing:
             )
         else:
             scales = numbers.view(torch.float32)
-        state = functions.QuantState(scales, torch.Size(shape), None, _BLOCK, self.kind, dtype)
-        return functions.dequantize_4bit(codes[:, None], state).view(shape)
-
-
-def _functions() -> Any:
-    return import_extra("bitsandbytes.functional", "quantization")
+        return four_bit_values(codes[:, None], scales, self.kind, _BLOCK, shape, dtype)
 
 
 @cache
 def _table_of_scales(device: torch.device) -> Tensor:
-    return _functions().create_dynamic_map().to(device)
+    return bnb_functions().create_dynamic_map().to(device)

@@ -2,7 +2,6 @@ import json
 
 import pytest
 import torch
-from bitsandbytes import functional as bnb
 from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
@@ -11,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from recipe_components.checkpoint import export_checkpoint
 from recipe_engine import RecipeError
 from tests.helpers import assert_identical, gradients_of, stock_loss
+from tests.quantized import rounded_by_bitsandbytes
 
 ONE_STEP = {"step_scheduler": {"global_batch_size": 7, "max_steps": 1}}
 
@@ -123,15 +123,12 @@ def test_the_arithmetic_grows_with_the_tokens_and_not_with_the_experts(train):
 def test_qlora_packs_the_experts_and_has_the_gradients_of_the_dequantized_model(
     train, saved_model, examples, architecture, quant_type
 ):
-    def rounded(matrix):
-        if quant_type == "int8":
-            return bnb.int8_vectorwise_dequant(*bnb.int8_vectorwise_quant(matrix.half())[:2])
-        return bnb.dequantize_4bit(*bnb.quantize_4bit(matrix, compress_statistics=True, quant_type=quant_type))
-
     stock, start = AutoModelForCausalLM.from_pretrained(saved_model(architecture)), started(train, architecture)
     for name, weight in stock.model.layers.named_parameters():
         if name.endswith(("_proj", "_proj.weight")):
-            matrices = [rounded(matrix) for matrix in weight.data.view(-1, *weight.shape[-2:])]
+            matrices = [
+                rounded_by_bitsandbytes(matrix, quant_type) for matrix in weight.data.view(-1, *weight.shape[-2:])
+            ]
             weight.data = torch.stack(matrices).view_as(weight)
     stock = PeftModel.from_pretrained(stock, start, is_trainable=True)
     stock_loss(stock, examples).backward()

@@ -18,22 +18,17 @@ from recipe_components.checkpoint import export_checkpoint
 from recipe_components.quantization.packing import Packing
 from recipe_engine import RecipeError
 from tests.helpers import assert_identical, assert_same_run, folder_contents, gradients_of, stock_loss
+from tests.quantized import rounded_by_bitsandbytes, save_tiny
 
 LORA = {"peft": {"rank": 3}}
 KINDS = [("nf4", True), ("nf4", False), ("fp4", True), ("int8", False)]
-
-
-def round_trip(weight, kind, double_quant):
-    if kind == "int8":
-        return bnb.int8_vectorwise_dequant(*bnb.int8_vectorwise_quant(weight.half())[:2])
-    return bnb.dequantize_4bit(*bnb.quantize_4bit(weight, None, None, 64, double_quant, kind))
 
 
 def dequantized_model(folder, kind="nf4", double_quant=True):
     model = AutoModelForCausalLM.from_pretrained(folder)
     for layer in model.model.layers.modules():
         if isinstance(layer, torch.nn.Linear):
-            layer.weight.data = round_trip(layer.weight.data, kind, double_quant)
+            layer.weight.data = rounded_by_bitsandbytes(layer.weight.data, kind, double_quant)
     return model
 
 
@@ -61,14 +56,33 @@ def test_qlora_has_the_gradients_of_the_dequantized_model(train, saved_model, ex
 def test_a_matrix_of_many_blocks_of_scales_is_packed_rightly(kind, double_quant):
     weight, packing = torch.randn(330, 128), Packing(kind, double_quant)
     packed = packing.pack(weight)
-    assert_identical([packing.unpack(packed, (330, 128), torch.float32)], [round_trip(weight, kind, double_quant)])
+    expected = rounded_by_bitsandbytes(weight, kind, double_quant)
+    assert_identical([packing.unpack(packed, (330, 128), torch.float32)], [expected])
     assert packed.nbytes < weight.numel() * (1.04 if kind == "int8" else 0.57)
 
 
-def test_the_adapter_of_qlora_scores_alike_on_the_stock_4_bit_model(train, saved_model, examples, recipe):
-    trained = train(quantization=True, validation_dataset__path=recipe.with_name("rows.jsonl"), **LORA)
+@pytest.mark.parametrize("kind", ["nf4", "fp4"])
+@pytest.mark.parametrize("shape", [(6, 32), (7, 96), (4, 128), (7, 33), (5, 40)], ids=str)
+def test_each_weight_gets_the_scale_of_its_block_wherever_the_rows_end(kind, shape):
+    weight, packing = torch.randn(shape), Packing(kind, double_quant=False)
+    table, expected = bnb.get_4bit_type(kind, device="cpu"), []
+    for block in weight.flatten().split(64):
+        levels = table * block.abs().max()
+        expected.append(levels[(block[:, None] - levels).abs().argmin(1)])
+    actual = packing.unpack(packing.pack(weight), shape, torch.float32)
+    torch.testing.assert_close(actual, torch.cat(expected).view(shape), rtol=0, atol=1e-3)
+
+
+def test_the_adapter_of_qlora_scores_alike_on_the_stock_4_bit_model(train, examples, recipe):
+    # Every row is whole blocks, or the stock model would be wrong on AVX-512.
+    model = save_tiny("bnb_nf4", Path("base").absolute(), intermediate_size=128)
+    settings = {
+        "model__pretrained_model_name_or_path": model,
+        "validation_dataset__path": recipe.with_name("rows.jsonl"),
+    }
+    trained = train(quantization=True, **settings, **LORA)
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
-    base = AutoModelForCausalLM.from_pretrained(saved_model(), quantization_config=config, device_map="cpu")
+    base = AutoModelForCausalLM.from_pretrained(model, quantization_config=config, device_map="cpu")
     # In training mode, because otherwise a CPU's kernel rounds the inputs to 16 bits.
     stock = peft.PeftModel.from_pretrained(base, trained.folder / "model").train()
     assert stock_loss(stock, examples).item() == pytest.approx(trained.validation[-1]["val_loss"], rel=1e-5)
