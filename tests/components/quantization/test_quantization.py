@@ -64,6 +64,7 @@ def test_a_matrix_of_many_blocks_of_scales_is_packed_rightly(kind, double_quant)
 @pytest.mark.parametrize("kind", ["nf4", "fp4"])
 @pytest.mark.parametrize("shape", [(6, 32), (7, 96), (4, 128), (7, 33), (5, 40)], ids=str)
 def test_each_weight_gets_the_scale_of_its_block_wherever_the_rows_end(kind, shape):
+    torch.manual_seed(0)
     weight, packing = torch.randn(shape), Packing(kind, double_quant=False)
     table, expected = bnb.get_4bit_type(kind, device="cpu"), []
     for block in weight.flatten().split(64):
