@@ -8,7 +8,9 @@ from pydantic import Field
 from torch import Tensor
 
 from recipe_components.classification.model import write_labels
-from recipe_components.models.info import position_limit, text_config
+from recipe_components.lm.boundaries import EXAMPLE_PLACES, Places
+from recipe_components.lm.rotation import scale_by_example
+from recipe_components.models.info import fixed_rotation_length, position_limit, text_config
 from recipe_components.traits import CLASSIFIER, CLASSIFYING
 from recipe_engine import BaseRecipe, Callback, RecipeError
 
@@ -27,6 +29,8 @@ class Classification(Callback):
         self.model, self.label_smoothing = model, label_smoothing
         self.labels = list(model.config.id2label.values())
         self.fixed = {"use_cache": False} if getattr(text_config(model), "use_cache", False) else {}
+        self.fixed_rotation_length = fixed_rotation_length(model)
+        scale_by_example(model)
 
     def on_start(self, run: BaseRecipe) -> None:
         if run.mesh.ranks.is_first:  # For an export, which has no data to find them in.
@@ -36,12 +40,15 @@ class Classification(Callback):
         return len(batch["label"])
 
     def prepare(self, batch: Mapping[str, Tensor]) -> tuple[dict[str, Any], dict[str, Any]]:
-        inputs, positions, width = dict(batch), position_limit(self.model), batch["input_ids"].shape[1]
+        inputs: dict[str, Any] = dict(batch)
+        positions, width = position_limit(self.model), batch["input_ids"].shape[1]
         if positions and positions < width:
             raise RecipeError(
                 f"A text has {width} tokens, and the model {positions} positions. Set dataset.max_length."
             )
         target = {"label": inputs.pop("label"), "num_tokens": int(batch["attention_mask"].sum())}
+        if width > self.fixed_rotation_length:
+            inputs[EXAMPLE_PLACES] = Places(batch, inputs)
         return inputs | self.fixed, target
 
     def loss(self, output: Any, target: Mapping[str, Any]) -> tuple[Tensor, dict[str, Any]]:

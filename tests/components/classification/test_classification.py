@@ -1,6 +1,7 @@
 """Classifiers, against stock transformers and peft on one example at a time."""
 
 import json
+from collections import Counter
 from pathlib import Path
 
 import peft
@@ -15,6 +16,7 @@ from recipe_components.classification import Classification, LabelledDataset
 from recipe_engine import Callback, RecipeError
 from tests.helpers import assert_identical, assert_same_run, gradients_of, write_jsonl
 from tests.quantized import quantize, save_tiny
+from tests.scaled_rope import scaled_rope_model
 
 HERE = "recipe_components.classification"
 LABELS = ["cold", "hot", "mild"]
@@ -66,6 +68,20 @@ def test_the_gradients_are_those_of_a_plain_loop(classify, base, tokenizer):
     )
     loss_and_choices(stock, tokenizer, ROWS[:4])[0].backward()
     torch.testing.assert_close(trained.gradients[0], gradients_of(stock), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("more", [{}, {"swap": True, "activation_checkpointing": True}], ids=["resident", "swapped"])
+@pytest.mark.parametrize("model_type", ["llama", "phi3", "gemma3_text"])
+def test_each_text_gets_the_rope_scaling_of_its_own_length(classify, tokenizer, model_type, more):
+    scaled_rope_model(model_type).save_pretrained(base := Path("base").absolute())
+    rows = [ROWS[6], ROWS[1], ROWS[0], ROWS[2]]  # Long beside short, and then shorter ones after the long one.
+    trained, expected = classify(base, rows, **more), Counter()
+    for row in rows:
+        stock = AutoModelForSequenceClassification.from_pretrained(base, num_labels=3)
+        stock.score.weight.data = trained.initial["score.weight"]
+        (loss_and_choices(stock, tokenizer, [row])[0] / len(rows)).backward()
+        expected.update(gradients_of(stock))
+    torch.testing.assert_close(trained.gradients[0], dict(expected), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("how", ["whole", "adapter", "merged"])

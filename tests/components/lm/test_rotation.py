@@ -1,46 +1,25 @@
 """RoPE that follows the length, against a fresh stock model for each example."""
 
-from copy import deepcopy
-
 import pytest
 import torch
 import torch.nn.functional as F
 
 from recipe_components.lm import GenerationSettings, LanguageModel, packed
-from tests.helpers import ARCHITECTURES, gradients_of
-from tests.hybrids import HYBRIDS, tiny_model
+from tests.helpers import gradients_of
 from tests.parts import pad_batch
+from tests.scaled_rope import LIMIT, MODELS, scaled_rope_model
 
-LIMIT = 16
-DYNAMIC = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}
-LONG = {"rope_type": "longrope", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": LIMIT}
-LONG |= {"short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [3.0, 5.0, 7.0, 9.0]}
-SMALL = ARCHITECTURES["qwen3"] | {"num_hidden_layers": 2, "pad_token_id": 0, "max_position_embeddings": LIMIT}
-MODELS = {
-    "llama": SMALL | {"rope_parameters": DYNAMIC},
-    "phi3": SMALL | {"rope_parameters": LONG, "max_position_embeddings": 64, "original_max_position_embeddings": LIMIT},
-    "gemma3_text": SMALL
-    | {"layer_types": ["sliding_attention", "full_attention"], "max_position_embeddings": 24}
-    | {"rope_parameters": {"sliding_attention": LONG, "full_attention": DYNAMIC}},
-    # It has several positions for each token.
-    "qwen3_5_text": HYBRIDS["qwen3_5_text"]
-    | {"max_position_embeddings": LIMIT, "rope_parameters": DYNAMIC | {"mrope_section": [2, 1, 1]}},
-}
 _chance = torch.Generator().manual_seed(0)
 ROWS = [torch.randint(3, 259, (length,), generator=_chance) for length in (60, 9, LIMIT + 1, LIMIT, 30)]
 for _row in ROWS:
     _row[:5] = ROWS[0][:5]
 
 
-def fresh(model_type):
-    return tiny_model(model_type, deepcopy(MODELS[model_type]))
-
-
 def alone(model_type, rows):
     """The summed loss, and its gradients."""
     total, gradients = 0.0, {}
     for row in rows:
-        stock = fresh(model_type)
+        stock = scaled_rope_model(model_type)
         loss = F.cross_entropy(stock(row[None], use_cache=False).logits[0, :-1], row[1:], reduction="sum")
         loss.backward()
         total += loss.item()
@@ -62,7 +41,7 @@ def padded_on_the_left(examples):
 
 @pytest.mark.parametrize("model_type", MODELS)
 def test_each_example_gets_its_own_scaling_however_it_is_arranged_and_whatever_came_before(model_type):
-    model = fresh(model_type)
+    model = scaled_rope_model(model_type)
     ours, own_attention = LanguageModel(model), LanguageModel(model, attention_per_example=False)
     for rows in (ROWS, ROWS[1:4:2], ROWS[4:]):
         _, expected = alone(model_type, rows)
@@ -77,12 +56,12 @@ def test_each_example_gets_its_own_scaling_however_it_is_arranged_and_whatever_c
 
 def test_examples_that_are_too_short_to_be_scaled_still_share_their_prefix():
     batch = packed([{"input_ids": row, "labels": row} for row in ROWS[1:4:2]])
-    assert LanguageModel(fresh("phi3")).arrange(batch).inputs["input_ids"].shape == (1, 8 + 15 - 5)
+    assert LanguageModel(scaled_rope_model("phi3")).arrange(batch).inputs["input_ids"].shape == (1, 8 + 15 - 5)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "phi3"])
 def test_a_run_with_swap_and_recomputation_trains_and_validates_each_example_as_alone(train, model_type):
-    fresh(model_type).save_pretrained("base")
+    scaled_rope_model(model_type).save_pretrained("base")
     rows = {"_target_": "tests.parts.Rows", "rows": [row.tolist() for row in ROWS]}
     ours = train(
         model__pretrained_model_name_or_path="./base",
@@ -100,12 +79,12 @@ def test_a_run_with_swap_and_recomputation_trains_and_validates_each_example_as_
 
 @pytest.mark.parametrize("model_type", ["llama", "phi3"])
 def test_each_prompt_gets_its_own_scaling_and_short_ones_go_together(model_type):
-    model, seen = fresh(model_type), []
+    model, seen = scaled_rope_model(model_type), []
     model.generation_config.eos_token_id = None
     lm, prompts = LanguageModel(model), [ROWS[0][5 : 5 + length] for length in (4, 9, 14, 20, 40)]
     lm.token_logprobs(packed([{"input_ids": ROWS[0], "labels": ROWS[0]}]))
     model.register_forward_hook(lambda module, args, output: seen.append(output.logits[:, -1]))
     lm.generate([prompt.tolist() for prompt in prompts], GenerationSettings(5))
     options = {"max_new_tokens": 5, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
-    expected = [torch.cat(fresh(model_type).generate(prompt[None], **options).logits) for prompt in prompts]
+    expected = [torch.cat(scaled_rope_model(model_type).generate(prompt[None], **options).logits) for prompt in prompts]
     torch.testing.assert_close(torch.cat(seen), torch.cat([torch.stack(expected[:2], 1).flatten(0, 1), *expected[2:]]))
