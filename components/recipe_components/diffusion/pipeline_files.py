@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from recipe_components.models.hub import fetch, hub_errors, weight_files
+from recipe_components.models.hub import fetch, hub_errors, shard_files, weight_files
 from recipe_engine import OptionError
 from recipe_engine.errors import suggest
 from recipe_engine.extras import import_extra
@@ -81,17 +81,11 @@ class PipelineFiles:
             return json.loads(path.read_text(encoding="utf-8"))
 
     def weights(self, part: str) -> list[Path]:
-        variant, entry = self._variant(part)
+        (variant, entry), (name, options) = self._variant(part), self.place(part)
         with self.errors(part):
             if not (variant and entry):
-                return weight_files(*self.place(part), _WEIGHT_FILES)
-            if entry.suffix != ".json":
-                return [entry]
-            shards = sorted(set(json.loads(entry.read_text(encoding="utf-8"))["weight_map"].values()))
-            found = {shard: path for shard in shards if (path := self.file(part, shard))}
-            if lost := [shard for shard in shards if shard not in found]:
-                raise FileNotFoundError(f"it lacks {', '.join(lost)}")
-            return list(found.values())
+                return weight_files(name, options, _WEIGHT_FILES)
+            return shard_files(name, entry, options) if entry.suffix == ".json" else [entry]
 
     def _variant(self, part: str) -> tuple[str | None, Path | None]:
         """The first that is there, with its one file or its index. The weights with a plain name come first."""

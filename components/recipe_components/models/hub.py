@@ -62,11 +62,12 @@ def weight_files(name: str, hub_options: Mapping[str, Any], filenames: Sequence[
             failure, options = failure or error, {**hub_options, "local_files_only": True}
             continue
         if found:
-            return [found] if filename in filenames else _shards(name, found, hub_options)
+            return [found] if filename in filenames else shard_files(name, found, hub_options)
     raise failure or FileNotFoundError(f"it has no {' or '.join(filenames)}")
 
 
-def _shards(name: str, index: Path, hub_options: Mapping[str, Any]) -> list[Path]:
+def shard_files(name: str, index: Path, hub_options: Mapping[str, Any]) -> list[Path]:
+    """Return the files that an index lists, and download side by side those that are not here yet."""
     names = sorted(set(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values()))
     if (wanted := [shard for shard in names if not (index.parent / shard).is_file()]) and not Path(name).is_dir():
         # The cache has a folder for each commit. The shards must be the index's own, even if its branch moves.

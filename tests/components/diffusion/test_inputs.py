@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import threading
+from contextlib import nullcontext
 
 import diffusers
 import pytest
@@ -9,6 +11,7 @@ import torch
 from PIL import Image
 
 from recipe_components.diffusion.encoders import Encoders
+from recipe_components.diffusion.pipeline_files import PipelineFiles
 from recipe_engine import RecipeError
 from tests.components.diffusion import pipelines
 
@@ -45,6 +48,22 @@ def test_a_pipeline_with_only_a_variant_trains_as_with_plain_names(
         pipelines.Chroma, model__pretrained_model_name_or_path=folder, dataset__cache_dir=tmp_path / "new", **ONE_STEP
     )
     torch.testing.assert_close(ours.gradients, diffuse(pipelines.Chroma, **ONE_STEP).gradients)
+
+
+def test_the_shards_of_a_variant_arrive_at_the_same_time(hub):
+    shards = {f"{number}.safetensors": bytes([number]) for number in range(3)}
+    index = json.dumps({"weight_map": {shard: shard for shard in shards}}).encode()
+    files = shards | {"diffusion_pytorch_model.safetensors.index.fp16.json": index}
+    hub.commit("team/tiny", {"model_index.json": b"{}"} | {f"unet/{name}": own for name, own in files.items()})
+    everyone = threading.Barrier(len(shards), timeout=10)
+
+    def meet(method, filename):
+        if method == "GET" and filename.removeprefix("unet/") in shards:
+            everyone.wait()
+
+    hub.intercept = meet
+    pipeline = PipelineFiles("team/tiny", None, None, {}, nullcontext)
+    assert {path.name: path.read_bytes() for path in pipeline.weights("unet")} == shards
 
 
 def test_an_encoder_without_weights_is_laid_to_the_model(diffuse, saved_pipeline, tmp_path):
