@@ -2,6 +2,7 @@
 
 import random
 import threading
+import weakref
 from collections import deque
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -22,6 +23,13 @@ class Access(NamedTuple):
     time: int
 
 
+def _same_memory(tensor):
+    """It does not keep the tensor alive, as a real copy does not."""
+    with torch._C._DisableTorchDispatch():
+        place = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+        return torch.empty(0, dtype=tensor.dtype).set_(*place)
+
+
 class SimulatedDevice(TorchDispatchMode):
     """The swap backend. Two host threads and two streams each have a vector clock, and an event is a copy of one.
 
@@ -29,7 +37,7 @@ class SimulatedDevice(TorchDispatchMode):
     the clocks alone tell whether a real device could have run it too late.
     """
 
-    is_threadsafe = True
+    is_threadsafe = is_asynchronous = True
     is_host = False
 
     def __init__(self, seed):
@@ -47,13 +55,20 @@ class SimulatedDevice(TorchDispatchMode):
         self._watch(buffer)
         return buffer
 
+    def mapped(self, staged):
+        return staged
+
+    def enter_thread(self):
+        pass
+
     def copy(self, source, destination):
         with self.lock:
-            self._watch(destination)
+            for tensor in (source, destination):
+                self._meet(tensor)
             self._advance("copy")
             self._access("copy", source.data_ptr(), source.nbytes, writes=False)
             self._access("copy", destination.data_ptr(), destination.nbytes, writes=True)
-            self.queue.append((self.clocks["copy"]["copy"], source, destination))
+            self.queue.append((self.clocks["copy"]["copy"], *map(_same_memory, (source, destination))))
             if self.chance.random() < 0.3:
                 self._run_copies(self.chance.choice(self.queue)[0])
 
@@ -75,20 +90,30 @@ class SimulatedDevice(TorchDispatchMode):
     def annotated(self, label):
         return nullcontext()
 
-    def host_writes(self, view):
+    def host_uses(self, view, writes=True):
         with self.lock:
             self._advance(self._thread())
-            self._access(self._thread(), np.frombuffer(view, np.uint8).ctypes.data, len(view), writes=True)
+            self._access(self._thread(), np.frombuffer(view, np.uint8).ctypes.data, len(view), writes)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if not func.is_view:
             with self.lock:
                 self._advance("compute")
+                changed = args[0] if func._schema.is_mutable else None
                 for leaf in tree_leaves((args, kwargs)):
                     tensor = getattr(leaf, "narrow_value", leaf)
                     if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta:
-                        self._access("compute", tensor.data_ptr(), tensor.nbytes, writes=False)
+                        self._access("compute", tensor.data_ptr(), tensor.nbytes, writes=leaf is changed)
         return func(*args, **kwargs or {})
+
+    def _meet(self, tensor):
+        """A device tensor's memory belongs to the arithmetic until its first copy, and again once it is freed."""
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() not in self.buffers:
+            self._watch(tensor)
+            whole = "compute", storage.data_ptr(), storage.nbytes()
+            self._access(*whole, writes=True)
+            weakref.finalize(tensor if tensor._base is None else tensor._base, self._access, *whole, writes=True)
 
     def _run_copies(self, until):
         while self.queue and self.queue[0][0] <= until:

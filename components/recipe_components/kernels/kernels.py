@@ -11,9 +11,13 @@ import torch
 from pydantic import PositiveInt
 from torch import nn
 
+from recipe_components.kernels import fusion
+from recipe_components.kernels.gated_mlp import fused_mlp
 from recipe_components.kernels.lora import lean_lora
 from recipe_components.kernels.norm import lean_norm
+from recipe_components.kernels.rope import fused_rope
 from recipe_components.models.heap import treat_freed_memory
+from recipe_components.models.recompute import Recomputed
 from recipe_components.traits import COMPILED, QUANTIZED, RECOMPUTED, SWAPPED
 from recipe_engine import BaseRecipe, Callback, Mesh, Purpose, Recipe, Stage, Transform
 
@@ -26,7 +30,8 @@ class Kernels(Transform, Callback):
     """How the arithmetic is carried out. The process's settings are put back when the run ends.
 
     Args:
-        lean_layers: Run LoRA layers and RMS norms as single operations. The mathematics is the same.
+        lean_layers: Run LoRA layers and RMS norms as single operations, and on CUDA also RoPE and an MLP's gating.
+            The mathematics is the same.
         keep_freed_memory: On Linux and a CPU, reuse freed memory rather than handing it back, which is faster and
             raises the peak. By default it is kept, unless blocks are recomputed, sharded or quantized.
         num_threads: For CPU arithmetic. By default torch's choice, but no more than a container's quota allows.
@@ -49,6 +54,7 @@ class Kernels(Transform, Callback):
     ) -> None:
         # The compiler fuses these layers itself, and would compile anew for each one that has its own forward.
         self.lean_layers = lean_layers and not recipe.provides(COMPILED)
+        self.fuses = mesh.device.type in fusion.FUSING_DEVICES
         self.keep_freed_memory = keep_freed_memory
         self.heap_policy = heap_policy(recipe, mesh, keep_freed_memory)
         self.num_threads = num_threads
@@ -66,6 +72,8 @@ class Kernels(Transform, Callback):
         for module in model.modules() if self.lean_layers else ():
             if forward := lean_lora(module) or lean_norm(module):
                 module.forward = forward
+            elif self.fuses:
+                _fuse(module)
         return model
 
     def on_start(self, run: BaseRecipe) -> None:
@@ -85,6 +93,14 @@ class Kernels(Transform, Callback):
 
     def on_close(self, run: BaseRecipe) -> None:
         self.undo.close()
+
+
+def _fuse(module: nn.Module) -> None:
+    """Work inside a recomputation too, or that would change how the module rounds."""
+    holder = module.forward if isinstance(module.forward, Recomputed) else module
+    is_stock = getattr(holder.forward, "__func__", None) is type(module).forward
+    if is_stock and (forward := fused_mlp(module) or fused_rope(module)):
+        holder.forward = forward
 
 
 def heap_policy(recipe: Recipe, mesh: Mesh, keeps: bool | None) -> Literal["keep", "return"] | None:

@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from recipe_components.kernels.fusion import Fused, can_fuse, is_worth_fusing
 from recipe_components.models.blocks import has_hooks
+from recipe_components.trials import Trial, drawn, passes
 
 
 def lean_norm(module: nn.Module) -> Callable[..., Tensor] | None:
@@ -47,15 +49,44 @@ def _forward(
     if inputs is None:
         return usual(**kwargs)
     weight = module.weight
-    # Architectures differ in the type that they return for mixed ones, and in 16 bits 1 + weight would be rounded.
-    is_plain = inputs.dtype is weight.dtype and (inputs.dtype is torch.float32 or (inputs.is_cuda and not offset))
-    if args or kwargs or not is_plain:
+    # Architectures differ in the type that they return for mixed ones.
+    if args or kwargs or inputs.dtype is not weight.dtype:
         return usual(inputs, *args, **kwargs)
-    weight = weight + offset if offset else weight
-    if inputs.is_cpu:
-        return _RMSNorm.apply(inputs, weight, epsilon)
+    if inputs.is_cpu and inputs.dtype is torch.float32:
+        return _RMSNorm.apply(inputs, weight + offset if offset else weight, epsilon)
+    if offset and inputs.dtype is not torch.float32:  # In 16 bits, 1 + weight would be rounded.
+        if is_worth_fusing(inputs, OFFSET_NORM):
+            return _fused_offset_norm(inputs.flatten(0, -2), weight, epsilon).view(inputs.shape)
+    elif passes(RMS_NORM, inputs.device, inputs.dtype):
+        return _torchs_norm(inputs, weight + offset if offset else weight, epsilon)
+    return usual(inputs)
+
+
+def _torchs_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     with torch.autocast(inputs.device.type, enabled=False):
         return F.rms_norm(inputs, weight.shape, weight, epsilon)
+
+
+def _plain_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    wide = inputs.float()
+    return (wide * (wide.square().mean(-1, keepdim=True) + epsilon).rsqrt() * weight).to(inputs.dtype)
+
+
+def _offset_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return _plain_norm(inputs, 1 + weight.float(), epsilon)
+
+
+def _trial_inputs(device: torch.device, dtype: torch.dtype, trains_weight: bool = True) -> list[Any]:
+    inputs, weight = drawn([(600, 2048), (2048,)], device, dtype)
+    return [inputs.requires_grad_(), weight.requires_grad_(trains_weight), 1e-6]
+
+
+_fused_offset_norm = Fused(_offset_norm)
+RMS_NORM = Trial("torch's RMS norm", _torchs_norm, _plain_norm, _trial_inputs, lambda device, _: device.type != "cpu")
+# Trained weights are in fp32, so one in 16 bits is mostly frozen.
+OFFSET_NORM = Trial(
+    "the fused RMS norm", _fused_offset_norm, _offset_norm, partial(_trial_inputs, trains_weight=False), can_fuse
+)
 
 
 class _RMSNorm(torch.autograd.Function):

@@ -1,15 +1,14 @@
 """Attention within each example, offered to transformers models through their own extension point."""
 
-import inspect
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from recipe_components.lm.blockwise_attention import Rule, blockwise_attention
+from recipe_components.lm.blockwise_attention import Rule
+from recipe_components.lm.fused_attention import kernel_for
 from recipe_components.lm.layout import Layout
 from recipe_components.parallel.collectives import gathered
 from recipe_engine.mesh import arithmetic_dtype
@@ -101,34 +100,5 @@ def _attend(
         key, value = both.split([key.shape[2], value.shape[2]], 2)
     if example_layout.shares_tokens:
         key, value = (part.index_select(1, example_layout.paths) for part in (key, value))
-    kernel = _flash_attention if _suits_flash(query, value, rule) else blockwise_attention
+    kernel = kernel_for(query, value, example_layout, rule)
     return kernel(query, key, value, example_layout, rule).unsqueeze(0), None
-
-
-def _suits_flash(query: Tensor, value: Tensor, rule: Rule) -> bool:
-    if not query.is_cuda or query.dtype is torch.float32 or rule.softcap or rule.dropout:
-        return False
-    width = query.shape[-1]
-    return width == value.shape[-1] <= 256 and width % 8 == 0 and torch.cuda.get_device_capability() >= (8, 0)
-
-
-def _flash_attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
-    from torch.nn.attention.varlen import varlen_attn
-
-    longest = max(segment.example_length for segment in layout.segments)
-    is_windowed = rule.window is not None and rule.window < longest
-    if len(layout.segments) == 1 and not (
-        is_windowed or layout.shares_tokens
-    ):  # Here torch may choose cuDNN, which is faster still.
-        parts = query[None], key[None], value[None]
-        return F.scaled_dot_product_attention(*parts, is_causal=True, scale=rule.scale, enable_gqa=True)[0].transpose(
-            0, 1
-        )
-    options: dict[str, Any] = {"scale": rule.scale, "window_size": ((rule.window or 0) * is_windowed - 1, 0)}
-    if "enable_gqa" in inspect.signature(varlen_attn).parameters:
-        options["enable_gqa"] = True
-    else:
-        key, value = (part.repeat_interleave(len(query) // len(part), dim=0) for part in (key, value))
-    query, key, value = (part.transpose(0, 1).contiguous() for part in (query, key, value))
-    in_row, in_paths = layout.boundaries
-    return varlen_attn(query, key, value, in_row, in_paths, longest, longest, **options)  # type: ignore[return-value]

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from recipe_components.lm.softmax import LogitTransform, TokenRows, softmax_for
+from recipe_components.models.placement import ReadByRows
 from recipe_components.models.token_rows import rows_in
 from recipe_engine.mesh import arithmetic_dtype, sent_to
 
@@ -27,22 +29,6 @@ class Tiling:
 
 def tiling_on(device: torch.device) -> Tiling:
     return Tiling(rows=2048, logits=2**25) if device.type == "cpu" else Tiling(rows=16384, logits=2**27)
-
-
-@dataclass(frozen=True)
-class LogitTransform:
-    """What a model does to its head's output."""
-
-    scale: float = 1.0
-    cap: float | None = None
-
-    def in_place(self, logits: Tensor) -> Tensor:
-        if self.cap:
-            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
-        return logits if self.scale == 1 else logits.mul_(self.scale)
-
-    def slope(self, transformed: Tensor) -> Tensor | float:
-        return self.scale * (1 - (transformed / self.cap).square()) if self.cap else self.scale
 
 
 class Targets(NamedTuple):
@@ -162,52 +148,63 @@ def _through_tiles(
         for part, is_wanted in zip((hidden, weight, bias, rows), wanted, strict=True)
     ]
     replaced = _by_tile(ids, tiling.rows, hidden.device)
+    chunks = _chunks(len(hidden), len(weight), tiling)
+    # A head that must cross the bus does so twice for all chunks together, and its logits are then made twice.
+    is_streamed = isinstance(weight, ReadByRows) and not (weight.is_in_memory() or hidden.is_cpu)
+    groups = [chunks] if is_streamed and chunks else [[chunk] for chunk in chunks]
+    softmax = softmax_for(hidden, len(weight), logit_transform)
 
-    def matrix_of(tile: slice) -> Tensor:
-        own = weight[tile].to(hidden.dtype)
-        if tile.start not in replaced:
-            return own
-        numbers, places = replaced[tile.start]
-        return own.index_copy(0, places, rows[numbers].to(hidden.dtype))
-
-    chunks = max(math.ceil(len(hidden) * len(weight) / tiling.logits), 1)
-    size = max(math.ceil(len(hidden) / chunks), 1)
-    each, z_loss = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
-    for start in range(0, len(hidden), size):
-        chunk = slice(start, start + size)
-        states, dtype = hidden[chunk], hidden.dtype
-        logits, partial_sums = [], []
-        for tile in tiles:
-            raw = F.linear(states, matrix_of(tile), None if bias is None else bias[tile].to(dtype))
-            logits.append(logit_transform.in_place(raw.float()))
-            partial_sums.append(logits[-1].logsumexp(1, keepdim=True))
-        log_sum = torch.cat(partial_sums, 1).logsumexp(1, keepdim=True)
-        z_loss[chunk] = targets.z_coefficient * log_sum[:, 0].square()
-        for tile in reversed(tiles):
-            own, columns = logits.pop(), targets.tokens[chunk, None] - tile.start
-            is_here = (columns >= 0) & (columns < own.shape[1])
-            columns = columns * is_here
-            each[chunk] += ((log_sum - own.gather(1, columns)) * is_here)[:, 0]
-            if not any(wanted):
-                continue
-            slope = logit_transform.slope(own)
-            to_logits = own.sub_(log_sum).exp_()
-            if targets.z_coefficient:
-                to_logits *= 1 + 2 * targets.z_coefficient * log_sum
-            to_logits.scatter_add_(1, columns, -is_here.float())
-            if targets.weights is not None:
-                to_logits *= targets.weights[chunk, None]
-            to_logits = (to_logits if logit_transform == LogitTransform() else to_logits.mul_(slope)).to(dtype)
-            if to_hidden is not None:
-                _add_product(to_hidden[chunk], to_logits, matrix_of(tile))
-            if to_weight is not None:
-                _add_product(to_weight[tile], to_logits.T, states)
-            if to_bias is not None:
-                to_bias[tile] += to_logits.sum(0)
-            if to_rows is not None and tile.start in replaced:
+    def matrices(tiles: list[slice]) -> Iterator[tuple[slice, Tensor]]:
+        found = weight.rows_in_turn(tiles) if isinstance(weight, ReadByRows) else (weight[tile] for tile in tiles)
+        for tile, own in zip(tiles, found, strict=True):
+            if tile.start in replaced:
                 numbers, places = replaced[tile.start]
-                to_rows[numbers] += to_logits[:, places].T @ states
+                own = own.to(hidden.dtype).index_copy(0, places, rows[numbers].to(hidden.dtype))
+            yield tile, own.to(hidden.dtype)
+
+    def logits_of(chunk: slice, tile: slice, matrix: Tensor) -> Tensor:
+        return softmax.kept(F.linear(hidden[chunk], matrix, None if bias is None else bias[tile].to(hidden.dtype)))
+
+    each, z_loss = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
+    for group in groups:
+        kept, scores = [], defaultdict(list)
+        for tile, matrix in matrices(tiles):
+            for chunk in group:
+                logits = logits_of(chunk, tile, matrix)
+                scores[chunk.start].append(softmax.scores(logits, targets.tokens[chunk], tile.start))
+                kept += [logits] if len(group) == 1 and any(wanted) else []
+        rows_by_start = {}
+        for chunk in group:
+            partial_sums, picked = (torch.cat(own, 1) for own in zip(*scores[chunk.start], strict=True))
+            log_sum = partial_sums.logsumexp(1, keepdim=True)
+            each[chunk] = log_sum[:, 0] - picked.sum(1)
+            z_loss[chunk] = targets.z_coefficient * log_sum[:, 0].square()
+            rows_by_start[chunk.start] = TokenRows(
+                targets.tokens[chunk],
+                log_sum,
+                1 + 2 * targets.z_coefficient * log_sum if targets.z_coefficient else None,
+                None if targets.weights is None else targets.weights[chunk, None],
+            )
+        for tile, matrix in matrices(tiles[::-1]) if any(wanted) else ():
+            for chunk in group:
+                logits = kept.pop() if kept else logits_of(chunk, tile, matrix)
+                to_logits = softmax.gradient(logits, rows_by_start[chunk.start], tile.start).to(hidden.dtype)
+                if to_hidden is not None:
+                    _add_product(to_hidden[chunk], to_logits, matrix)
+                if to_weight is not None:
+                    _add_product(to_weight[tile], to_logits.T, hidden[chunk])
+                if to_bias is not None:
+                    to_bias[tile] += to_logits.sum(0)
+                if to_rows is not None and tile.start in replaced:
+                    numbers, places = replaced[tile.start]
+                    to_rows[numbers] += to_logits[:, places].T @ hidden[chunk]
     return each, z_loss, gradients
+
+
+def _chunks(tokens: int, vocabulary: int, tiling: Tiling) -> list[slice]:
+    count = max(math.ceil(tokens * vocabulary / tiling.logits), 1)
+    size = max(math.ceil(tokens / count), 1)
+    return [slice(start, start + size) for start in range(0, tokens, size)]
 
 
 def _by_tile(ids: Sequence[int], size: int, device: torch.device) -> dict[int, Tensor]:

@@ -1,7 +1,8 @@
 """Where a parameter's value is, if it is not simply in the parameter."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,17 @@ class Placement:
     source: StoredTensor | None = None
     is_on_host: bool = False
     is_copy: bool = False
+
+
+@runtime_checkable
+class ReadByRows(Protocol):
+    """A matrix whose rows may have to come from a store each time that they are used."""
+
+    def is_in_memory(self) -> bool:
+        """Tell whether there is a whole copy on the device, so that reading costs nothing."""
+
+    def rows_in_turn(self, spans: Iterable[slice]) -> Iterator[Tensor]:
+        """Yield these rows, with the next ones on their way meanwhile."""
 
 
 _USUAL = Placement()

@@ -35,7 +35,7 @@ class GradientRelease(PerParameter, Callback):
             raise OptionError("", _NO_FP16)
         super().__init__(params, inner)
         self.micro_batches = 1
-        self.norms: list[float] = []
+        self.norms: list[torch.Tensor] = []
 
     def before_step(self, run: BaseRecipe) -> None:
         scheduler: Any = run.step_scheduler
@@ -60,14 +60,24 @@ class GradientRelease(PerParameter, Callback):
 
     @torch.no_grad()
     def _release(self, parameter: Any) -> None:
-        self.norms.append(float(torch.linalg.vector_norm(parameter.grad, dtype=torch.float32)))
-        if math.isfinite(self.norms[-1]):
-            group = self.optimizers[parameter].param_groups[0]
-            decays = {key: item for key, item in group.items() if _DECAY_OF_AN_AVERAGE.fullmatch(key)}
-            group |= {key: self._root(item) for key, item in decays.items()}
-            self.update_one(parameter)
-            group |= decays
+        self.norms.append(torch.linalg.vector_norm(parameter.grad, dtype=torch.float32))
+        is_finite = self.norms[-1].isfinite()
+        if not parameter.is_cpu:
+            # To ask would be to wait for the device. So the state takes in a gradient of zero, and the weight stays.
+            before = parameter.clone()
+            parameter.grad.masked_fill_(~is_finite, 0)
+            self._update_for_micro_batch(parameter)
+            torch.where(is_finite, parameter, before, out=parameter.data)
+        elif is_finite:
+            self._update_for_micro_batch(parameter)
         parameter.grad = None
+
+    def _update_for_micro_batch(self, parameter: Any) -> None:
+        group = self.optimizers[parameter].param_groups[0]
+        decays = {key: item for key, item in group.items() if _DECAY_OF_AN_AVERAGE.fullmatch(key)}
+        group |= {key: self._root(item) for key, item in decays.items()}
+        self.update_one(parameter)
+        group |= decays
 
     def _root(self, decay: Any) -> Any:
         if isinstance(decay, tuple | list):
@@ -75,7 +85,7 @@ class GradientRelease(PerParameter, Callback):
         return decay ** (1 / self.micro_batches) if isinstance(decay, float) and decay > 0 else decay
 
     def after_backward(self, run: BaseRecipe) -> None:
-        norms, self.norms = self.norms, []
+        norms, self.norms = torch.stack(self.norms).tolist() if self.norms else [], []
         run.metrics.record({"grad_norm": math.hypot(*norms)})
         if 0 < (finite := sum(map(math.isfinite, norms))) < len(norms):
             log.warning(f"Of step {run.step}'s {len(norms)} gradients, the {finite} finite ones are already applied.")

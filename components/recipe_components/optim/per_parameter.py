@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any, ClassVar
 
 import torch
@@ -11,6 +12,8 @@ from torch.utils._pytree import tree_map_only
 
 from recipe_components.optim.base import UpdateRule, round_into
 from recipe_components.optim.wrapping import OptimizerMaker, as_groups, problems_with_wrapped
+from recipe_components.storage.backends import backend_for
+from recipe_components.storage.bus import Bus
 from recipe_engine import OptionError, Recipe
 from recipe_engine.config.spec import Spec
 from recipe_engine.config.traits import COMPENSATED, SPLIT_MODEL
@@ -124,20 +127,41 @@ class StateOnHost(PerParameter):
         inner: The optimizer, as a `_partial_` node.
     """
 
+    def __init__(self, params: Iterable[Any], inner: OptimizerMaker) -> None:
+        super().__init__(params, inner)
+        self.homes: dict[Tensor, list[Tensor]] = {}
+
     @contextmanager
     def in_use(self, parameter: Tensor) -> Iterator[None]:
+        bus, spare, homes = _bus_to(parameter.device), self.homes.get(parameter, []), []
+
         def fetched(tensor: Tensor) -> Tensor:
-            return tensor.to(parameter.device, non_blocking=True) if tensor.ndim else tensor
+            return bus.fetch(tensor)() if tensor.ndim and tensor.device != parameter.device else tensor
 
         def put_away(tensor: Tensor) -> Tensor:
-            """A count stays where its optimizer wants it. torch reuses pinned memory, so little is allocated here."""
+            """A count stays where its optimizer wants it."""
             if tensor.is_cpu or not tensor.ndim:
                 return tensor
-            return torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda).copy_(tensor)
+            alike = (at for at, own in enumerate(spare) if (own.shape, own.dtype) == (tensor.shape, tensor.dtype))
+            homes.append(bus.empty_like(tensor) if (at := next(alike, None)) is None else spare.pop(at))
+            bus.put(tensor, homes[-1])
+            return homes[-1]
 
         _move_state(self.optimizers[parameter], parameter, fetched)
         yield
         _move_state(self.optimizers[parameter], parameter, put_away)
+        self.homes[parameter] = homes
+
+    def state_dict(self) -> dict[str, Any]:
+        for device in {parameter.device for parameter in self.optimizers}:
+            _bus_to(device).settle()
+        return super().state_dict()
+
+
+@cache
+def _bus_to(device: torch.device) -> Bus:
+    """One serves all, since a bus holds its last tensors on the device, and each parameter may have an optimizer."""
+    return Bus(backend_for(device), device)
 
 
 def _move_state(optimizer: Optimizer, parameter: Tensor, move: Any) -> None:

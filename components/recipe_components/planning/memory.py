@@ -9,6 +9,7 @@ from recipe_components.building import BuiltModel
 from recipe_components.kernels.kernels import Kernels, heap_policy
 from recipe_components.optim.gradient_release import GradientRelease
 from recipe_components.planning.dry_run import DryRun
+from recipe_components.storage.bus import MOST_LEAVING
 from recipe_components.swap.budget import RESERVE_BYTES, passing_gradients, smallest_gib, usable_share
 from recipe_components.swap.footprint import Footprint
 from recipe_components.swap.layer_swap import LayerSwap
@@ -98,6 +99,7 @@ class MemoryModel:
             gradients=passing_gradients(self.trained, {*in_blocks.values()}),
             update=update_bytes(dry_run.run.optimizer, swapped),
             footprint=self.footprint,
+            under_way=MOST_LEAVING if self.mesh.device.type == "cuda" else 0,
         )
         plan = replace(swap.asked, resident=swap.resident)
         plan = replace(plan, recomputed=count if plan.offload_activations else dry_run.recomputed)

@@ -1,23 +1,27 @@
 """Keeps the inputs of recomputed blocks in the store between the forward and the backward pass."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from recipe_components.storage.bus import Arrival
 from recipe_components.storage.tensor_files import StoredTensor
 from recipe_components.swap.store import Store
 
 
 @dataclass(eq=False)
 class _Parked:
+    """An input in the store. The backward pass needs the `earlier` one next."""
+
     stored: StoredTensor
-    device: torch.device
     strides: tuple[int, ...]
+    earlier: "ref[_Parked] | None"
+    arrival: Arrival | None = None
 
 
 class ActivationStore:
@@ -25,8 +29,12 @@ class ActivationStore:
 
     def __init__(self, store: Store) -> None:
         self.store = store
+        self.latest: ref[_Parked] | None = None
         self.parked: WeakSet[_Parked] = WeakSet()
         self.seen = WeakIdKeyDictionary()
+        # Pinning takes far longer than copying, so host memory is used again by the next pass.
+        self.buffers: list[StoredTensor] = []
+        self.used = 0
 
     def around(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap a recomputed block, of whose saved tensors only the inputs reach these hooks."""
@@ -39,24 +47,36 @@ class ActivationStore:
 
     def _park(self, tensor: Tensor) -> Tensor | _Parked:
         # One that comes again is shared by the blocks, as a mask is, and would be written and read for each of them.
-        if not _is_worth_parking(tensor) or tensor in self.seen:
+        if not _is_worth_parking(tensor) or tensor.device != self.store.bus.device or tensor in self.seen:
             return tensor.detach()
         self.seen[tensor] = None
         if not self.parked:
-            self.store.end = 0
-        parked = _Parked(self.store.allocate(tensor.dtype, tuple(tensor.shape)), tensor.device, tensor.stride())
-        parked.stored.write(tensor.contiguous())
+            self.store.end = self.used = 0
+        parked = _Parked(self._room_for(tensor), tensor.stride(), self.latest)
+        self.store.bus.put(tensor, parked.stored)
         self.parked.add(parked)
+        self.latest = ref(parked)
         return parked
+
+    def _room_for(self, tensor: Tensor) -> StoredTensor:
+        if self.store.kind == "disk":
+            return self.store.allocate(tensor.dtype, tuple(tensor.shape))
+        index, self.used = self.used, self.used + 1
+        if index == len(self.buffers) or self.buffers[index].nbytes < tensor.nbytes:
+            self.buffers[index : index + 1] = [self.store.allocate(torch.uint8, (tensor.nbytes,))]
+        return replace(self.buffers[index], dtype=tensor.dtype, shape=tuple(tensor.shape))
 
     def _fetch(self, saved: Tensor | _Parked) -> Tensor:
         if isinstance(saved, Tensor):
             return saved
-        values = saved.stored.read()
+        bus, following = self.store.bus, saved.earlier and saved.earlier()
+        values, saved.arrival = (saved.arrival or bus.fetch(saved.stored))(), None
+        if following and not following.arrival and bus.backend.is_asynchronous:
+            following.arrival = bus.fetch(following.stored)
         if values.stride() == saved.strides:
-            return values.to(saved.device)
+            return values
         # In another layout, the block's second run could take other kernels and give other bits.
-        return torch.empty_strided(values.shape, saved.strides, dtype=values.dtype, device=saved.device).copy_(values)
+        return torch.empty_strided(values.shape, saved.strides, dtype=values.dtype, device=values.device).copy_(values)
 
 
 def _is_worth_parking(tensor: Tensor) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from recipe_components.models.heap import trim_heap
 from recipe_components.models.placement import is_offloaded
+from recipe_components.storage.bus import MOST_LEAVING
 from recipe_components.swap.footprint import measure
 from recipe_components.swap.placeholders import Source
 from recipe_components.swap.plan import Costs, Plan, best_within, leanest
@@ -57,6 +58,7 @@ class Budget:
             gradients=passing_gradients(set(trained), in_blocks),
             update=update_bytes(run.optimizer, set(trained) - set(staying)),
             footprint=footprint,
+            under_way=MOST_LEAVING if window.backend.is_asynchronous else 0,
         )
 
     def plan(self, asked: Plan, costs: Costs) -> Plan:

@@ -16,8 +16,9 @@ from recipe_components.models.blocks import find_blocks
 from recipe_components.models.heap import treat_freed_memory
 from recipe_components.models.recompute import Recomputed
 from recipe_components.models.weights import Weights
+from recipe_components.storage.backends import backend_for
+from recipe_components.storage.bus import Bus
 from recipe_components.swap.activations import ActivationStore
-from recipe_components.swap.backends import backend_for
 from recipe_components.swap.budget import Budget
 from recipe_components.swap.hooks import announce_blocks
 from recipe_components.swap.offloading import Offloader, choose_weights
@@ -95,12 +96,12 @@ class LayerSwap(Transform, Callback):
         self.resident_ends = resident_first, resident_last
         self.is_store_chosen = store is not None
         self.patterns = blocks
-        self.store = Store(store or "disk", (working_dir or output_dir).expanduser())
-        self.backend = backend_for(mesh.device, nvtx)
+        self.bus = Bus(backend_for(mesh.device, nvtx), mesh.device)
+        self.store = Store(store or "disk", (working_dir or output_dir).expanduser(), self.bus)
         lossy = _STORAGE_DTYPES[storage_dtype] if storage_dtype else None
         # The compiler cannot see through a weight that is cast at each use.
         may_widen = not recipe.provides(COMPILED)
-        self.offloader = Offloader(weights, self.store, self.backend, mesh.device, mesh.trained_dtype, lossy, may_widen)
+        self.offloader = Offloader(weights, self.store, mesh.device, mesh.trained_dtype, lossy, may_widen)
         self.trimmer = HeapTrimmer() if memory is None and mesh.device.type == "cpu" else None
         self.budget: Budget | None = None
         if storage_dtype:
@@ -119,7 +120,7 @@ class LayerSwap(Transform, Callback):
         self.choose_store(chosen.values(), self.device)
         self.store.require_room(self.offloader.bytes_to_store(chosen), "the weights and their gradients")
         self.tables = [(item, self.offloader.table(name, item)) for name, item in tables.items()]
-        self.window = Window([self.offloader.block(own) for own in by_block], self.backend, self.device)
+        self.window = Window([self.offloader.block(own) for own in by_block], self.bus.backend, self.device)
         cast = [item.nbytes for item in chosen.values() if isinstance(item, Widened)]
         self.offloader.scratch.reserve(max(cast, default=0), self.device)
         announce_blocks(self.blocks, self._enter)
@@ -162,7 +163,8 @@ class LayerSwap(Transform, Callback):
             plan = self.budget.plan(plan, costs)
         self._arrange(plan, frozen)
         # On a CPU, the host's memory is the memory to be saved.
-        self.activations = ActivationStore(Store("host" if self.device.type == "cuda" else "disk", self.store.folder))
+        kind: Literal["host", "disk"] = "host" if self.bus.backend.is_asynchronous else "disk"
+        self.activations = ActivationStore(Store(kind, self.store.folder, self.bus))
         for block in self.blocks[: plan.recomputed]:
             recomputed = block.forward if _is_recomputed(block) else Recomputed(block.forward)
             block.forward = self.activations.around(recomputed) if plan.offload_activations else recomputed
@@ -240,6 +242,7 @@ class LayerSwap(Transform, Callback):
 
     def _close(self) -> None:
         self.window.drain()
+        self.bus.finish()
         if self.memory is not None:
             treat_freed_memory("usual")
 

@@ -12,8 +12,8 @@ from recipe_components.models.blocks import plain_head
 from recipe_components.models.names import stock_name
 from recipe_components.models.placement import offload
 from recipe_components.models.weights import Weights, stored_value_of
-from recipe_components.storage.tensor_files import HostMemory, StoredTensor, pieces_of
-from recipe_components.swap.backends import Backend
+from recipe_components.storage.bus import PinnedMemory
+from recipe_components.storage.tensor_files import StoredTensor, pieces_of
 from recipe_components.swap.placeholders import Scratch, Source, Streamed, Widened
 from recipe_components.swap.store import Store
 from recipe_components.swap.window import Block, SwappedWeight, lay_out
@@ -61,7 +61,6 @@ class Offloader:
 
     weights: Weights | None
     store: Store
-    backend: Backend
     device: torch.device
     trained_dtype: torch.dtype
     storage_dtype: torch.dtype | None
@@ -86,14 +85,14 @@ class Offloader:
         kept, held = [keep for keep, _ in kinds], [hold for _, hold in kinds]
         offsets, nbytes = lay_out([item.numel() * dtype.itemsize for item, dtype in zip(members, held, strict=True)])
         # In host memory a block lies just as in its slot, so that one copy moves it.
-        image = self.backend.staging_buffer(nbytes) if self.store.kind == "host" else None
+        image = PinnedMemory(self.store.bus, nbytes) if self.store.kind == "host" else None
         weights = []
         for parameter, value, keep, hold, offset in zip(members, values, kept, held, offsets, strict=True):
             scale = _fp8_scale(value, keep)
             if image is None:
                 stored = self._home(parameter, value, keep, scale)
             else:
-                stored = StoredTensor(HostMemory(image), offset, hold, tuple(parameter.shape), scale)
+                stored = StoredTensor(image, offset, hold, tuple(parameter.shape), scale)
                 stored.write(value if keep is hold or keep is value.dtype else _read(value).to(keep))
             # Any use of a weight whose block is out gives NaN, which stops the run, rather than another's numbers.
             placeholder = torch.full((), torch.nan, device=self.device).to(hold).expand(parameter.shape)
@@ -102,12 +101,12 @@ class Offloader:
                 parameter, placeholder if hold is wanted else Widened(placeholder, wanted, scale, self.scratch), stored
             )
             weights.append(SwappedWeight(parameter, stored, placeholder, offset))
-        return Block(weights, nbytes, image)
+        return Block(weights, nbytes, image.buffer if image else None)
 
     def table(self, name: str, parameter: nn.Parameter) -> Source:
         value, wanted = self._value(name, parameter), self._dtype_in_use(parameter)
         dtype = wanted if parameter.requires_grad else _narrower(value.dtype, wanted)
-        source = Source(self._home(parameter, value, dtype), self.device, self.scratch)
+        source = Source(self._home(parameter, value, dtype), self.store.bus, self.scratch)
         offload(parameter, Streamed(source, wanted), source.stored)
         return source
 

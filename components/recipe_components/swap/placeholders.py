@@ -1,14 +1,19 @@
 """Placeholders for values that are held in another form. Any torch operation on them gives the usual result."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from recipe_components.storage.bus import Bus, pinned_view
 from recipe_components.storage.tensor_files import StoredTensor, pieces_of
 from recipe_engine import TrainingError
+from recipe_engine.mesh import sent_to
 
 aten = torch.ops.aten
 
@@ -86,31 +91,47 @@ class Source:
     """
 
     stored: StoredTensor
-    device: torch.device
+    bus: Bus
     scratch: Scratch
     in_memory: Tensor | None = None
     factors: list[Any] = field(default_factory=list)
 
-    def read(self, part: StoredTensor | None = None) -> Tensor:
-        value = (part or self.stored).read().to(self.device)
+    def in_turn(self, parts: Iterable[StoredTensor]) -> Iterator[Tensor]:
+        for value in self.bus.in_turn(parts):
+            yield self.scaled(value)
+
+    def scaled(self, value: Tensor) -> Tensor:
         for factor in self.factors:
             value.mul_(factor)
         return value
 
+    def read(self) -> Tensor:
+        return self.scaled(self.bus.fetch(self.stored)())
+
     def whole(self) -> Tensor:
         return self.read() if self.in_memory is None else self.in_memory
 
-    def rows(self, start: int, stop: int) -> Tensor:
-        return self.read(self.stored.rows(start, stop)) if self.in_memory is None else self.in_memory[start:stop]
+    def rows(self, spans: Iterable[slice]) -> Iterator[Tensor]:
+        if self.in_memory is not None:
+            return (self.in_memory[span] for span in spans)
+        return self.in_turn(self.stored.rows(span.start, span.stop) for span in spans)
+
+    @cached_property
+    def mapped(self) -> Tensor | None:
+        host = pinned_view(self.stored)
+        return None if host is None else self.bus.backend.mapped(host)
 
     def look_up(self, indices: Tensor) -> Tensor:
         if self.in_memory is not None:
             return self.in_memory[indices]
+        if self.mapped is not None:  # The device picks its rows itself, so the host need not learn which they are.
+            self.bus.finish()
+            return F.embedding(indices, self.mapped)
         rows, places = indices.cpu().unique(return_inverse=True)
         if len(rows) and not 0 <= rows[0] <= rows[-1] < self.stored.shape[0]:
             raise IndexError("index out of range in an embedding")
         found = [self.stored.rows(row, row + 1).read() for row in rows.tolist()] or [self.stored.rows(0, 0).read()]
-        return torch.cat(found)[places].to(self.device)
+        return sent_to(torch.cat(found)[places], self.bus.device)
 
 
 class Streamed(Tensor):
@@ -120,12 +141,18 @@ class Streamed(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, source: Source, dtype: torch.dtype) -> "Streamed":
-        self = Tensor._make_wrapper_subclass(cls, source.stored.shape, dtype=dtype, device=source.device)
+        self = Tensor._make_wrapper_subclass(cls, source.stored.shape, dtype=dtype, device=source.bus.device)
         self.source = source
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Streamed(size={tuple(self.shape)}, dtype={self.dtype})"
+
+    def is_in_memory(self) -> bool:
+        return self.source.in_memory is not None
+
+    def rows_in_turn(self, spans: Iterable[slice]) -> Iterator[Tensor]:
+        return map(self._widened, self.source.rows(spans))
 
     def _widened(self, narrow: Tensor) -> Widened:
         return Widened(narrow, self.dtype, None, self.source.scratch)
@@ -141,7 +168,7 @@ class Streamed(Tensor):
         args, kwargs = tree_map_only(cls, lambda own: values[id(own)], (args, kwargs or {}))
         result = func(*args, **kwargs)
         for own in changed:
-            own.source.stored.write(values[id(own)])
+            own.source.bus.put(values[id(own)], own.source.stored)
             own.source.factors.clear()
             result = own if result is values[id(own)] else result
         return result
@@ -155,13 +182,14 @@ class Streamed(Tensor):
             return source.look_up(args[0]).to(self.dtype)
         if func is aten.slice.Tensor and len(args) == 3 and args[0] == 0:
             start, stop, _ = slice(*args[1:]).indices(len(self))
-            return self._widened(source.rows(start, max(start, stop)))
+            return next(self.rows_in_turn([slice(start, max(start, stop))]))
         if func is aten.mul_.Tensor and isinstance(args[0], Tensor) and args[0].ndim == 0 and not self.requires_grad:
             source.factors.append(args[0].clone())
             return self
         if func is aten.add_.Tensor and type(args[0]) is Tensor and args[0].shape == self.shape:
-            for piece, added in zip(source.stored.pieces(), pieces_of(args[0]), strict=True):
-                piece.write(source.read(piece).add_(added))
+            pieces = source.stored.pieces()
+            for piece, value, added in zip(pieces, source.in_turn(pieces), pieces_of(args[0]), strict=True):
+                source.bus.put(value.add_(added), piece)
             source.factors.clear()
             return self
         return None

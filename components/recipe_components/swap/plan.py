@@ -27,6 +27,7 @@ class Costs:
         fixed: What no plan changes: the program, the weights that stay, and their optimizer.
         gradients: Of swapped weights, on their way to the store.
         update: What updating one swapped weight needs.
+        under_way: How many tensors that leave or come early the copy stream keeps on the device.
     """
 
     fixed: int
@@ -35,20 +36,21 @@ class Costs:
     gradients: int
     update: int
     footprint: Footprint
+    under_way: int = 0
 
     def parts(self, plan: Plan) -> dict[str, int]:
         own, cut = self.footprint, plan.recomputed
         slots = slot_users(len(self.blocks), plan.prefetch, plan.resident)
         weights = sum(max(self.blocks[index] for index in users) for users in slots)
-        parked = max(own.inputs) if plan.offload_activations and cut else sum(own.inputs[:cut])
+        parked = max(own.inputs) * (1 + self.under_way) if plan.offload_activations and cut else sum(own.inputs[:cut])
         kept = own.outside + parked + sum(own.saved[cut:])
         # When the recomputed blocks have their turn, the later ones have let go of what they kept.
         backward = max(kept, own.outside + parked + max(own.saved[:cut], default=0)) + own.in_block
-        training = max(backward, kept + own.in_loss) + self.gradients
+        training = max(backward, kept + own.in_loss) + self.gradients * (2 + min(self.under_way, 1)) // 2
         return {
             "the program and what stays in memory": self.fixed,
             "swapped weights": weights + self.embeddings * plan.resident_embeddings,
-            "computing": max(training, own.in_validation, self.update),
+            "computing": max(training, own.in_validation, self.update * (1 + min(self.under_way, 1))),
         }
 
     def peak(self, plan: Plan) -> int:

@@ -9,7 +9,8 @@ from typing import Literal
 import psutil
 import torch
 
-from recipe_components.storage.tensor_files import HostMemory, Medium, StoredTensor, working_file
+from recipe_components.storage.bus import Bus, PinnedMemory
+from recipe_components.storage.tensor_files import Medium, StoredTensor, working_file
 from recipe_engine import OptionError
 
 
@@ -20,21 +21,22 @@ def size_text(nbytes: float) -> str:
 class Store:
     """Host memory, or one working file. It is the medium of its own tensors on disk, so that it can count writes."""
 
-    def __init__(self, kind: Literal["host", "disk"], folder: Path) -> None:
+    def __init__(self, kind: Literal["host", "disk"], folder: Path, bus: Bus) -> None:
         self.kind = kind
+        self.bus = bus
         self.folder = folder
         self.end = 0
         self.written_bytes = 0
 
     def allocate(self, dtype: torch.dtype, shape: tuple[int, ...], scale: float | None = None) -> StoredTensor:
-        nbytes = math.prod(shape) * dtype.itemsize
         if self.kind == "host":
-            return StoredTensor(HostMemory(torch.empty(nbytes, dtype=torch.uint8)), 0, dtype, shape, scale)
+            return self.bus.allocate(dtype, shape, scale)
+        nbytes = math.prod(shape) * dtype.itemsize
         self.end += nbytes
         return StoredTensor(self, self.end - nbytes, dtype, shape, scale)
 
     def owns(self, stored: StoredTensor) -> bool:
-        return stored.file is self or isinstance(stored.file, HostMemory)
+        return stored.file is self or isinstance(stored.file, PinnedMemory)
 
     def require_room(self, nbytes: int, purpose: str) -> None:
         if self.kind == "host" and nbytes > (free := psutil.virtual_memory().available):

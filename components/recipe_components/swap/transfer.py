@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from recipe_components.storage.backends import Backend
 from recipe_components.storage.tensor_files import StoredTensor, bytes_of
-from recipe_components.swap.backends import Backend
 
 
 class Transfer:

@@ -51,8 +51,8 @@ class StoredUpdates:
 
     def _store_gradient(self, parameter: Any) -> None:
         if not isinstance(parameter.grad, Streamed):
-            self.homes[parameter].write(parameter.grad.to_dense())
-            parameter.grad = Streamed(Source(self.homes[parameter], parameter.device, self.scratch), parameter.dtype)
+            self.store.bus.put(parameter.grad.to_dense(), self.homes[parameter])
+            parameter.grad = Streamed(Source(self.homes[parameter], self.store.bus, self.scratch), parameter.dtype)
 
     def step(self) -> None:
         """Update the swapped weights and take their gradients away, so that the optimizer's step skips them."""
@@ -70,21 +70,21 @@ class StoredUpdates:
         before = self.optimizer.state[parameter]
         # After a resume, the state is still in the checkpoint's file, which must not be written.
         after = {key: item for key, item in before.items() if isinstance(item, StoredTensor) and self.store.owns(item)}
-        gradient = parameter.grad.source
-        for index, home in enumerate(parts(home_of(parameter))):
-            weight = nn.Parameter(home.read().to(parameter.device))
-            weight.grad = gradient.read(parts(gradient.stored)[index])
-            state = {
-                key: parts(item)[index].read().to(weight.device) if isinstance(item, StoredTensor) else deepcopy(item)
-                for key, item in before.items()
-            }
+        gradient, bus, homes = parameter.grad.source, self.store.bus, parts(home_of(parameter))
+        stored = {key: parts(item) for key, item in before.items() if isinstance(item, StoredTensor)}
+        weights, gradients = bus.in_turn(homes), gradient.in_turn(parts(gradient.stored))
+        states = {key: bus.in_turn(own) for key, own in stored.items()}
+        for index, home in enumerate(homes):
+            weight = nn.Parameter(next(weights))
+            weight.grad = next(gradients)
+            state = {key: next(states[key]) if key in states else deepcopy(item) for key, item in before.items()}
             for key, item in step_alone(self.optimizer, group, weight, state).items():
                 if isinstance(item, Tensor) and item.shape == weight.shape:
                     after[key] = after.get(key) or self.store.allocate(item.dtype, tuple(parameter.shape))
-                    parts(after[key])[index].write(item)
+                    bus.put(item, parts(after[key])[index])
                 else:
                     after[key] = item
-            home.write(weight)
+            bus.put(weight, home)
         self.optimizer.state[parameter] = after
 
 

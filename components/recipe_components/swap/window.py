@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from recipe_components.storage.backends import Backend
 from recipe_components.storage.tensor_files import StoredTensor
-from recipe_components.swap.backends import Backend
 from recipe_components.swap.placeholders import Widened
 from recipe_components.swap.transfer import Transfer
 from recipe_engine import TrainingError
@@ -86,7 +86,7 @@ class Window:
         self.backend = backend
         self.device = device
         self.transfer = Transfer(backend)
-        self.reader = ThreadPoolExecutor(1, "swap-reader")
+        self.reader = self._new_reader()
         self.usage = Usage()
         self.slots: list[_Slot] = []
         self.slot_of: dict[int, _Slot] = {}
@@ -99,6 +99,7 @@ class Window:
     def arrange(self, prefetch: int, resident: Collection[int]) -> None:
         """Make the slots anew. Call it only between passes, when autograd holds no view of one."""
         self.forget(range(len(self.blocks)))
+        self.drain()
         self.slots, self.slot_of, self.prefetch = [], {}, prefetch
         self.ring = [index for index in range(len(self.blocks)) if index not in resident]
         for users in slot_users(len(self.blocks), prefetch, resident):
@@ -124,15 +125,22 @@ class Window:
 
     def forget(self, stale: Collection[int]) -> None:
         """Finish the reads under way, and have these blocks read again. Their stored values may then be changed."""
-        self.drain()
+        self._finish_reading()
         for slot in self.slots:
             if slot.block in stale:
                 self._evict(slot)
 
     def drain(self) -> None:
-        self.reader.shutdown()
-        self.reader = ThreadPoolExecutor(1, "swap-reader")
+        """Have the host wait for every copy, after which the slots may be freed."""
+        self._finish_reading()
         self.backend.host_wait(self.backend.record("copy"))
+
+    def _finish_reading(self) -> None:
+        self.reader.shutdown()
+        self.reader = self._new_reader()
+
+    def _new_reader(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(1, "swap-reader", initializer=self.backend.enter_thread)
 
     def _arrived(self, slot: _Slot) -> Any:
         assert slot.arrival
@@ -163,7 +171,8 @@ class Window:
         job = pairs, self.backend.record("compute"), f"swap: load block {index}"
         self.usage.read_bytes += sum(source.nbytes for source, _ in pairs)
         slot.block = index
-        if self.backend.is_threadsafe:
+        # Queueing an image's copy takes no time, and a second thread would first have to wait for the interpreter.
+        if self.backend.is_threadsafe and not (self.backend.is_asynchronous and block.image is not None):
             slot.arrival = self.reader.submit(self.transfer.run, *job)
         else:
             slot.arrival = Future()

@@ -11,9 +11,12 @@ from recipe_components.diffusion import SampleImages
 from recipe_components.diffusion.pipeline_files import PipelineFiles
 from recipe_components.models.placement import home_of
 from recipe_components.models.recompute import Recomputed
+from recipe_components.storage.backends import backend_for
+from recipe_components.storage.bus import Bus
 from recipe_components.swap.activations import ActivationStore
 from recipe_components.swap.store import Store
 from recipe_engine import RecipeError
+from recipe_engine.rng import CPU
 from tests.components.diffusion import pipelines
 from tests.helpers import assert_identical
 
@@ -30,7 +33,7 @@ def test_inputs_given_by_keyword_are_offloaded_and_leave_the_gradients_unchanged
 
 
 def test_each_state_is_parked_whatever_its_layout_and_a_shared_tensor_only_once(tmp_path):
-    store, strides = ActivationStore(Store("disk", tmp_path)), []
+    store, strides = ActivationStore(Store("disk", tmp_path, Bus(backend_for(CPU), CPU))), []
 
     def block(*, states, table):
         strides.append(states.stride())

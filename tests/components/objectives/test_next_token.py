@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from recipe_components.lm import attention, blockwise_attention, chunked_loss, layout
+from recipe_components.lm import blockwise_attention, chunked_loss, fused_attention, layout
 from recipe_components.lm.blockwise_attention import Rule
 from recipe_components.lm.chunked_loss import LogitTransform, Targets, Tiling, losses_from_states
 from recipe_engine import Callback, RecipeError, Stage, Transform
@@ -157,7 +157,7 @@ def test_attention_dropout_keeps_the_mean_and_has_the_right_gradient():
 @pytest.mark.parametrize("window", [None, 14])
 def test_flash_attention_is_the_textbook_one(window):
     (found, inputs), rule = attention_inputs("cuda", torch.bfloat16), Rule(0.2, window)
-    ours = with_gradients(attention._flash_attention(*inputs, found, rule), inputs)
+    ours = with_gradients(fused_attention.flash_attention(*inputs, found, rule), inputs)
     torch.testing.assert_close(ours, with_gradients(textbook_attention(*inputs, rule), inputs), rtol=0.05, atol=0.1)
 
 

@@ -24,15 +24,17 @@ def settings(saved_model):
 @pytest.fixture
 def train_on(train, settings, monkeypatch):
     def run(device, **overrides):
-        read, write = TensorFile.read_into, HostMemory.write
+        def watched(method, writes):
+            return lambda own, at, data: (
+                device.host_uses(own.view[at : at + len(data)], writes) or method(own, at, data)
+            )
+
+        read = TensorFile.read_into
         with monkeypatch.context() as patch, device:
             patch.setattr(layer_swap, "backend_for", lambda *_: device)
-            patch.setattr(TensorFile, "read_into", lambda *args: device.host_writes(args[2]) or read(*args))
-            patch.setattr(
-                HostMemory,
-                "write",
-                lambda own, at, data: device.host_writes(own.view[at : at + len(data)]) or write(own, at, data),
-            )
+            patch.setattr(TensorFile, "read_into", lambda *args: device.host_uses(args[2]) or read(*args))
+            patch.setattr(HostMemory, "write", watched(HostMemory.write, writes=True))
+            patch.setattr(HostMemory, "read_into", watched(HostMemory.read_into, writes=False))
             return train(**settings, **overrides)
 
     return run

@@ -10,8 +10,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from recipe_components.lm import chunked_loss
+from recipe_components.storage.backends import backend_for
+from recipe_components.storage.bus import Bus
 from recipe_components.storage.tensor_files import TensorFile
-from recipe_components.swap.backends import backend_for
 from recipe_components.swap.store import Store
 from recipe_components.swap.transfer import Transfer
 from recipe_engine import Callback, RecipeError
@@ -230,7 +231,7 @@ def test_a_failed_background_read_ends_the_run_with_its_cause(train, saved_model
 def test_a_tensor_larger_than_the_staging_buffer_arrives_whole_and_cast(tmp_path, device):
     value, destination = torch.randn(37, 11).bfloat16(), torch.empty(37, 11, device=device)
     backend = backend_for(torch.device(device))
-    stored = Store("disk", tmp_path).allocate(value.dtype, value.shape)
+    stored = Store("disk", tmp_path, Bus(backend, destination.device)).allocate(value.dtype, value.shape)
     stored.write(value)
     pairs = [(stored, destination)]
     backend.host_wait(Transfer(backend, staging_bytes=64).run(pairs, backend.record("compute")))

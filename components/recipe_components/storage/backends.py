@@ -6,6 +6,8 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
+from recipe_components.storage import pinned
+
 Stream = Literal["compute", "copy"]
 
 
@@ -15,12 +17,17 @@ class Backend(Protocol):
     Attributes:
         is_threadsafe: Whether a second thread may queue copies.
         is_host: Whether the device's memory is the host's, so that a file can be read straight into it.
+        is_asynchronous: Whether copies run beside the arithmetic, so that it pays to start them early.
     """
 
     is_threadsafe: bool
     is_host: bool
+    is_asynchronous: bool
 
     def staging_buffer(self, nbytes: int) -> Tensor: ...
+
+    def mapped(self, staged: Tensor) -> Tensor | None:
+        """Return a part of a staging buffer as the device's kernels can read it in place, if they can."""
 
     def copy(self, source: Tensor, destination: Tensor) -> None:
         """Queue a copy, with any cast, on the copy stream."""
@@ -32,6 +39,9 @@ class Backend(Protocol):
 
     def host_wait(self, event: Any) -> None: ...
 
+    def enter_thread(self) -> None:
+        """Prepare the calling thread for queueing copies."""
+
     def annotated(self, label: str) -> AbstractContextManager[Any]:
         """A named range for a profiler."""
 
@@ -39,11 +49,16 @@ class Backend(Protocol):
 class InOrderBackend:
     """Serves a device that does its work in the order given, as a CPU does, so that there is nothing to wait for."""
 
+    is_asynchronous = False
+
     def __init__(self, is_host: bool) -> None:
         self.is_threadsafe = self.is_host = is_host
 
     def staging_buffer(self, nbytes: int) -> Tensor:
         return torch.empty(nbytes, dtype=torch.uint8)
+
+    def mapped(self, staged: Tensor) -> Tensor | None:
+        return staged if self.is_host else None
 
     def copy(self, source: Tensor, destination: Tensor) -> None:
         destination.copy_(source)
@@ -57,20 +72,27 @@ class InOrderBackend:
     def host_wait(self, event: None) -> None:
         return None
 
+    def enter_thread(self) -> None:
+        return None
+
     def annotated(self, label: str) -> AbstractContextManager[Any]:
         return nullcontext()
 
 
 class CudaBackend:
-    is_threadsafe = True
+    is_threadsafe = is_asynchronous = True
     is_host = False
 
     def __init__(self, device: torch.device, nvtx: bool) -> None:
+        self.device = device
         self.nvtx = nvtx
         self.streams = {"compute": torch.cuda.current_stream(device), "copy": torch.cuda.Stream(device)}
 
     def staging_buffer(self, nbytes: int) -> Tensor:
-        return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
+        return pinned.pinned_bytes(nbytes, self.device)
+
+    def mapped(self, staged: Tensor) -> Tensor:
+        return pinned.seen_from(self.device, staged)
 
     def copy(self, source: Tensor, destination: Tensor) -> None:
         with torch.cuda.stream(self.streams["copy"]):
@@ -84,6 +106,9 @@ class CudaBackend:
 
     def host_wait(self, event: torch.cuda.Event) -> None:
         event.synchronize()
+
+    def enter_thread(self) -> None:
+        torch.cuda.set_device(self.device)  # A new thread would open a context on the first GPU, from every rank.
 
     def annotated(self, label: str) -> AbstractContextManager[Any]:
         return torch.cuda.nvtx.range(label) if self.nvtx else nullcontext()
