@@ -111,9 +111,15 @@ class SimulatedDevice(TorchDispatchMode):
         storage = tensor.untyped_storage()
         if storage.data_ptr() not in self.buffers:
             self._watch(tensor)
-            whole = "compute", storage.data_ptr(), storage.nbytes()
-            self._access(*whole, writes=True)
-            weakref.finalize(tensor if tensor._base is None else tensor._base, self._access, *whole, writes=True)
+            whole = storage.data_ptr(), storage.nbytes()
+            if self._thread() == "main":  # The reader cannot tell how far the arithmetic was when it got its job.
+                self._access("compute", *whole, writes=True)
+            weakref.finalize(tensor if tensor._base is None else tensor._base, self._reuse, *whole)
+
+    def _reuse(self, start, nbytes):
+        with self.lock:
+            self._advance("compute")
+            self._access("compute", start, nbytes, writes=True)
 
     def _run_copies(self, until):
         while self.queue and self.queue[0][0] <= until:

@@ -21,14 +21,22 @@ Wanted = Sequence[bool]
 
 @dataclass(frozen=True)
 class Tiling:
-    """The head is used a tile of rows at a time, which on a CPU stays in the cache, and which swap can read alone."""
+    """The head is used a tile of rows at a time, which on a CPU stays in the cache, and which swap can read alone.
+
+    Attributes:
+        spares_reads: Read a swapped head twice for all chunks of tokens together, and make their logits twice instead.
+            On a GPU, the bus takes longer than the matmul.
+    """
 
     rows: int
     logits: int
+    spares_reads: bool = False
 
 
 def tiling_on(device: torch.device) -> Tiling:
-    return Tiling(rows=2048, logits=2**25) if device.type == "cpu" else Tiling(rows=16384, logits=2**27)
+    if device.type == "cpu":
+        return Tiling(rows=2048, logits=2**25)
+    return Tiling(rows=16384, logits=2**27, spares_reads=device.type == "cuda")
 
 
 class Targets(NamedTuple):
@@ -149,9 +157,8 @@ def _through_tiles(
     ]
     replaced = _by_tile(ids, tiling.rows, hidden.device)
     chunks = _chunks(len(hidden), len(weight), tiling)
-    # A head that must cross the bus does so twice for all chunks together, and its logits are then made twice.
-    is_streamed = isinstance(weight, ReadByRows) and not (weight.is_in_memory() or hidden.is_cpu)
-    groups = [chunks] if is_streamed and chunks else [[chunk] for chunk in chunks]
+    is_streamed = isinstance(weight, ReadByRows) and not weight.is_in_memory()
+    groups = [chunks] if is_streamed and tiling.spares_reads and chunks else [[chunk] for chunk in chunks]
     softmax = softmax_for(hidden, len(weight), logit_transform)
 
     def matrices(tiles: list[slice]) -> Iterator[tuple[slice, Tensor]]:

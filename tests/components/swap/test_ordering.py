@@ -5,6 +5,8 @@ from contextlib import suppress
 import pytest
 import torch
 
+from recipe_components.lm import chunked_loss
+from recipe_components.storage import bus
 from recipe_components.storage.tensor_files import HostMemory, TensorFile
 from recipe_components.swap import layer_swap
 from recipe_engine.errors import TrainingError
@@ -24,10 +26,8 @@ def settings(saved_model):
 @pytest.fixture
 def train_on(train, settings, monkeypatch):
     def run(device, **overrides):
-        def watched(method, writes):
-            return lambda own, at, data: (
-                device.host_uses(own.view[at : at + len(data)], writes) or method(own, at, data)
-            )
+        def watched(usual, writes):
+            return lambda own, at, data: device.host_uses(own.view[at:][: len(data)], writes) or usual(own, at, data)
 
         read = TensorFile.read_into
         with monkeypatch.context() as patch, device:
@@ -49,6 +49,37 @@ def test_no_access_races_and_the_result_is_exact(train, train_on, settings, peft
         device = SimulatedDevice(seed)
         assert_identical(train_on(device, peft=peft, swap={"store": store, **swap}).weights, resident.weights)
         assert device.accesses and not device.races
+
+
+@pytest.fixture
+def streaming(settings, monkeypatch):
+    """Everything crosses the bus: the head in tiles for several chunks, rows, inputs, gradients and state."""
+    monkeypatch.setattr(chunked_loss, "tiling_on", lambda device: chunked_loss.Tiling(100, 259 * 8, spares_reads=True))
+    settings |= {"objective": {"attention_per_example": False}, "clip_grad_norm": {"max_norm": 0.1}}
+    settings["step_scheduler"] |= {"global_batch_size": 2, "local_batch_size": 1}
+    return {"store": "host", "prefetch": 1, "offload_activations": True}
+
+
+@pytest.mark.parametrize("peft", [{"rank": 2}, None], ids=["lora", "full"])
+def test_what_crosses_the_bus_beside_the_blocks_is_in_order_too(train, train_on, settings, streaming, peft):
+    device = SimulatedDevice(0)
+    assert_identical(train_on(device, peft=peft, swap=streaming).weights, train(**settings, peft=peft).weights)
+    assert not device.races
+
+
+@pytest.mark.parametrize(
+    ("method", "broken", "race"),
+    [
+        ("settle", lambda own: None, ("copy", "main")),
+        ("put", lambda own, *pair, put=bus.Bus.put: put(own, *pair) or own.under_way.clear(), ("copy", "compute")),
+    ],
+    ids=["the host reads early", "a tensor is freed as it leaves"],
+)
+def test_each_planted_bug_in_the_bus_is_caught(train_on, streaming, monkeypatch, method, broken, race):
+    monkeypatch.setattr(bus.Bus, method, broken)
+    with suppress(TrainingError):
+        train_on(device := SimulatedDevice(0), swap=streaming)
+    assert race in device.races
 
 
 class ComputeDoesNotWaitForTheCopy(SimulatedDevice):
