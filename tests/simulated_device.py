@@ -1,8 +1,8 @@
 """A device whose copies run late, and which finds every pair of accesses that nothing has put in order."""
 
+import ctypes
 import random
 import threading
-import weakref
 from collections import deque
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -24,10 +24,10 @@ class Access(NamedTuple):
 
 
 def _same_memory(tensor):
-    """It does not keep the tensor alive, as a real copy does not."""
+    """It does not keep the tensor's memory from being freed, as a real copy does not."""
     with torch._C._DisableTorchDispatch():
-        place = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
-        return torch.empty(0, dtype=tensor.dtype).set_(*place)
+        memory = (ctypes.c_uint8 * tensor.nbytes).from_address(tensor.data_ptr())
+        return torch.frombuffer(memory, dtype=tensor.dtype).as_strided(tensor.shape, tensor.stride())
 
 
 class SimulatedDevice(TorchDispatchMode):
@@ -49,6 +49,7 @@ class SimulatedDevice(TorchDispatchMode):
         self.buffers = {}
         self.accesses = {}
         self.races = set()
+        self.in_use = []
 
     def staging_buffer(self, nbytes):
         buffer = torch.empty(nbytes, dtype=torch.uint8)
@@ -99,6 +100,7 @@ class SimulatedDevice(TorchDispatchMode):
         if not func.is_view:
             with self.lock:
                 self._advance("compute")
+                self._reuse_freed()
                 changed = args[0] if func._schema.is_mutable else None
                 for leaf in tree_leaves((args, kwargs)):
                     tensor = getattr(leaf, "narrow_value", leaf)
@@ -107,19 +109,19 @@ class SimulatedDevice(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
     def _meet(self, tensor):
-        """A device tensor's memory belongs to the arithmetic until its first copy, and again once it is freed."""
+        """A device tensor's memory belongs to the arithmetic until its first copy."""
         storage = tensor.untyped_storage()
         if storage.data_ptr() not in self.buffers:
             self._watch(tensor)
-            whole = storage.data_ptr(), storage.nbytes()
+            self.in_use.append(storage)
             if self._thread() == "main":  # The reader cannot tell how far the arithmetic was when it got its job.
-                self._access("compute", *whole, writes=True)
-            weakref.finalize(tensor if tensor._base is None else tensor._base, self._reuse, *whole)
+                self._access("compute", storage.data_ptr(), storage.nbytes(), writes=True)
 
-    def _reuse(self, start, nbytes):
-        with self.lock:
-            self._advance("compute")
-            self._access("compute", start, nbytes, writes=True)
+    def _reuse_freed(self):
+        """What only we still hold, a real device would hand to the next operation."""
+        for storage in [own for own in self.in_use if torch._C._storage_Use_Count(own._cdata) == 1]:
+            self.in_use.remove(storage)
+            self._access("compute", storage.data_ptr(), storage.nbytes(), writes=True)
 
     def _run_copies(self, until):
         while self.queue and self.queue[0][0] <= until:

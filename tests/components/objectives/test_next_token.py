@@ -153,12 +153,21 @@ def test_attention_dropout_keeps_the_mean_and_has_the_right_gradient():
         assert (ends[0].sin() - ends[1].sin()).sum().item() == pytest.approx(0.06 * gradient.norm().item(), rel=1e-2)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("window", [None, 14])
-def test_flash_attention_is_the_textbook_one(window):
-    (found, inputs), rule = attention_inputs("cuda", torch.bfloat16), Rule(0.2, window)
-    ours = with_gradients(fused_attention.flash_attention(*inputs, found, rule), inputs)
-    torch.testing.assert_close(ours, with_gradients(textbook_attention(*inputs, rule), inputs), rtol=0.05, atol=0.1)
+@pytest.mark.parametrize(
+    ("kernel", "device", "softcap"),
+    [
+        ("attention_by_example", "cpu", None),
+        *(
+            pytest.param(f"{name}_attention", "cuda", softcap, marks=pytest.mark.gpu)
+            for name, softcap in (("flash", None), ("efficient", None), ("flex", 1.5))
+        ),
+    ],
+)
+def test_fused_attention_is_the_textbook_one(kernel, device, softcap, window):
+    (found, inputs), rule = attention_inputs(device, torch.float16), Rule(0.2, window, softcap)
+    ours = with_gradients(getattr(fused_attention, kernel)(*inputs, found, rule), inputs)
+    torch.testing.assert_close(ours, with_gradients(textbook_attention(*inputs, rule), inputs), rtol=0.01, atol=0.02)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -55,7 +55,7 @@ def test_no_access_races_and_the_result_is_exact(train, train_on, settings, peft
 def streaming(settings, monkeypatch):
     """Everything crosses the bus: the head in tiles for several chunks, rows, inputs, gradients and state."""
     monkeypatch.setattr(chunked_loss, "tiling_on", lambda device: chunked_loss.Tiling(100, 259 * 8, spares_reads=True))
-    settings |= {"objective": {"attention_per_example": False}, "clip_grad_norm": {"max_norm": 0.1}}
+    settings |= {"objective": {"attention_per_example": False}, "clip_grad_norm": {"max_norm": 0.1}, "checkpoint": True}
     settings["step_scheduler"] |= {"global_batch_size": 2, "local_batch_size": 1}
     return {"store": "host", "prefetch": 1, "offload_activations": True}
 
