@@ -1,10 +1,12 @@
-"""Five polynomial steps that bring the singular values of a batch of matrices near to 1."""
+"""Five Newton-Schulz steps that bring the singular values of a batch of matrices near to 1."""
 
 from collections.abc import Sequence
 from typing import Literal
 
 import torch
 from torch import Tensor
+
+from recipe_components.optim.symmetric import PLAIN, Products, products_for
 
 Orthogonalizer = Literal["classic", "tuned", "polar_express", "gram"]
 Triple = tuple[float, float, float]
@@ -39,8 +41,10 @@ _TRIPLES: dict[str, Sequence[Triple]] = {
 }
 
 
-def orthogonalized(matrices: Tensor, method: Orthogonalizer, in_16_bits: bool, eps: float) -> Tensor:
-    """Orthogonalize (batch, rows, columns), giving fp32. Zero stays zero."""
+def orthogonalized(
+    matrices: Tensor, method: Orthogonalizer, in_16_bits: bool, eps: float, products: Products | None = None
+) -> Tensor:
+    """Orthogonalize (batch, rows, columns), giving fp32. Zero stays zero. By default, `products` are the fastest."""
     is_tall = matrices.shape[1] > matrices.shape[2]
     rounded, triples = torch.bfloat16 if in_16_bits else torch.float32, _TRIPLES[method]
     wide = (matrices.mT if is_tall else matrices).to(rounded)
@@ -49,13 +53,13 @@ def orthogonalized(matrices: Tensor, method: Orthogonalizer, in_16_bits: bool, e
         wide = (wide / (_norms(wide) + 1e-7)).to(torch.float16 if in_16_bits else torch.float32)
     else:
         wide = wide / (_norms(wide) * (1.02 if method == "polar_express" else 1) + eps)
+    products = products or products_for(wide)
     if method == "gram" and wide.shape[1] < wide.shape[2]:
         # Starting again from the matrix itself after two steps is what keeps fp16 stable.
-        wide = _on_small_side(_on_small_side(wide, triples[:2]), triples[2:])
+        wide = _on_small_side(_on_small_side(wide, triples[:2], products), triples[2:], products)
     else:
         for a, b, c in triples:
-            gram = wide @ wide.mT
-            wide = torch.baddbmm(wide, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), wide, beta=a)
+            wide = torch.baddbmm(wide, products.quadratic(products.gram(wide), b, c), wide, beta=a)
     return (wide.mT if is_tall else wide).to(rounded).float()
 
 
@@ -63,12 +67,13 @@ def _norms(matrices: Tensor) -> Tensor:
     return torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
 
 
-def _on_small_side(wide: Tensor, triples: Sequence[Triple]) -> Tensor:
+def _on_small_side(wide: Tensor, triples: Sequence[Triple], products: Products) -> Tensor:
     """The same steps, gathered into one square factor."""
-    gram, identity = wide @ wide.mT, torch.eye(wide.shape[1], dtype=wide.dtype, device=wide.device)
+    gram, identity = products.gram(wide), torch.eye(wide.shape[1], dtype=wide.dtype, device=wide.device)
     factor = None
     for number, (a, b, c) in enumerate(triples, 1):
-        rest = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        # The later ones are products of unlike factors, which rounding leaves less symmetric than the kernel assumes.
+        rest = (products if number == 1 else PLAIN).quadratic(gram, b, c)
         factor = rest + a * identity if factor is None else torch.baddbmm(factor, factor, rest, beta=a)
         if number < len(triples):
             half = torch.baddbmm(gram, gram, rest, beta=a)
