@@ -97,7 +97,7 @@ class SimulatedDevice(TorchDispatchMode):
             self._access(self._thread(), np.frombuffer(view, np.uint8).ctypes.data, len(view), writes)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if not func.is_view:
+        if not func.is_view and func is not torch.ops.aten.empty_like.default:
             with self.lock:
                 self._advance("compute")
                 self._reuse_freed()
