@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install run test quick lint reference
+.PHONY: install run test quick gpu lint reference
 
 install: .venv/installed
 
@@ -24,6 +24,10 @@ QUICK := tests/releases tests/examples tests/engine/test_callbacks.py tests/engi
 
 quick: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(QUICK)
+
+# doctor, the tests that need CUDA and the GPU benchmarks, into outputs/gpu.md. Once installed, it needs no network.
+gpu: install
+	$(BIN)/python benchmarks/gpu.py
 
 lint: install
 	$(BIN)/ruff check .

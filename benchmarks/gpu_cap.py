@@ -1,4 +1,4 @@
-"""For swap.py: makes a large GPU behave as a small one."""
+"""Makes a large GPU behave as a small one."""
 
 import torch
 from torch import nn

@@ -15,6 +15,7 @@ from typing import Any
 HERE = Path(__file__).parent
 RECIPE_RUN = [sys.executable, "-m", "recipe_engine"]
 LLAMA_8B_SHAPE = HERE / "llama3_8b_shape"
+BYTES = "tokenizer._target_=recipe_components.models.ByteTokenizer"
 
 
 @dataclass
@@ -80,6 +81,20 @@ def random_rows(count: int, length: int) -> list[dict[str, Any]]:
     chance = random.Random(0)
     rows = (chance.choices(range(3, 259), k=length) for _ in range(count))
     return [{"input_ids": row, "labels": row} for row in rows]
+
+
+def random_model(shape: Path, folder: Path) -> Path:
+    """Write a model of that shape with random weights in `folder`, unless it is there."""
+    path = folder / shape.name
+    if not path.exists():
+        subprocess.run([sys.executable, HERE / "random_model.py", shape, path], check=True)
+    return path
+
+
+def within(budget_gib: float, device: str) -> list[str]:
+    """Return the overrides for a swap budget. A GPU is also made to refuse more."""
+    cap = f"transforms.cap={{_target_: {HERE / 'gpu_cap.py'}:GpuCap, gib: {budget_gib}}}"
+    return [f"swap.memory={budget_gib}GiB", *[cap] * (device != "cpu")]
 
 
 def print_table(rows: Sequence[dict[str, str]]) -> None:

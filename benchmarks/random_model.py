@@ -1,4 +1,4 @@
-"""For swap.py: writes a model of random bf16 weights, a shard at a time. Arguments: a config's folder, the target."""
+"""Writes a model of random bf16 weights, a shard at a time. Arguments: a config's folder, the target."""
 
 import json
 import sys

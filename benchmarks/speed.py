@@ -12,10 +12,12 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from measuring import (
+    BYTES,
     HERE,
     LLAMA_8B_SHAPE,
     RECIPE_RUN,
@@ -23,7 +25,9 @@ from measuring import (
     measure,
     plan_and_measure,
     print_table,
+    random_model,
     random_rows,
+    within,
     write_rows,
 )
 
@@ -49,6 +53,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--modes", nargs="+", choices=["lora", "full"], default=["lora", "full"])
     parser.add_argument("--trl", nargs="*", choices=TRL_SETTINGS, default=["defaults", "batch-1"])
     parser.add_argument("--local-batch-sizes", nargs="*", type=int, help="ours: 4 and 1, or 1 for the 8B shape")
+    parser.add_argument("--swap-memory", type=float, metavar="GIB", help="also run ours under this budget")
+    parser.add_argument("--swap-batch-sizes", nargs="+", type=int, default=[1], help="of those runs")
     parser.add_argument("--global-batch-size", type=int, default=8)
     parser.add_argument("--steps", type=int, default=5, help="the first is not counted")
     parser.add_argument("--rounds", type=int, default=1, help="repeats of our runs and of TRL's best")
@@ -56,8 +62,6 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--llama-8b-shape", action="store_true", help="random weights, and random rows of --tokens")
     parser.add_argument("--tokens", type=int, default=4096)
     arguments, overrides = parser.parse_known_args()
-    if arguments.llama_8b_shape:
-        arguments.model = str(LLAMA_8B_SHAPE)
     if arguments.local_batch_sizes is None:
         arguments.local_batch_sizes = [1] if arguments.llama_8b_shape else [4, 1]
     return argparse.Namespace(**vars(arguments), overrides=overrides)
@@ -79,10 +83,11 @@ def tokenized_rows(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     return [{"input_ids": prompt + row["input_ids"], "labels": unlabelled + row["labels"]} for row in rows[:count]]
 
 
-def run_ours(arguments: argparse.Namespace, mode: str, local_batch_size: int, rows: Path, folder: Path) -> Measured:
-    model = [f"model.pretrained_model_name_or_path={arguments.model}"]
-    if arguments.llama_8b_shape:
-        model = [f"model.config={arguments.model}", "tokenizer._target_=recipe_components.models.ByteTokenizer"]
+def run_ours(
+    arguments: argparse.Namespace, mode: str, local_batch_size: int, rows: Path, folder: Path, swaps: bool = False
+) -> Measured:
+    model = [f"model.pretrained_model_name_or_path={arguments.model}", *[BYTES] * arguments.llama_8b_shape]
+    model += within(arguments.swap_memory, arguments.device) if swaps else []
     settings = {
         "output_dir": folder,
         "device": arguments.device,
@@ -99,7 +104,7 @@ def run_ours(arguments: argparse.Namespace, mode: str, local_batch_size: int, ro
 
 def run_trl(arguments: argparse.Namespace, mode: str, name: str, rows: Path, folder: Path) -> Measured:
     job = {key: getattr(arguments, key) for key in ("model", "device", "precision", "global_batch_size")} | {
-        "random_weights": arguments.llama_8b_shape,
+        "byte_tokenizer": arguments.llama_8b_shape,
         "lora": mode == "lora",
         "lr": LEARNING_RATE,
         "settings": TRL_SETTINGS[name],
@@ -141,11 +146,12 @@ def report(mode: str, runs: dict[str, list[Measured]], limit: float) -> None:
     )
 
 
-def main() -> None:
-    arguments = parse_arguments()
+def compare(arguments: argparse.Namespace) -> None:
     rows = tokenized_rows(arguments)
     trainers: dict[str, Any] = {f"TRL, {name}": (run_trl, name) for name in arguments.trl}
     trainers |= {f"recipe-run, batch {size}": (run_ours, size) for size in arguments.local_batch_sizes}
+    for size in arguments.swap_batch_sizes if arguments.swap_memory else ():
+        trainers[f"recipe-run, batch {size}, in {arguments.swap_memory:g} GiB"] = partial(run_ours, swaps=True), size
     for mode in arguments.modes:
         runs: dict[str, list[Measured]] = {name: [] for name in trainers}
         limits = []
@@ -159,6 +165,14 @@ def main() -> None:
                     path = write_rows(Path(folder, "rows.jsonl"), rows)
                     runs[name].append(run(arguments, mode, setting, path, Path(folder, "run")))
         report(mode, runs, max(limits))
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments.llama_8b_shape:
+            arguments.model = str(random_model(LLAMA_8B_SHAPE, Path(folder)))
+        compare(arguments)
 
 
 if __name__ == "__main__":

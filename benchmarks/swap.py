@@ -9,8 +9,6 @@ import hashlib
 import os
 import resource
 import statistics
-import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -20,9 +18,18 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from measuring import HERE, LLAMA_8B_SHAPE, Measured, plan_and_measure, print_table, random_rows, write_rows
-
-BYTES = "tokenizer._target_=recipe_components.models.ByteTokenizer"
+from measuring import (
+    BYTES,
+    HERE,
+    LLAMA_8B_SHAPE,
+    Measured,
+    plan_and_measure,
+    print_table,
+    random_model,
+    random_rows,
+    within,
+    write_rows,
+)
 
 
 class Bench:
@@ -32,14 +39,8 @@ class Bench:
         self.common = [f"device={arguments.device}", "validation_dataset=null", "lr_scheduler=null", *overrides]
         self.model = [f"model.pretrained_model_name_or_path={arguments.model}"]
         if Path(arguments.model).is_dir() and not any(Path(arguments.model).glob("*.safetensors")):
-            self.model = [f"model.pretrained_model_name_or_path={self.random_model(arguments.model)}", BYTES]
+            self.model = [f"model.pretrained_model_name_or_path={random_model(Path(arguments.model), folder)}", BYTES]
         self.data = [f"dataset.path={arguments.data}", f"step_scheduler.max_steps={arguments.steps}"]
-
-    def random_model(self, shape: Path) -> Path:
-        path = self.folder / Path(shape).name
-        if not path.exists():
-            subprocess.run([sys.executable, HERE / "random_model.py", shape, path], check=True)
-        return path
 
     def rows_of(self, tokens: int, steps: int) -> list[str]:
         """One row a step."""
@@ -50,12 +51,10 @@ class Bench:
     def run(self, name: str, words: list[str], budget_gib: float | None = None) -> dict[str, Any]:
         options = {}
         if budget_gib:
-            words = [*words, f"swap.memory={budget_gib}GiB"]
+            words = [*words, *within(budget_gib, self.arguments.device)]
         if budget_gib and self.arguments.device == "cpu":
             cap = round(budget_gib * 2**30)
             options["preexec_fn"] = lambda: resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
-        elif budget_gib:
-            words = [*words, f"transforms.cap={{_target_: {HERE / 'gpu_cap.py'}:GpuCap, gib: {budget_gib}}}"]
         before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_inblock
         with tempfile.TemporaryDirectory(dir=self.folder) as output, self.reading_from_disk():
             command = ["llama_sft", f"output_dir={output}", *words, *self.common]
@@ -74,7 +73,7 @@ class Bench:
         }
 
     def case_8b(self) -> list[dict[str, Any]]:
-        model = [f"model.pretrained_model_name_or_path={self.random_model(LLAMA_8B_SHAPE)}", BYTES]
+        model = [f"model.pretrained_model_name_or_path={random_model(LLAMA_8B_SHAPE, self.folder)}", BYTES]
         budget = 2 if self.arguments.device == "cpu" else 4
         words = [*model, "peft={rank: 8, alpha: 16}", *self.rows_of(128, self.arguments.steps)]
         return [self.run(f"8B shape, LoRA, {budget} GiB", words, budget)]

@@ -11,7 +11,7 @@ import torch
 from datasets import Dataset
 from measuring import read_rows, write_rows
 from peft import LoraConfig
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 from recipe_components.models import ByteTokenizer
@@ -40,13 +40,8 @@ def train(job: dict[str, Any]) -> None:
     mesh = choose_mesh(job["device"], job["precision"])
     # As in our runs: frozen weights in the run's precision, trained ones in fp32.
     dtype = mesh.dtype if job["lora"] else torch.float32
-    if job["random_weights"]:
-        with mesh.device:
-            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(job["model"]), dtype=dtype)
-        tokenizer = ByteTokenizer()
-    else:
-        model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=dtype)
-        tokenizer = AutoTokenizer.from_pretrained(job["model"])
+    model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=dtype)
+    tokenizer = ByteTokenizer() if job["byte_tokenizer"] else AutoTokenizer.from_pretrained(job["model"])
     rows, size = read_rows(Path(job["rows"])), job["global_batch_size"]
     lengths = [len(row["input_ids"]) for row in rows]
     log = StepLog(mesh, [sum(lengths[start : start + size]) for start in range(0, len(rows), size)])
