@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from measuring import HERE, RECIPE_RUN
 
+ROOT = HERE.parent
 # What LoRA on the 8B shape needs without swap.
 _RESIDENT_GIB = 44
 _LINES_OF_A_FAILURE = 60
@@ -33,6 +34,9 @@ def parts(gib: float) -> dict[str, Part]:
     speed += ["batch-1"] * bool(gib >= _RESIDENT_GIB and find_spec("trl"))
     speed += ["--local-batch-sizes", *["1"] * (gib >= _RESIDENT_GIB)]
     tests = ["-m", "pytest", "-m", "gpu", "-q", "--tb=short", "--disable-warnings", "-n", "auto", "--maxprocesses", "8"]
+    # Only those files are collected, since others import packages that a GPU's machine need not have.
+    files = sorted(path for path in ROOT.glob("tests/**/test_*.py") if "mark.gpu" in path.read_text(encoding="utf-8"))
+    tests += [str(path.relative_to(ROOT)) for path in files]
     return {
         "doctor": Part("doctor", 120, [*RECIPE_RUN[1:], "doctor", "--device", "cuda"]),
         "tests": Part("The gpu tests", 150, tests),
@@ -46,7 +50,7 @@ def run(part: Part) -> tuple[bool, str]:
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
     started = monotonic()
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        options = {"cwd": HERE.parent, "env": offline, "stdout": out, "stderr": err, "process_group": 0}
+        options = {"cwd": ROOT, "env": offline, "stdout": out, "stderr": err, "process_group": 0}
         process = subprocess.Popen([sys.executable, *part.command], **options)
         try:
             outcome = f"failed with status {status}" if (status := process.wait(part.seconds)) else "passed"
