@@ -15,7 +15,8 @@ from recipe_engine.errors import RecipeError, Signalled, TrainingError, printabl
 COMMANDS = {
     "check": check,
     **{
-        name: from_components(f"commands.{name}") for name in ("plan", "data", "generate", "report", "export", "verify")
+        name: from_components(f"commands.{name}")
+        for name in ("plan", "data", "generate", "report", "export", "verify", "doctor")
     },
     "list": listing,
     "new": new,
