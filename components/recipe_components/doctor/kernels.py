@@ -1,5 +1,6 @@
 """Checks each fast kernel, and each shortcut of our own, against the plain path."""
 
+import os
 import pkgutil
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from recipe_components import kernels, lm
 from recipe_components.doctor.checks import Check, Failed, NotAvailable
+from recipe_components.kernels.fusion import can_fuse
 from recipe_components.kernels.lora import lean_lora
 from recipe_components.kernels.norm import lean_norm
 from recipe_components.lm.blockwise_attention import Rule, blockwise_attention
@@ -44,6 +46,8 @@ def _check(trial: Trial, mesh: Mesh) -> str:
         raise NotAvailable("not available here")
     if objection := trial.objection(mesh.device, mesh.dtype):
         raise Failed(objection)
+    if trial.suits is can_fuse and "1" in map(os.environ.get, ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE")):
+        raise NotAvailable("not available here, since torch.compile is turned off")  # No kernel was made.
     return ""
 
 
