@@ -1,6 +1,7 @@
-"""Show the steps, tokens, memory and disk that a recipe needs, and overrides that fit if it does not.
+"""Show the steps, tokens, memory, disk and time that a recipe needs, and overrides that fit if it does not.
 
-It reads the model's config and tokenizer and fills the data cache, but fetches no weights.
+It reads the model's config and tokenizer and fills the data cache, but fetches no weights. The time rests on the
+rates that `recipe-run doctor` has measured.
 """
 
 import json

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -20,6 +20,53 @@ log = logging.getLogger(__name__)
 # NVIDIA's rates for dense 16-bit matmuls that add up in fp32. The first that a GPU's name has is taken.
 _PEAK_TFLOPS = {"B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 _PEAK_TFLOPS |= {"L40S": 362, "L40": 181, "L4": 121, "V100": 125, "T4": 65, "RTX 4090": 165, "RTX 3090": 71}
+
+
+class FlopCounter:
+    """Counts the blocks' matmuls as they pass forward.
+
+    Attributes:
+        total: Of the forward passes so far, and of the backward passes that they call for.
+        forward: Of the forward passes alone.
+        head: The weights that a label token is multiplied by, and how many of those are trained.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.chosen_experts = getattr(text_config(model), "num_experts_per_tok", None)
+        self.blocks = {block: self._sizes(block) for block in find_blocks(model).values()}
+        self.head = self._sizes(head) if (head := head_of(model)) is not None else (0.0, 0.0)
+        self.total = self.forward = 0.0
+
+    def _sizes(self, module: nn.Module) -> tuple[float, float]:
+        """The weights that a position is multiplied by, and how many of those are trained."""
+        used, trained, counts = 0.0, 0.0, weight_counts(module)
+        for name, weight in module.named_parameters():
+            if (weight.ndim > 1 or weight.dtype is torch.uint8) and ".original_module." not in f".{name}":
+                share = self.chosen_experts / len(weight) if self.chosen_experts and weight.ndim == 3 else 1
+                used += share * counts[weight]
+                trained += share * weight.numel() * weight.requires_grad
+        return used, trained
+
+    def of_head(self, label_tokens: float) -> float:
+        return label_tokens * (4 * self.head[0] + 2 * self.head[1])
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for block in self.blocks:
+                hooks.enter_context(block.register_forward_hook(self._count, with_kwargs=True))
+            yield
+
+    def _count(self, block: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        states = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
+        has_backward = any(getattr(leaf, "requires_grad", False) for leaf in tree_leaves(output))
+        (used, trained), positions = self.blocks[block], states.shape[:-1].numel()
+        pairs = positions * states.shape[-2]
+        if layout := kwargs.get("example_layout"):
+            pairs = sum((segment.stop - segment.start) * segment.example_length for segment in layout.segments)
+        in_matrices, in_attention = 2 * positions * used, 4 * pairs * _attention_width(block, states)
+        self.forward += in_matrices + in_attention
+        self.total += in_matrices * (1 + has_backward) + 2 * positions * trained + in_attention * (1 + 2 * has_backward)
 
 
 class Flops(Diagnostic):
@@ -43,48 +90,19 @@ class Flops(Diagnostic):
         )
         if not self.peak:
             log.warning("The peak of this device is not known in this precision, so MFU is null. Set peak_tflops.")
-        self.chosen_experts = getattr(text_config(model), "num_experts_per_tok", None)
-        self.blocks = {block: self._sizes(block) for block in find_blocks(model).values()}
-        head = head_of(model)
-        # The step's count of label tokens is that of all its ranks, so one counts the head: the last has it.
-        is_last = self.mesh.step_ranks.rank == self.mesh.step_ranks.count - 1
-        self.head = self._sizes(head) if head is not None and is_last else (0.0, 0.0)
-
-    def _sizes(self, module: nn.Module) -> tuple[float, float]:
-        """The weights that a position is multiplied by, and how many of those are trained."""
-        used, trained, counts = 0.0, 0.0, weight_counts(module)
-        for name, weight in module.named_parameters():
-            if (weight.ndim > 1 or weight.dtype is torch.uint8) and ".original_module." not in f".{name}":
-                share = self.chosen_experts / len(weight) if self.chosen_experts and weight.ndim == 3 else 1
-                used += share * counts[weight]
-                trained += share * weight.numel() * weight.requires_grad
-        return used, trained
+        self.counter = FlopCounter(model)
 
     def begin(self, run: BaseRecipe) -> None:
-        self.count = 0.0
+        self.counter.total = 0.0
 
-    @contextmanager
-    def watching(self, run: BaseRecipe) -> Iterator[None]:
-        with ExitStack() as hooks:
-            for block in self.blocks:
-                hooks.enter_context(block.register_forward_hook(self._count, with_kwargs=True))
-            yield
-
-    def _count(self, block: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-        states = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
-        has_backward = any(getattr(leaf, "requires_grad", False) for leaf in tree_leaves(output))
-        (used, trained), positions = self.blocks[block], states.shape[:-1].numel()
-        pairs = positions * states.shape[-2]
-        if layout := kwargs.get("example_layout"):
-            pairs = sum((segment.stop - segment.start) * segment.example_length for segment in layout.segments)
-        in_matrices = positions * (2 * used * (1 + has_backward) + 2 * trained)
-        self.count += (
-            in_matrices + 4 * pairs * _attention_width(block, states) * (1 + 2 * has_backward)
-        ) / self.mesh.size("tp")
+    def watching(self, run: BaseRecipe) -> AbstractContextManager[None]:
+        return self.counter.counting()
 
     def metrics(self, run: BaseRecipe) -> dict[str, Any] | None:
-        ranks, (used, trained) = self.mesh.step_ranks, self.head
-        own = self.count + run.metrics.count * (4 * used + 2 * trained), self.clock() - run.metrics.started
+        ranks = self.mesh.step_ranks
+        # The step's count of label tokens is that of all its ranks, so one counts the head: the last has it.
+        of_head = self.counter.of_head(run.metrics.count) if ranks.rank == ranks.count - 1 else 0
+        own = self.counter.total / self.mesh.size("tp") + of_head, self.clock() - run.metrics.started
         counts, seconds = zip(*ranks.gather(own), strict=True)
         rate = sum(counts) / max(seconds) / ranks.count / 1e12
         metrics = {"flops": round(sum(counts)), "tflops_per_rank": rate, "mfu": rate / self.peak if self.peak else None}

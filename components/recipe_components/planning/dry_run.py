@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import islice
 from typing import Any
 
@@ -13,13 +13,14 @@ from torch.utils._pytree import tree_leaves
 
 from recipe_components.building import BuiltModel, build_model
 from recipe_components.building.fake_tensors import SkippedArithmetic, fake_like
+from recipe_components.execution.microbatch import prepare
 from recipe_components.models.recompute import Recomputed
 from recipe_components.optim.schedule_free import SwitchesWeights
 from recipe_components.quantization.qlora import BitsAndBytes
 from recipe_components.schedule import StepScheduler
 from recipe_components.swap.footprint import Footprint, measure
 from recipe_components.swap.layer_swap import LayerSwap
-from recipe_engine import BaseRecipe, Mesh, OptionError, Purpose, Recipe, TrainingError
+from recipe_engine import BaseRecipe, Mesh, OptionError, Purpose, Recipe, Span, TrainingError
 from recipe_engine.assemble import Assembler
 from recipe_engine.config.targets import raised_at
 from recipe_engine.declarations import LoaderInfo
@@ -82,6 +83,15 @@ class DryRun:
     def footprint(self, in_full: bool) -> Footprint:
         with _on_fake_tensors():
             return measure(self.run, list(self.blocks.values()), (), self.spans, in_full)
+
+    def pass_forward(self, span: Span, watching: AbstractContextManager[Any]) -> int:
+        """Pass a micro-batch through the model, inside `watching`. Returns its count, such as of label tokens."""
+        (batch,) = self.run.dataloader.read([span])
+        with _on_fake_tensors(), self.run.mesh.autocast():
+            item = prepare(self.run.objective, batch, self.run.mesh.device)  # It may try the model, unwatched.
+            with watching:
+                self.run.model(**item.inputs)
+        return self.run.objective.count(batch)
 
     def tokens(self) -> int | None:
         """Count the run's tokens. Beyond the micro-batches that are looked at, examples are taken to be as long."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from recipe_components.models.heap import treat_freed_memory
+from recipe_components.planning.duration import estimate_time, time_lines
 from recipe_components.planning.needs import Planner
 from recipe_components.planning.remedies import Overrides, Remedies
 from recipe_components.swap.store import size_text
@@ -28,6 +29,7 @@ def plan(recipe: Recipe, changed: Callable[[Overrides], Recipe], available: int 
         fits = needs.fits_memory and needs.fits_disk
         logging.disable(logging.WARNING)  # Each try would say the same of the data again.
         remedies = [] if fits else Remedies(recipe, needs, planner, changed).find()
+        time = estimate_time(recipe, mesh, rank_count, needs)
     finally:
         logging.disable(logging.NOTSET)
         treat_freed_memory("usual")
@@ -42,6 +44,7 @@ def plan(recipe: Recipe, changed: Callable[[Overrides], Recipe], available: int 
         "least_swap_memory_gib": needs.memory.least_budget_gib,
         "disks": [disk._asdict() | {"folder": str(disk.folder.absolute())} for disk in needs.disks],
         "files": {writing.what: writing.nbytes for writing in needs.writings},
+        "time": time,
         "fits": fits,
         "remedies": [
             {"overrides": own.overrides, "memory": own.needs.memory.peak, "cost": own.cost} for own in remedies
@@ -65,6 +68,7 @@ def as_text(found: dict[str, Any]) -> str:
             for own in found["disks"]
         ),
         *_itemised(found["files"]),
+        *time_lines(found["time"]),
     ]
     return "\n".join([*lines, "", *_verdict(found)])
 
