@@ -10,9 +10,10 @@ import torch.distributed as dist
 from pydantic import PositiveFloat, PositiveInt
 from torch import nn
 
-from recipe_components.models.placement import keep_trainable_in_fp32, place
+from recipe_components.models.placement import is_offloaded, keep_trainable_in_fp32, place
 from recipe_components.parallel import rules
 from recipe_components.parallel.gradient_sum import GradientSum
+from recipe_components.parallel.overlap import OverlappedSum
 from recipe_components.parallel.stages import Stages
 from recipe_components.parallel.wire import BYTES_SENT, Wire
 from recipe_engine import BaseRecipe, Callback, Mesh, OptionError, Purpose, Recipe, Stage, Transform
@@ -80,6 +81,7 @@ class Distributed(Transform, Callback):
         self.stages: Stages | None = None
         self.sums: list[tuple[GradientSum, list[str]]] = []
         self.copies: set[str] = set()
+        self.overlapped: OverlappedSum | None = None
 
     def apply(self, model: nn.Module) -> nn.Module:
         mesh = self.mesh
@@ -135,10 +137,19 @@ class Distributed(Transform, Callback):
         for name in self.copies:
             place(model.get_parameter(name), is_copy=True)
 
+    def before_step(self, run: BaseRecipe) -> None:
+        # The passes of a split model have exchanges of their own, whose order every rank must keep to.
+        if self.sums and self.mesh.step_ranks.count > 1 and not self.mesh.splits_model and _has_our_passes(run):
+            ((gradient_sum, names),) = self.sums
+            shared = set(names)
+            parameters = (own for name, own in run.model.named_parameters() if name in shared)
+            early = [own for own in parameters if _can_go_early(own, self.mesh.device)]
+            self.overlapped = OverlappedSum(gradient_sum.wire, early) if early else None
+
     def around_microbatch(self, run: BaseRecipe, is_last: bool) -> AbstractContextManager[Any]:
         if self.sharding:
             self.sharding.before_microbatch(is_last)
-        return nullcontext()
+        return self.overlapped.around_microbatch(is_last) if self.overlapped else nullcontext()
 
     def after_backward(self, run: BaseRecipe) -> None:
         if self.sharding:
@@ -147,8 +158,9 @@ class Distributed(Transform, Callback):
         if mesh.step_ranks.count == 1:
             return
         trained = {name: parameter for name, parameter in run.model.named_parameters() if parameter.requires_grad}
+        summed, self.overlapped = self.overlapped.summed if self.overlapped else (), None
         for gradient_sum, names in self.sums:
-            gradient_sum.carry_out([trained[name] for name in names if name in trained])
+            gradient_sum.carry_out([trained[name] for name in names if name in trained and trained[name] not in summed])
         if not mesh.sums_replicas:  # Such an optimizer takes their mean, and each is a share of the step's loss.
             for parameter in (item for item in trained.values() if item.grad is not None):
                 local_part(parameter.grad).mul_(mesh.size("dp_replicate"))
@@ -158,3 +170,15 @@ class Distributed(Transform, Callback):
     @staticmethod
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
         return rules.problems_with(options, recipe)
+
+
+def _has_our_passes(run: BaseRecipe) -> bool:
+    """A user's loop, executor or `around_microbatch` may count on the rank's own gradients until `after_backward`."""
+    code = [type(run), type(run.executor), *(type(callback).around_microbatch for callback in run.callbacks.members)]
+    return all(own.__module__.startswith(("recipe_engine.", "recipe_components.")) for own in code)
+
+
+def _can_go_early(parameter: nn.Parameter, device: torch.device) -> bool:
+    """A swapped weight's bucket would stay on the device, and another device's hooks run on another thread."""
+    is_plain = parameter.is_contiguous() and parameter.device.type == device.type
+    return parameter.requires_grad and is_plain and not is_offloaded(parameter)

@@ -1,7 +1,7 @@
 """Adds up, once a step, the gradients of ranks that hold the same weights."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ class GradientSum:
     @torch.no_grad()
     def carry_out(self, parameters: Sequence[Tensor]) -> None:
         in_flight: deque[tuple[Any, Tensor, list[Tensor]]] = deque()
-        for bucket in _buckets(local_part(item.grad) for item in self.used_by_any(parameters)):
+        for bucket in buckets_of(local_part(item.grad) for item in self.used_by_any(parameters)):
             flat = torch.cat([gradient.reshape(-1) for gradient in bucket]).div_(self.divisor)
             in_flight.append((self.wire.start_sum(flat), flat, bucket))
             if len(in_flight) == _BUCKETS_IN_FLIGHT:
@@ -46,7 +46,8 @@ class GradientSum:
                 yield parameter
 
 
-def _buckets(gradients: Iterator[Tensor]) -> Iterator[list[Tensor]]:
+def buckets_of(gradients: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """Group neighbouring gradients, or their parameters, into buckets that each travel as one tensor."""
     bucket: list[Tensor] = []
     size = 0
     for gradient in gradients:

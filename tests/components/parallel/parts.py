@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from contextlib import contextmanager
 from pathlib import Path
 from typing import ClassVar, Literal
 
@@ -10,6 +11,8 @@ import torch
 from torch.distributed import distributed_c10d
 
 from recipe_components.objectives import NextToken
+from recipe_components.parallel import gradient_sum
+from recipe_components.parallel.wire import Wire
 from recipe_components.storage.tensor_files import TensorFile
 from recipe_engine import Callback, Stage, Transform
 from recipe_engine.mesh import local_part
@@ -164,3 +167,68 @@ class BreaksTrials(Transform):
 
         model.model.layers[1].register_forward_hook(watch)
         return model
+
+
+class SmallBuckets(Callback):
+    """Makes many buckets of a tiny model, and notes how many each rank has sent before a backward pass ends."""
+
+    def on_start(self, run):
+        self.usual, self.started, self.early = (gradient_sum._BUCKET_BYTES, Wire.start_sum), 0, []
+
+        def start_sum(wire, tensor):
+            self.started += torch._C._current_graph_task_id() != -1
+            return self.usual[1](wire, tensor)
+
+        gradient_sum._BUCKET_BYTES, Wire.start_sum = 600, start_sum
+
+    def after_step(self, run):
+        run.summary.setdefault("early", []).append(run.mesh.ranks.gather(self.started))
+        self.started = 0
+
+    def on_close(self, run):
+        gradient_sum._BUCKET_BYTES, Wire.start_sum = self.usual
+
+
+class SeesOwnGradients(Callback):
+    @contextmanager
+    def around_microbatch(self, run, is_last):
+        yield
+        assert all(parameter.grad is not None for parameter in run.model.parameters())
+
+
+class FailsHalfway(Callback):
+    """On the last rank, the second micro-batch of step 1 fails in the middle of its backward pass, once."""
+
+    def __init__(self, how: Literal["memory", "overflow"]):
+        self.how, self.passes = how, 0
+
+    def on_start(self, run):
+        def watch(block, args, output):
+            if block.training and output.requires_grad:
+                output.register_hook(self.spoil)
+
+        if run.mesh.ranks.rank == run.mesh.ranks.count - 1:
+            run.model.model.layers[1].register_forward_hook(watch)
+
+    def after_step(self, run):
+        run.summary.setdefault("passes", run.mesh.ranks.gather(self.passes))
+
+    def spoil(self, gradient):
+        self.passes += 1
+        if self.passes == 2:
+            return gradient * torch.inf if self.how == "overflow" else torch.empty(2**60, dtype=torch.uint8)
+
+
+class Reentrant(Planned):
+    """One block runs twice under reentrant recomputation, so its gradient arrives in two parts."""
+
+    def __init__(self):
+        super().__init__()
+        del self.unused, self.either
+        self.head = self._modules.pop("head")  # Last, so that its bucket and then the block's leave first.
+
+    def forward(self, input_ids):
+        hidden = self.blocks[0](self.embedding(input_ids))
+        for _ in range(2):
+            hidden = torch.utils.checkpoint.checkpoint(self.blocks[1], hidden, use_reentrant=True)
+        return self.head(hidden)

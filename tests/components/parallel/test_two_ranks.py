@@ -71,7 +71,22 @@ def generic(**options):
     return {"optimizer": target("GenericOptim", lr=0.1, eps=0.1, rank=3, update_proj_gap=2, **options)}
 
 
+def part(name, **options):
+    return {f"callbacks__{name}": {"_target_": f"tests.components.parallel.parts.{name}", **options}}
+
+
+BUCKETS = part("SmallBuckets")
 SAME_RESULT = {
+    "overlap": (REPLICATE, BUCKETS),
+    "overlap_off": (REPLICATE, BUCKETS | part("SeesOwnGradients")),
+    "overlap_unused": (REPLICATE, BUCKETS | OWN_MODEL),
+    "overlap_reentrant": (
+        REPLICATE,
+        BUCKETS | OWN_MODEL | {"model": {"_target_": "tests.components.parallel.parts.Reentrant"}},
+    ),
+    "overlap_swap": (REPLICATE, BUCKETS | {"swap": True}),
+    "overlap_swap_lora": (REPLICATE, BUCKETS | LORA | RECOMPUTED | {"swap": True}),
+    "overlap_out_of_memory": (REPLICATE, BUCKETS | part("FailsHalfway", how="memory")),
     "replicate_muon": (REPLICATE, orthonormal("Muon")),
     "shard_normuon": (SHARD, orthonormal("NorMuon")),
     "shard_dion2": (SHARD, orthonormal("Dion2")),
@@ -128,6 +143,7 @@ SAME_RESULT = {
 }
 # In 16 bits the order of summation shows.
 NEAR_RESULT = {
+    "overlap_overflow": (REPLICATE, BUCKETS | part("FailsHalfway", how="overflow") | {"precision": "fp16"}),
     "shard_bf16": (SHARD | {"mixed_precision": True}, {"precision": "bf16"}),
     "pipeline_fp16": (PIPELINE, {"precision": "fp16"}),
 }
@@ -212,10 +228,8 @@ def launched(recipe, settings, seeing, alone, saved_model, tmp_path_factory):
         "traffic_deferred": (SHARD, traffic),
         "traffic_each": (SHARD | {"defer_gradient_sync": False}, traffic),
         **{f"watched_{name}": (RESHARDED[name], WATCHED) for name in ("shard", "tensor", "pipeline")},
-        **{
-            f"seeing_{name}": (layout, seeing() | SEEING)
-            for name, layout in (("shard", SHARD), ("replicate", REPLICATE))
-        },
+        "seeing_shard": (SHARD, seeing() | SEEING),
+        "seeing_replicate": (REPLICATE, seeing() | SEEING | BUCKETS),
         "seeing_lora": (SHARD, seeing() | SEEING | LORA),
         **{f"sampled_{name}": (layout, sampling()) for name, layout in SAMPLED.items()},
         "sampled_image": (SHARD, sampling_an_image(seeing)),
@@ -365,6 +379,21 @@ def test_gradients_travel_once_a_step_however_many_micro_batches_it_has(launched
     for name, more in (("replicate", 0), ("deferred", 0), ("each", 2 * sharded_units)):
         first, second, _ = summary_of(launched, f"traffic_{name}")["sums"]
         assert first - more == second > 0
+
+
+def test_replicas_send_their_buckets_during_the_backward_pass_and_no_bit_changes(launched):
+    def early(name):
+        return summary_of(launched, name)["early"]
+
+    # A bucket for each of the 29 matrices, and 4 for the norms between them. Step 2 has a filler batch.
+    assert early("overlap") == early("overlap_out_of_memory") == [[33, 33]] * 3
+    assert summary_of(launched, "overlap_out_of_memory")["passes"] == [0, 2 + 3], "only rank 1 took step 1 again"
+    assert early("overlap_overflow")[0][0] >= 2 * 33
+    assert early("overlap_off") == [[0, 0]] * 3
+    assert all(min(early(f"overlap_{name}")[0]) > 1 for name in ("swap", "swap_lora", "reentrant"))
+    with_image, without = sorted(early("seeing_replicate")[0], reverse=True)
+    assert with_image > without > 0
+    assert_identical(*(load_file(launched / name / "model/model.safetensors") for name in ("overlap", "overlap_off")))
 
 
 @pytest.mark.parametrize("name", ["seeing_shard", "seeing_replicate"])
