@@ -11,6 +11,7 @@ from torch import nn
 
 from recipe_engine.bindings import from_components
 from recipe_engine.config.checker import lacking_methods
+from recipe_engine.config.device_rules import problems_on
 from recipe_engine.config.signatures import REQUIRED
 from recipe_engine.config.slots import ALWAYS_INJECTED, slot_at
 from recipe_engine.config.spec import Recipe
@@ -51,6 +52,8 @@ class Assembler:
         for name in spec.signature.options.keys() & set(names) - available.keys() - spec.options.keys():
             if spec.signature.options[name].default is REQUIRED:
                 raise self.refusal(path, f"needs `{name}`, and the recipe has none. Add them under that key.")
+        if problems := list(problems_on(self.mesh.device.type, [spec])):
+            raise RecipeError(*problems)
         was_known = spec.kind is not None
         component = spec.build({name: available[name] for name in names if name in available}, self.built)
         if lacking := lacking_methods(component, slot):

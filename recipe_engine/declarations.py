@@ -45,6 +45,7 @@ class TargetInfo(Declarations):
         needs: Traits that some component must provide, each with the reason that the user sees.
         conflicts: Traits that no other component may provide, each with the reason.
         check_options: A static method of the options and the recipe, which yields each problem.
+        check_device: A static method of the options and a device's type, which yields what cannot run there.
         free_on_resume: The options that may change when a run resumes.
         extra_by_module: The optional libraries that it imports, each with the extra that installs it.
         context_length: For a model, a static method that gives its `ContextLength` from the options, if it has one.
@@ -57,6 +58,7 @@ class TargetInfo(Declarations):
     needs: Mapping[str, str] = {}
     conflicts: Mapping[str, str] = {}
     check_options: Callable[..., Iterable[OptionError]] | None = None
+    check_device: Callable[[Mapping[str, Any], str], Iterable[OptionError]] | None = None
     free_on_resume: Sequence[str] = ()
     extra_by_module: Mapping[str, str] = {}
     context_length: Callable[[Mapping[str, Any]], ContextLength | None] | None = None

@@ -60,6 +60,8 @@ def _launch_in(job: Job, recipe: Recipe, mesh: Mesh) -> Result:
     recipe.output_dir = recipe.output_dir or job.earlier_folder()
     with claim_folder(recipe, job.ranks) as folder:
         job.remember_folder(folder.path)
+        if mesh.device.type == "mps":  # There, `auto` once meant another precision.
+            mesh = replace(mesh_for(recipe, earlier_precision=folder.earlier_precision()), ranks=mesh.ranks)
         parts = Assembler(recipe, mesh, folder.path)
         if folder.was_finished and not folder.changes:
             hold_commits(recipe, folder.previous.get("bases", {}))

@@ -89,15 +89,23 @@ class Mesh:
         return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
 
     def peak_memory_gib(self) -> float:
-        """Return the peak memory of the device on a GPU, and else of the process."""
+        """Return the peak memory of a CUDA device, or else of the process, with that of a Mac's GPU on top."""
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self.device) / 2**30
-        if self.device.type == "mps":
-            return torch.mps.driver_allocated_memory() / 2**30
-        # On Linux, getrusage also counts the peak of the process that started this one.
-        if sys.platform == "linux" and (found := Path("/proc/self/status").read_text().partition("VmHWM:")[2]):
-            return int(found.split()[0]) / 2**20
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+        return (_peak_of_process() + (_peak_of_mps() if self.device.type == "mps" else 0)) / 2**30
+
+
+def _peak_of_process() -> int:
+    # On Linux, getrusage also counts the peak of the process that started this one.
+    if sys.platform == "linux" and (found := Path("/proc/self/status").read_text().partition("VmHWM:")[2]):
+        return int(found.split()[0]) * 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 2**10)
+
+
+def _peak_of_mps() -> int:
+    """An older torch keeps no peak. What its allocator holds is the nearest, since it keeps what has been freed."""
+    has_peak = torch.__version__ >= "2.13"
+    return torch.accelerator.max_memory_allocated() if has_peak else torch.mps.driver_allocated_memory()
 
 
 def is_sharded(tensor: object) -> bool:
@@ -132,9 +140,9 @@ def arithmetic_dtype(tensor: torch.Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
 
 
-def mesh_for(recipe: Recipe, rank_count: int = 1) -> Mesh:
+def mesh_for(recipe: Recipe, rank_count: int = 1, earlier_precision: str | None = None) -> Mesh:
     """Return the mesh of a rank of the recipe's run, before it has met the others."""
-    mesh = choose_mesh(recipe.device, recipe.precision, rank_count)
+    mesh = choose_mesh(recipe.device, recipe.precision, rank_count, earlier_precision)
     is_compensated = mesh.precision == "bf16" and recipe.provides(COMPENSATED)
     return replace(
         mesh,
@@ -145,13 +153,17 @@ def mesh_for(recipe: Recipe, rank_count: int = 1) -> Mesh:
     )
 
 
-def choose_mesh(device_name: str, precision: str, rank_count: int = 1) -> Mesh:
-    """Return a mesh of this process alone, with the device that it has as one of `rank_count`."""
+def choose_mesh(device_name: str, precision: str, rank_count: int = 1, earlier_precision: str | None = None) -> Mesh:
+    """Return a mesh of this process alone, with the device that it has as one of `rank_count`.
+
+    Args:
+        earlier_precision: That of a stored run, which `auto` keeps on a Mac.
+    """
     device = _choose_device(device_name, rank_count)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if precision == "auto":
-        precision = _choose_precision(device)
+        precision = _choose_precision(device, earlier_precision)
     return Mesh(device, precision)
 
 
@@ -168,7 +180,9 @@ def _choose_device(name: str, rank_count: int) -> torch.device:
     return torch.device(chosen)
 
 
-def _choose_precision(device: torch.device) -> str:
+def _choose_precision(device: torch.device, earlier: str | None) -> str:
+    if device.type == "mps" and torch.backends.mps.is_macos_or_newer(14, 0):  # Metal has had bf16 since then.
+        return earlier or "bf16"
     if device.type != "cuda":
         # Most CPUs emulate bf16, ten or more times slower than they run fp32.
         return "fp32"

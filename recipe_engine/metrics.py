@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
+
+import torch
+from torch import Tensor
 
 
 @dataclass
@@ -20,6 +23,10 @@ class Metrics:
     sums: dict[str, Any] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
     started: float = field(default_factory=perf_counter)
+    # Each tensor that has come from the device, with its copy, by its id and the count of its changes in place.
+    _fetched: dict[tuple[int, int], tuple[Tensor, Tensor]] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     def add(self, other: Metrics) -> None:
         self.count += other.count
@@ -44,14 +51,29 @@ class Metrics:
         return metrics | {"num_label_tokens": self.count} | plain.values
 
     def plain(self) -> Metrics:
-        """A copy with no tensor in it."""
-        sums, values = ({name: _plain(item) for name, item in own.items()} for own in (self.sums, self.values))
+        """Return a copy with no tensor in it. The host waits once for the device, and only for what is new."""
+        tensors = filter(_is_on_device, (*self.sums.values(), *self.values.values()))
+        if new := [item for item in tensors if (id(item), item._version) not in self._fetched]:
+            for item, copy in zip(new, _on_host(new), strict=True):
+                self._fetched[id(item), item._version] = item, copy
+        sums, values = ({name: self._plain(item) for name, item in own.items()} for own in (self.sums, self.values))
         return Metrics(self.count, sums, values, self.started)
+
+    def _plain(self, value: Any) -> Any:
+        value = self._fetched[id(value), value._version][1] if _is_on_device(value) else value
+        return value.tolist() if hasattr(value, "tolist") else value
 
     def as_validation(self) -> dict[str, Any]:
         values = self.read()
         return {"val_loss": values.pop("loss"), **values}
 
 
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
+def _is_on_device(value: Any) -> bool:
+    return type(value) is Tensor and not value.is_cpu and not value.is_inference()
+
+
+def _on_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Fetch tensors of any types in one copy."""
+    flat = (item.detach().clone(memory_format=torch.contiguous_format).view(-1) for item in tensors)
+    parts = torch.cat([item.view(torch.uint8) for item in flat]).cpu().split([item.nbytes for item in tensors])
+    return [part.clone().view(item.dtype).view(item.shape) for part, item in zip(parts, tensors, strict=True)]

@@ -21,7 +21,8 @@ class PendingMetrics:
         self.entries: list[_Entry] = []
 
     def add(self, step: int, epoch: int, metrics: Metrics) -> None:
-        plain = metrics.plain()  # Before the clock is read, because it waits for the device.
+        # Before the clock is read, because it may wait. An update still queued on a GPU counts with the next step.
+        plain = metrics.plain()
         plain.record({"epoch": epoch})
         self.entries.append(_Entry(step, perf_counter() - metrics.started, plain))
 

@@ -100,6 +100,10 @@ class RunFolder:
         refuse_other_bases(before, now, self.recipe, place, ACCEPT_CHANGED_BASE)
         hold_commits(self.recipe, now)  # A branch may also move while the run starts or trains.
 
+    def earlier_precision(self) -> str | None:
+        """Return the precision of this run so far, or of the one that it starts from."""
+        return self._earlier_record()[0].get("precision")
+
     def _earlier_record(self) -> tuple[Mapping[str, Any], object]:
         if self.has_results:
             return self.previous, self.path

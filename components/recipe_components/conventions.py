@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from recipe_components.traits import ADAPTER, COMPILED, FROZEN, RECOMPUTED, SWAPPED
-from recipe_engine import Recipe
+from recipe_engine import OptionError, Recipe
 from recipe_engine.config.spec import Spec
 from recipe_engine.config.traits import COMPENSATED, HOLDS_OUT, LOCAL_STEPS, SPLIT_MODEL
 
@@ -23,6 +23,20 @@ def conflicts_of(spec: Spec) -> dict[str, str]:
     library = str(getattr(spec.kind, "__module__", "")).partition(".")[0]
     reason = f"the optimizers of {library} need all weights whole. Use dp_replicate_size."
     return {SPLIT_MODEL: reason} if library in _NEED_WHOLE_WEIGHTS else {}
+
+
+def check_device(spec: Spec, device: str) -> Iterator[OptionError]:
+    """Refuse the optimizers of other libraries whose state is in a form that a Mac's GPU has no kernels for."""
+    module, name = (str(getattr(spec.kind, key, "")) for key in ("__module__", "__name__"))
+    if device != "mps":
+        return
+    remedy = "Use torch.optim.AdamW, an optimizer with a smaller state such as torch.optim.Adafactor, or --device cpu."
+    if module.startswith("bitsandbytes.optim") and ("8bit" in name or spec.settings.get("optim_bits") == 8):
+        yield OptionError("", f"cannot run on mps, where bitsandbytes has no kernel for a state in 8 bits. {remedy}")
+    elif module.startswith("bitsandbytes.optim") and ("Paged" in name or spec.settings.get("is_paged")):
+        yield OptionError("", f"cannot run on mps, since it pages its state through CUDA. {remedy}")
+    elif module.startswith("torchao.optim") and "Fp8" in name:
+        yield OptionError("", f"cannot run on mps, which has no float8. {remedy}")
 
 
 def round_length(recipe: Recipe) -> int | None:

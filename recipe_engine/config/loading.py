@@ -12,6 +12,7 @@ from recipe_engine.bindings import from_components
 from recipe_engine.bundled import find_recipe
 from recipe_engine.config.axes import axis_sizes
 from recipe_engine.config.checker import Checker
+from recipe_engine.config.device_rules import device_type, problems_on
 from recipe_engine.config.interpolation import interpolate
 from recipe_engine.config.layers import Override, merge_layers
 from recipe_engine.config.secrets import find_secrets
@@ -60,7 +61,7 @@ def check_recipe(
         found, own = find_recipe(path), Path(f"{path}.yaml")
         if own.is_file() and not Path(path).is_file() and not found.samefile(own):
             findings.warnings.append(f"{path} is the bundled recipe. For your own copy, write {path}.yaml.")
-        recipe = _check(found, overrides, findings, rank_count)
+        recipe = _check(found, overrides, findings, rank_count, is_to_train=needs_inputs is not None)
     except RecipeError as error:
         raise RecipeError(*findings.errors, *error.problems) from error
     if needs_inputs is not None:
@@ -74,7 +75,9 @@ def check_recipe(
     return recipe
 
 
-def _check(path: Path, overrides: Sequence[Override], findings: Findings, rank_count: int | None) -> Recipe:
+def _check(
+    path: Path, overrides: Sequence[Override], findings: Findings, rank_count: int | None, is_to_train: bool
+) -> Recipe:
     typed, folders = merge_layers(path, overrides, findings)
     nemo = from_components("nemo")
     root = nemo.translated(typed, path, findings, rank_count) if nemo.is_nemo(typed) else interpolate(typed, findings)
@@ -99,6 +102,9 @@ def _check(path: Path, overrides: Sequence[Override], findings: Findings, rank_c
                 findings.errors += map(spec.place, spec.info.check_options(spec.settings, own))
         for spec, complaint in own.mismatches() if are_all_known else ():
             findings.refuse(spec.node, f"{spec.path} {complaint}")
+    if is_to_train:  # A stored run is opened on other devices too, and then only some of its components are built.
+        sound = (spec for spec in recipe.all_specs.values() if spec.path not in faulty)
+        findings.errors += problems_on(device_type(recipe), sound)
     return recipe
 
 

@@ -21,7 +21,7 @@ _SETTINGS = {
     "seed": "Fixes the order of the data and every random draw.",
     "output_dir": "The run's folder, where a rerun resumes. By default, a new outputs/<recipe>/<time>/.",
     "device": "`auto`, `cpu`, `mps`, `cuda` or `cuda:N`.",
-    "precision": "Of the arithmetic. `auto` is bf16 on a CUDA device that has it, fp16 on another, and else fp32.",
+    "precision": "Of the arithmetic. `auto` is bf16 on a GPU that has it, fp16 on an older CUDA device, else fp32.",
     "import_paths": "Further folders that targets are imported from.",
     "accept_corrected_data": "Resume a run whose rows an earlier version read wrongly, with the corrected examples.",
     "accept_changed_base": "Go on with the base model as it is now, though the run began with another. Not saved.",

@@ -36,6 +36,13 @@ _RUNTIME = SimpleNamespace(
     cudaProfilerStart=lambda: CudaError.success,
     cudaProfilerStop=lambda: CudaError.success,
 )
+_MEMORY = {
+    "memory_allocated": lambda device=None: native.allocated_bytes(),
+    "memory_reserved": lambda device=None: native.allocated_bytes(),
+    "max_memory_allocated": lambda device=None: native.peak_bytes(),
+    "max_memory_reserved": lambda device=None: native.peak_bytes(),
+    "reset_peak_memory_stats": lambda device=None: native.reset_peak(),
+}
 
 
 def fill(kind):
@@ -49,7 +56,7 @@ def fill(kind):
         synchronize=lambda device=None: waits.note("synchronize"),
         empty_cache=_always(None),
     )
-    torch.accelerator.empty_cache = _always(None)
+    vars(torch.accelerator).update(_MEMORY, empty_cache=_always(None))
     torch.UntypedStorage.__new__ = _new_storage
 
 
@@ -69,16 +76,8 @@ def _fill_cuda(kind, generator):
     properties = SimpleNamespace(name="Stand-in GPU", major=major, minor=minor, total_memory=kind.memory, uuid="0")
     properties.multi_processor_count = 1
     torch.cuda._initialized = True
-    memory = {
-        "memory_allocated": lambda device=None: native.allocated_bytes(),
-        "memory_reserved": lambda device=None: native.allocated_bytes(),
-        "max_memory_allocated": lambda device=None: native.peak_bytes(),
-        "max_memory_reserved": lambda device=None: native.peak_bytes(),
-        "reset_peak_memory_stats": lambda device=None: native.reset_peak(),
-    }
-    vars(torch.accelerator).update(memory)
     vars(torch.cuda).update(
-        memory,
+        _MEMORY,
         default_generators=(generator,),
         Stream=Stream,
         stream=lambda stream: stream or nullcontext(),
@@ -103,8 +102,7 @@ def _fill_cuda(kind, generator):
     torch.cuda.nvtx._nvtx = SimpleNamespace(rangePushA=_always(0), rangePop=_always(0), markA=_always(None))
     # Until CUDA is first used, torch takes no memory for pinned.
     torch.empty(1, pin_memory=True)
-    if importlib.util.find_spec("recipe_components.storage.pinned"):
-        importlib.import_module("recipe_components.storage.pinned").seen_from = _seen_from
+    importlib.import_module("recipe_components.storage.pinned").seen_from = _seen_from
 
 
 def _seen_from(device, tensor):
@@ -127,3 +125,4 @@ def _fill_mps(kind, generator):
         _mps_recommendedMaxMemory=_always(kind.memory),
     )
     torch.backends.mps.is_available.cache_clear()
+    importlib.import_module("bitsandbytes.backends.mps.ops")

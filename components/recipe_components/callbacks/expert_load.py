@@ -26,10 +26,10 @@ class ExpertLoad(Callback):
     def after_backward(self, run: BaseRecipe) -> None:
         """Move the biases before the non-finite check, so that skipping the step takes this back too."""
         sums = run.metrics.sums
-        loads = {key.removeprefix(LOAD): sums.pop(key).double() for key in list(sums) if key.startswith(LOAD)}
+        loads = {key.removeprefix(LOAD): sums.pop(key) for key in list(sums) if key.startswith(LOAD)}
         if not loads:
             return
-        relative = torch.cat([load / load.mean() for load in loads.values()])
+        relative = torch.cat([load * len(load) / load.sum() for load in loads.values()])
         run.metrics.record(
             {
                 "moe/max_load": relative.max(),
@@ -40,4 +40,5 @@ class ExpertLoad(Callback):
         )
         for name in loads.keys() & self.trained.keys():
             if (bias := bias_of(self.trained[name])) is not None:
-                bias += self.rate * (loads[name].mean() - loads[name]).sign().to(bias)
+                # In integers, which are exact for any count. A Mac has no float64.
+                bias += self.rate * (loads[name].sum() - len(loads[name]) * loads[name]).sign().to(bias)

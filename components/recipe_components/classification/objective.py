@@ -7,8 +7,10 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
+from recipe_components.building import BuiltModel
 from recipe_components.classification.model import write_labels
 from recipe_components.lm.boundaries import EXAMPLE_PLACES, Places
+from recipe_components.lm.mirrors import with_mirrors
 from recipe_components.lm.rotation import scale_by_example
 from recipe_components.models.info import fixed_rotation_length, position_limit, text_config
 from recipe_components.traits import CLASSIFIER, CLASSIFYING
@@ -49,7 +51,7 @@ class Classification(Callback):
         target = {"label": inputs.pop("label"), "num_tokens": int(batch["attention_mask"].sum())}
         if width > self.fixed_rotation_length:
             inputs[EXAMPLE_PLACES] = Places(batch, inputs)
-        return inputs | self.fixed, target
+        return with_mirrors(inputs | self.fixed, BuiltModel.of(self.model)), target
 
     def loss(self, output: Any, target: Mapping[str, Any]) -> tuple[Tensor, dict[str, Any]]:
         logits, labels = output.logits.float(), target["label"]

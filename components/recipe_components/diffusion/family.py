@@ -188,7 +188,7 @@ class Family(ABC):
         built = BuiltModel.of(model)
         tensors, config = built.adapter_weights(), built.adapter_configs["default"]
         library("diffusers.loaders.lora_base").LoraBaseMixin.write_lora_layers(
-            {f"{self.denoiser}.{key}": item.to("cpu", dtype).contiguous() for key, item in tensors.items()},
+            {f"{self.denoiser}.{key}": item.cpu().to(dtype=dtype).contiguous() for key, item in tensors.items()},
             folder,
             is_main_process=True,
             weight_name=None,

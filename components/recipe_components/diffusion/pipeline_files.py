@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from recipe_components.models.hub import fetch, hub_errors, shard_files, weight_files
+from recipe_components.models.pretrained import OWN_KERNELS
 from recipe_engine import OptionError
 from recipe_engine.errors import suggest
 from recipe_engine.extras import import_extra
@@ -112,5 +113,6 @@ class PipelineFiles:
             kind = library("transformers").AutoTokenizer
         else:
             kind, options["variant"] = self.kind(part), self._variant(part)[0]
+            options |= OWN_KERNELS if self.index[part][0] == "transformers" else {}
         with self.errors(part):
             return kind.from_pretrained(name, **options, **more)

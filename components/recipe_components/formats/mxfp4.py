@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from recipe_components.formats.format import Settings, Tensors, damaged, refusal, stems, taken
-from recipe_components.storage.packed import packed_matrix, stacked
+from recipe_components.storage.packed import packed_matrix, stacked, viewed_as
 
 _VALUES_IN_A_BLOCK = 32
 # Two bits of exponent and one of mantissa. The fourth bit is the sign.
@@ -39,7 +39,7 @@ def _values(blocks: Tensor, scales: Tensor, shape: tuple[int, int], dtype: torch
     """transformers has a function for this, but it is too slow to run for each use."""
     # bf16 holds every value exactly, and fp16 lacks the range of the scales.
     values = _pairs(blocks.device).index_select(0, blocks.flatten().int()).view(torch.bfloat16)
-    values = values.view(-1, _VALUES_IN_A_BLOCK).mul_(scales.view(torch.float8_e8m0fnu).view(-1, 1).bfloat16())
+    values = values.view(-1, _VALUES_IN_A_BLOCK).mul_(viewed_as(scales, torch.float8_e8m0fnu).view(-1, 1).bfloat16())
     return values.view(shape[::-1]).T.contiguous().to(dtype)
 
 

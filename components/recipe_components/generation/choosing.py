@@ -90,7 +90,8 @@ def _open_run(run: StoredRun, choice: Choice, stack: ExitStack) -> Opened:
     data = recipe.specs["dataset"].options
     if recipe.provides(CLASSIFIER) and not isinstance(data.get("text_field", ""), str):
         raise RecipeError("This classifier takes a pair of texts, and a prompt is one. Load its model/ in Python.")
-    checkpoint, mesh = _checkpoint(choice, run), choose_mesh(choice.device or recipe.device, recipe.precision)
+    checkpoint = _checkpoint(choice, run)
+    mesh = choose_mesh(choice.device or recipe.device, recipe.precision, earlier_precision=run.summary.get("precision"))
     models = RunModels(run, mesh, stack)
     return Opened(
         mesh,

@@ -18,7 +18,7 @@ from recipe_components.models import CausalLM, Freeze
 from recipe_components.models.causal_lm import auto_class_of
 from recipe_components.models.names import stock_name
 from recipe_components.models.new_tokens import TokenizerInfo
-from recipe_components.models.pretrained import read_json
+from recipe_components.models.pretrained import OWN_KERNELS, read_json
 from recipe_components.storage.safetensors_files import index_safetensors
 from recipe_components.storage.tensor_files import on_demand
 from recipe_components.traits import ADAPTER, FAKE_QUANTIZED, SWAPPED
@@ -105,7 +105,8 @@ class RunModels:
 
         model = self.recipe.specs["model"]
         options = {"device_map": self.mesh.device, "trust_remote_code": bool(model.options.get("trust_remote_code"))}
-        return getattr(transformers, auto_class_of(self.recipe)).from_pretrained(self.result, **options).eval()
+        kind = getattr(transformers, auto_class_of(self.recipe))
+        return kind.from_pretrained(self.result, **options, **OWN_KERNELS).eval()
 
     def _with_adapter(self, model: nn.Module) -> nn.Module:
         if not (weights := self.result / "adapter_model.safetensors").is_file():  # Or peft would ask the hub for it.

@@ -20,7 +20,7 @@ from recipe_components.models.gguf_base import gguf_path, is_gguf
 from recipe_components.models.hub import fetch, hub_errors
 from recipe_components.models.identity import identify_model
 from recipe_components.models.info import token_list
-from recipe_components.models.pretrained import Document, settings_of, without_vocabulary
+from recipe_components.models.pretrained import OWN_KERNELS, Document, settings_of, without_vocabulary
 from recipe_components.models.tokenizers import load_tokenizer
 from recipe_components.models.wrappers import is_wrapper
 from recipe_engine import Mesh, OptionError
@@ -153,6 +153,7 @@ class SavedModel:
         import transformers
 
         options = {"config": self._config(self.changes), "dtype": self.mesh.dtype, "device_map": self.mesh.device}
+        options |= OWN_KERNELS
         with _reading(self.name), _without_progress_bars():
             kind, base = getattr(transformers, self.auto_class), self.base
             if is_gguf(base):

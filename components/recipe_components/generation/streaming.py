@@ -32,7 +32,10 @@ class ModelInFiles(CausalLM):
 
 
 def free_bytes(mesh: Mesh) -> int:
-    return torch.cuda.mem_get_info(mesh.device)[0] if mesh.device.type == "cuda" else psutil.virtual_memory().available
+    if mesh.device.type == "cuda":
+        return torch.cuda.mem_get_info(mesh.device)[0]
+    free = psutil.virtual_memory().available
+    return min(free, torch.mps.recommended_max_memory()) if mesh.device.type == "mps" else free
 
 
 def fits(model: nn.Module, mesh: Mesh, room: int) -> bool:

@@ -102,7 +102,8 @@ def _blocks(layout: Layout, window: int | None, group: int, device: torch.device
 
 def _weights(queries: Tensor, keys: Tensor, size: int, rule: Rule) -> tuple[Tensor, Tensor | None]:
     """The probabilities, and the soft cap's derivative. The last `size` keys are the queries' own."""
-    scores = queries.new_empty(*queries.shape[:2], keys.shape[1])
+    # MPS lets a NaN in the memory through, even with a beta of 0 (pytorch/pytorch#187521).
+    scores = (queries.new_zeros if queries.is_mps else queries.new_empty)(*queries.shape[:2], keys.shape[1])
     scores = scores.baddbmm_(queries, keys.mT, beta=0, alpha=rule.scale).float()
     slope = None
     if rule.softcap:

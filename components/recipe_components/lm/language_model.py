@@ -15,6 +15,7 @@ from recipe_components.lm.chunked_loss import Targets, TokenLosses, losses_from_
 from recipe_components.lm.generation import Completion, GenerationSettings, Prompt, generate
 from recipe_components.lm.head import HEAD_REQUEST, HeadRequest, PerToken, intercept_head
 from recipe_components.lm.layout import Arranged
+from recipe_components.lm.mirrors import with_mirrors
 from recipe_components.lm.mixers import find_mixers
 from recipe_components.lm.noise import add_noise
 from recipe_components.lm.probe import Probe
@@ -141,7 +142,7 @@ class LanguageModel:
         intercept_head(self.model)
         arranged = self._checked(self.arranger.every_token(batch), batch)
         request = HeadRequest(arranged.sources)
-        inputs = arranged.inputs | self.fixed_arguments | {HEAD_REQUEST: request}
+        inputs = self._arguments(arranged) | {HEAD_REQUEST: request}
         return inputs, _by_owner(Reading(request, False), arranged, batch)
 
     def by_example(self, output: Any, reading: Reading) -> list[Tensor]:
@@ -169,12 +170,18 @@ class LanguageModel:
         check_length(arranged.inputs, max(lengths_of(batch)), position_limit(self.model))
         return arranged
 
+    def _arguments(self, arranged: Arranged) -> dict[str, Any]:
+        inputs = arranged.inputs | self.fixed_arguments
+        # With our attention, transformers makes no mask and so asks nothing.
+        is_asked = "example_layout" not in inputs and hasattr(text_config(self.model), "model_type")
+        return with_mirrors(inputs, self.built) if is_asked else inputs
+
     def request_loss(
         self, arranged: Arranged, targets: Targets, is_summed: bool = True
     ) -> tuple[dict[str, Any], Reading]:
         """Return the model's arguments for a sum of cross-entropies, for which no logit is computed twice."""
         request = HeadRequest(arranged.sources, targets, self.logit_transform, is_summed)
-        inputs = arranged.inputs | self.fixed_arguments
+        inputs = self._arguments(arranged)
         if self.logit_transform:
             return inputs | {HEAD_REQUEST: request}, Reading(request, False)
         is_narrowed = "logits_to_keep" in self.arguments and len(inputs["input_ids"]) == 1

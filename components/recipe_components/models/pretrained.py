@@ -7,6 +7,8 @@ from typing import Any
 
 Document = dict[str, Any]
 
+# For `from_pretrained`, which would otherwise fetch kernels from the hub and run them in place of the model's layers.
+OWN_KERNELS = {"use_kernels": False}
 # These say how a model was loaded or saved, and nothing of what it computes.
 _INCIDENTAL = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "architectures", "use_cache")
 

@@ -6,6 +6,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from recipe_engine.mesh import sent_to
+
 
 class Chunks:
     """Nothing is padded: a side is cut into pieces of its largest divisor up to `size`.
@@ -45,4 +47,4 @@ def _cosine_basis(size: int, device: torch.device) -> Tensor:
     steps = torch.arange(size, dtype=torch.float64)
     basis = torch.cos(math.pi * steps[:, None] * (2 * steps + 1) / (2 * size)) * math.sqrt(2 / size)
     basis[0] /= math.sqrt(2)
-    return basis.float().to(device)
+    return sent_to(basis.float(), device)

@@ -52,9 +52,16 @@ def _quantized(values: Tensor, bins: int, spread: float) -> tuple[Tensor, Tensor
     width = spread * torch.linalg.vector_norm(centred) / math.sqrt(max(len(values) - 1, 1)) / bins
     width = torch.where(width.isfinite() & (width > 0), width, 1)
     codes = (centred / width + bins // 2).round().nan_to_num(0).clamp(0, bins - 1).long()
-    # On the host, because a GPU adds these up in an order that varies.
-    sums, counts = (torch.bincount(codes.cpu(), weights, bins) for weights in (centred.cpu().double(), None))
-    return codes, (sums / counts.clamp(min=1)).float().to(values.device) + mean
+    return codes, _means_by_code(centred, codes, bins).to(values.device) + mean
+
+
+def _means_by_code(values: Tensor, codes: Tensor, bins: int) -> Tensor:
+    """Sum in integers, because a GPU adds in an order that varies. A Mac's has no type that is wide enough."""
+    values, codes = (own.cpu() if own.is_mps else own for own in (values, codes))
+    unit = values.abs().max().double().clamp(min=1e-200) / 2 ** (62 - len(values).bit_length())
+    amounts = (values.double() / unit).round().nan_to_num(0).long(), torch.ones_like(codes)
+    sums, counts = (codes.new_zeros(bins).scatter_add_(0, codes, own) for own in amounts)
+    return (sums.double() * unit / counts.clamp(min=1)).float()
 
 
 def _bits_for(choices: int) -> int:

@@ -13,6 +13,7 @@ from recipe_components.optim.messages import MessageForm
 from recipe_components.parallel.wire import BYTES_SENT, wire_among_replicas
 from recipe_engine import Mesh
 from recipe_engine.config.traits import OWN_SYNC, SPLIT_MODEL
+from recipe_engine.mesh import sent_to
 
 Decay = Annotated[float, Field(ge=0, le=1)]
 ChunkSize = Annotated[int, Field(ge=1, le=4096)]
@@ -68,13 +69,14 @@ class SparseLoCo(UpdateRule):
         messages = [self._message(*member) for member in members]
         # One exchange for all, because on a slow link each costs a round trip.
         everyones = self.wire.gather(torch.cat(messages)) if self.wire else [torch.cat(messages)]
-        # One look at the device, for the first byte of each message.
-        starts = torch.tensor([0, *map(len, messages[:-1])]).cumsum(0)
-        has_sent = torch.stack([own[starts] for own in everyones]).T.tolist()
+        is_sent = [parameter.grad is not None for parameter, _ in members]
+        if self.wire and not all(is_sent):  # One look at the device, for the first byte of each message.
+            starts = sent_to(torch.tensor([0, *map(len, messages[:-1])]).cumsum(0), messages[0].device)
+            is_sent = torch.stack([own[starts] for own in everyones]).any(0).tolist()
         by_rank = [own.split(list(map(len, messages))) for own in everyones]
-        for (parameter, group), flags, *theirs in zip(members, has_sent, *by_rank, strict=True):
-            if sent := [message[1:] for message, flag in zip(theirs, flags, strict=True) if flag]:
-                self._apply(parameter, group, sent)
+        for (parameter, group), has_sender, *theirs in zip(members, is_sent, *by_rank, strict=True):
+            if has_sender:
+                self._apply(parameter, group, theirs)
 
     def take_figures(self) -> dict[str, int]:
         return {BYTES_SENT: self.wire.take_count() if self.wire else 0}
@@ -95,9 +97,10 @@ class SparseLoCo(UpdateRule):
     def _apply(self, parameter: Tensor, group: Group, messages: Sequence[Tensor]) -> None:
         chunks, form = _plan(parameter, group)
         total, senders = parameter.new_zeros(2, chunks.count, chunks.length, dtype=torch.float32)
-        for positions, values in map(form.read, messages):  # By rank, so that all get the same bits.
+        for message in messages:  # By rank, so that all get the same bits. One with no gradient adds zeros.
+            positions, values = form.read(message[1:])
             total.scatter_add_(1, positions, values)
-            senders.scatter_add_(1, positions, torch.ones_like(values))
+            senders.scatter_add_(1, positions, message[0].float().expand_as(values))
         direction = chunks.joined(total.div_(senders.clamp_(min=1)))
         if group["use_sign"]:
             direction = direction.sign()

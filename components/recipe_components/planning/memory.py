@@ -119,7 +119,7 @@ class MemoryModel:
         )
         in_store += sum(self.footprint.inputs) * plan.offload_activations
         own = {"swapped weights": parts["swapped weights"] + scratch, "computing": parts["computing"]}
-        if swap.store.kind == "host" and self.mesh.device.type == "cpu":
+        if swap.store.kind == "host" and self.mesh.device.type != "cuda":
             own["swap's store"] = round(in_store)
         return Memory(staying | own, round(in_store), least)
 

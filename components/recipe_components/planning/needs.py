@@ -89,4 +89,6 @@ class Planner:
         if self.mesh.device.type == "cuda":
             return torch.cuda.get_device_properties(self.mesh.device).total_memory - _CONTEXT_BYTES
         free = min([psutil.virtual_memory().available, *(most - used for used, most in cgroup_memory())])
+        if self.mesh.device.type == "mps":  # It shares the host's memory, of which macOS lets it have only a part.
+            free = min(free, torch.mps.recommended_max_memory())
         return (free + psutil.Process().memory_info().rss) // self.rank_count

@@ -105,6 +105,11 @@ class FP8(Transform, Callback):
         if recipe.precision == "fp16":
             yield OptionError("", "is made for bf16 or fp32 around it. Set precision to one of those.")
 
+    @staticmethod
+    def check_device(options: Mapping[str, Any], device: str) -> Iterator[OptionError]:
+        if device == "mps":
+            yield OptionError("", "cannot run on mps, which has no float8. Use --fp8 null, or --device cpu.")
+
 
 def _plain_product(layer: Any, inputs: Tensor) -> Tensor:
     is_gathered = hasattr(layer.weight, "to_original_precision")  # FSDP2 has brought it in float8.

@@ -12,6 +12,7 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import nn
 
+from recipe_components.models.pretrained import OWN_KERNELS
 from recipe_components.quantization.layers import conflicts_of, layers_by_block
 from recipe_components.traits import ADAPTER, FAKE_QUANTIZED, RESULT
 from recipe_engine import BaseRecipe, Callback, OptionError, Purpose, Recipe, RecipeError, Stage, Transform
@@ -107,7 +108,9 @@ class QAT(Transform, Callback):
         if (document := json.loads((folder / "config.json").read_bytes())).get("dtype") != "float32":
             raise RecipeError(f"--dtype {_ROUNDED_TWICE}")
         config = TorchAoConfig(self.config, modules_to_not_convert=self.others)
-        model = self.kind.from_pretrained(folder, dtype="auto", quantization_config=config, device_map="cpu")
+        model = self.kind.from_pretrained(
+            folder, dtype="auto", quantization_config=config, device_map="cpu", **OWN_KERNELS
+        )
         with tempfile.TemporaryDirectory(dir=folder) as draft:
             model.save_pretrained(draft)
             for path in folder.glob("model*.safetensors*"):

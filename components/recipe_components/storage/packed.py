@@ -4,6 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import accumulate
 from typing import Protocol
 
@@ -43,6 +44,18 @@ def unpacked(packed: Tensor, packing: Unpacks, shape: Sequence[int], dtype: torc
     for matrix, own in zip(whole, packed, strict=True):
         matrix.copy_(packing.unpack(own, (shape[1], shape[2]), dtype))
     return whole
+
+
+def viewed_as(octets: Tensor, dtype: torch.dtype) -> Tensor:
+    """View bytes in a type. MPS has no float8, so there such numbers are looked up, and come in fp32."""
+    if not (octets.is_mps and dtype.is_floating_point and dtype.itemsize == 1):
+        return octets.view(dtype)
+    return _every_value(dtype, octets.device).index_select(0, octets.flatten().int()).view(octets.shape)
+
+
+@cache
+def _every_value(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.arange(256, dtype=torch.uint8).view(dtype).float().to(device)
 
 
 def packed_matrix(parts: Sequence[StoredTensor], decode: Callable[..., Tensor], shape: Sequence[int]) -> StoredTensor:
@@ -105,7 +118,7 @@ class _Parts:
     def unpack(self, packed: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
         sizes = [math.prod(own) * kind.itemsize for kind, own in self.forms]
         runs = zip(packed.split([_aligned(size) for size in sizes]), sizes, self.forms, strict=True)
-        parts = [run[:size].view(kind).view(own) for run, size, (kind, own) in runs]
+        parts = [viewed_as(run[:size], kind).view(own) for run, size, (kind, own) in runs]
         return self.decode(*parts, shape=shape, dtype=dtype)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from recipe_components.storage.tensor_files import StoredTensor, TensorFile, bytes_of, pieces_of
+from recipe_components.storage.tensor_files import StoredTensor, TensorFile, bytes_of, on_host, pieces_of
 from recipe_engine import RecipeError, TrainingError
 
 _DTYPES = {
@@ -73,7 +73,7 @@ def write_safetensors(
 
 
 def _cast(piece: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-    cast = piece.to("cpu", dtype)
+    cast = on_host(piece, dtype)
     if dtype is torch.float16 and piece.dtype is not dtype and cast.isinf().any() and not piece.isinf().any():
         raise TrainingError(f"{name} has values too large for fp16. Save it as bf16 or fp32.")
     return cast

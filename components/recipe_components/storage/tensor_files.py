@@ -26,6 +26,11 @@ def bytes_of(tensor: Tensor) -> memoryview:
     return tensor.reshape(-1).view(torch.uint8).numpy().data
 
 
+def on_host(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a tensor on the CPU and in a type. MPS gets both at once wrong for a view (pytorch/pytorch#194344)."""
+    return tensor.cpu().to(dtype)
+
+
 class Medium(Protocol):
     """Reads and writes bytes by position, for any thread."""
 
@@ -106,7 +111,7 @@ class StoredTensor:
     def write(self, value: "Tensor | StoredTensor") -> None:
         for own, given in zip(self.pieces(), pieces_of(value), strict=True):
             given = given if self.scale is None else given.float() / self.scale
-            self.file.write(own.offset, bytes_of(given.to("cpu", self.dtype)))
+            self.file.write(own.offset, bytes_of(on_host(given, self.dtype)))
 
     def rows(self, start: int, stop: int) -> "StoredTensor":
         offset = self.offset + start * math.prod(self.shape[1:]) * self.dtype.itemsize
@@ -126,7 +131,7 @@ class Computed:
         self.memory: HostMemory | None = None
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        memory = self.memory or HostMemory(self.compute().detach().to("cpu", self.dtype))
+        memory = self.memory or HostMemory(on_host(self.compute().detach(), self.dtype))
         memory.read_into(offset, buffer)
         self.memory = memory if offset + len(buffer) < len(memory.view) else None
 
@@ -158,4 +163,4 @@ def rows_of(value: Tensor | StoredTensor) -> Iterator[Tensor]:
     step = max(_ELEMENTS_IN_ROWS // math.prod(value.shape[1:]), 1)
     for start in range(0, value.shape[0], step):
         rows = value.rows(start, start + step).read() if isinstance(value, StoredTensor) else value[start:][:step]
-        yield rows.detach().to("cpu", torch.float32).contiguous()
+        yield on_host(rows.detach(), torch.float32).contiguous()

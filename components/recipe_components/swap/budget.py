@@ -111,8 +111,8 @@ def _listed(costs: Costs, plan: Plan) -> str:
 def bytes_in_use(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.memory_allocated(device)
-    if device.type == "mps":
-        return torch.mps.current_allocated_memory()
+    if device.type == "mps":  # A Mac's GPU and the process draw on the same memory.
+        return torch.mps.current_allocated_memory() + bytes_in_use(torch.device("cpu"))
     trim_heap()
     memory = psutil.Process().memory_info()
     # That limit also counts pages that were never touched.

@@ -48,8 +48,8 @@ class LayerSwap(Transform, Callback):
     Unless `storage_dtype` is set, the result is the same, bit for bit, as without it.
 
     Args:
-        memory: The most that the process may use on a CPU, or torch on a GPU, such as `3GiB`. The fastest settings
-            that fit are chosen. Those below are then kept as set, except that `prefetch` is an upper limit.
+        memory: The most that the process may use on a CPU or a Mac, or torch on a GPU, such as `3GiB`. The fastest
+            settings that fit are chosen. Those below are then kept as set, except that `prefetch` is an upper limit.
         prefetch: How many blocks are read ahead while one computes. One more than this are in memory.
         resident_first: How many of the first blocks stay in memory.
         resident_last: The same of the last.
@@ -255,6 +255,11 @@ class LayerSwap(Transform, Callback):
             yield OptionError("", _NOT_ALONE)
         if not has_frozen and options["storage_dtype"]:
             yield OptionError("storage_dtype", "is for frozen weights, and all are trained. Remove it, or add `peft`.")
+
+    @staticmethod
+    def check_device(options: Mapping[str, Any], device: str) -> Iterator[OptionError]:
+        if device == "mps" and options["storage_dtype"] == "fp8":
+            yield OptionError("storage_dtype", "cannot be fp8 on mps, which has no float8. Use bf16, or --device cpu.")
 
 
 def _is_recomputed(block: nn.Module) -> bool:
