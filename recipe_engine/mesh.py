@@ -177,7 +177,8 @@ def _choose_device(name: str, rank_count: int) -> torch.device:
     chosen = {"auto": present[0], "cuda": "cuda:0"}.get(name, name)
     if chosen not in present:
         raise RecipeError(f"device is {name}, but this machine has only {', '.join(present)}. Use --device auto.")
-    return torch.device(chosen)
+    # With its index, as a tensor reports it, or the two would not compare equal.
+    return torch.device("mps:0" if chosen == "mps" else chosen)
 
 
 def _choose_precision(device: torch.device, earlier: str | None) -> str:

@@ -14,7 +14,7 @@ _TRAITS = {
     # They change only a tensor's description, on whatever device it is.
     Trait.AS_IS: "as_strided view _reshape_alias unfold view_as_real view_as_complex set_ resize_ is_set_to",
     # The host needs their result, or its size.
-    Trait.WAITS: "_local_scalar_dense equal nonzero masked_select bincount histc _unique _unique2 unique_dim "
+    Trait.WAITS: "_local_scalar_dense equal nonzero masked_select bincount _unique _unique2 unique_dim "
     "unique_consecutive unique_dim_consecutive _linalg_svd _linalg_eigh _linalg_check_errors",
     Trait.COPIES: "copy_",
     Trait.INDEXES: "index _index_put_impl_",
@@ -74,9 +74,16 @@ def _cuda_kernels(kind):
         result = (left.float() @ right.float()).to(out_dtype)
         return result if out is None else out.copy_(result)
 
+    def histc(values, bins=100, min=0, max=0):
+        """CUDA's also counts integers."""
+        if min == max:
+            waits.note("histc without a range")
+        return on_device(on_host(values).float().histc(bins, min, max).to(values.dtype))
+
     widening = {"mm": matmul, "bmm": matmul, "addmm": addmm}
     return {
         **{f"{name}.{form}": needing((7, 0), own) for name, own in widening.items() for form in ("dtype", "dtype_out")},
+        "histc": histc,
         "record_stream": lambda tensor, stream: None,
         "repeat_interleave.Tensor": _repeat_interleave,
         "_scaled_mm": needing((8, 9), None),

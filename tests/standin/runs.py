@@ -26,6 +26,7 @@ class Counting(BaseRecipe):
     def train(self):
         self.waits = []
         gc.collect()  # Or an earlier run's pinned memory might be freed, and waited for, in this one.
+        gc.freeze()
         with waits.recorded() as self.noted:
             super().train()
 

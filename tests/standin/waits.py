@@ -6,6 +6,7 @@ import traceback
 from contextlib import contextmanager
 from pathlib import Path
 
+_OWN_FILES = {str(Path(__file__).with_name(name)) for name in ("waits.py", "operators.py", "modules.py")}
 _listeners = []
 
 
@@ -23,14 +24,10 @@ def note(cause):
     # The main thread and autograd's own queue the step's work. A reader or a writer may wait as it likes.
     if _listeners and isinstance(threading.current_thread(), threading._MainThread | threading._DummyThread):
         frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
-        outside = (f"{name}:{line}" for name, line in frames if "/torch/" not in name and not _is_standin(Path(name)))
+        outside = (f"{name}:{line}" for name, line in frames if "/torch/" not in name and name not in _OWN_FILES)
         place = next(outside, "the backward pass")
         for found in _listeners:
             found.append(f"{cause} at {place}")
-
-
-def _is_standin(path):
-    return path.parent == Path(__file__).parent
 
 
 callback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(lambda cause: note(cause.decode()))

@@ -1,14 +1,14 @@
 """Activation checkpointing."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Annotated, Any
 
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from recipe_components.models.blocks import find_blocks, outermost
 from recipe_components.models.names import select
@@ -62,7 +62,25 @@ class Recomputed:
         def run(keywords: dict[str, Any], *values: Any) -> Any:
             return self.forward(*values[:count], **dict(zip(names, values[count:], strict=True)), **keywords)
 
-        return checkpoint(run, others, *args, *(kwargs[name] for name in names), use_reentrant=False)
+        values = *args, *(kwargs[name] for name in names)
+        # torch's `checkpoint` restores the random state of every device but a Mac's, where dropout would draw anew.
+        is_mps = any(isinstance(item, Tensor) and item.is_mps for item in values)
+        contexts = (lambda: (nullcontext(), _SameDraws())) if is_mps else noop_context_fn
+        return checkpoint(run, others, *values, use_reentrant=False, context_fn=contexts)
+
+
+class _SameDraws:
+    """Each time that it is entered, MPS draws the random numbers that were next when it was made."""
+
+    def __init__(self) -> None:
+        self.state = torch.mps.get_rng_state()
+
+    def __enter__(self) -> None:
+        self.outer_state = torch.mps.get_rng_state()
+        torch.mps.set_rng_state(self.state)
+
+    def __exit__(self, *error: object) -> None:
+        torch.mps.set_rng_state(self.outer_state)
 
 
 @contextmanager

@@ -1,0 +1,44 @@
+"""What spares a step its waits, beyond the smoke recipes."""
+
+import pytest
+import torch
+
+from recipe_components.lm.mirrors import Mirrored
+from recipe_engine import Metrics
+from tests.standin import waits
+from tests.standin.runs import assert_few_waits, only_on
+
+pytestmark = [pytest.mark.standin, only_on("cuda")]
+COUNTING = {"recipe": {"_target_": "tests.standin.runs.Counting"}, "precision": "fp32", "step_scheduler__max_steps": 2}
+
+
+def test_metrics_of_any_types_come_in_one_wait_and_again_only_after_a_change():
+    values = {"flag": torch.tensor(True), "half": torch.tensor(0.5).half(), "row": torch.arange(6).view(2, 3)[:, 1]}
+    metrics = Metrics(values={name: item.cuda() for name, item in values.items()})
+    with waits.recorded() as noted:
+        assert metrics.plain().values == metrics.plain().values == {"flag": True, "half": 0.5, "row": [1, 4]}
+        assert len(noted) == 1
+        metrics.values["half"] += 1
+        assert metrics.plain().values["half"] == 1.5
+
+
+def test_a_mirrored_tensor_answers_from_the_host_until_it_is_changed():
+    host = torch.tensor([[3, 0, 3]])
+    tokens = Mirrored.of(host.cuda(), host)
+    with waits.recorded() as noted:
+        assert int((tokens == 3).sum()) == 2 and not tokens.to("cuda", torch.bool).all() and not noted
+    tokens[0].add_(1)
+    assert tokens.tolist() == [[4, 1, 4]] and tokens.bool().all()
+
+
+@pytest.mark.parametrize("architecture", ["idefics3", "gemma3"])
+def test_a_model_that_sees_images_has_the_gradients_of_the_cpu(train, seeing, architecture):
+    ours, expected = (train(device=device, **COUNTING, **seeing(architecture)) for device in ("cuda", "cpu"))
+    torch.testing.assert_close(ours.gradients[0], expected.gradients[0])
+    if architecture != "idefics3":  # Its own code looks at the pixels, to leave out images that are padding.
+        assert_few_waits(ours)
+
+
+@pytest.mark.parametrize("architecture", ["mixtral", "deepseek_v3", "gemma2", "bloom"])
+def test_other_architectures_wait_no_more(train, architecture):
+    assert_few_waits(train(architecture, device="cuda", **COUNTING | {"precision": "bf16"}))
