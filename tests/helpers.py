@@ -51,6 +51,7 @@ OTHER_MODELS = {
 
 _DIAGNOSTICS = "activation_stats parameter_stats step_times flops energy memory_use trace nvtx save_batches"
 EVERY_DIAGNOSTIC = {name: {"steps": [2, 3]} for name in _DIAGNOSTICS.split()}
+about_the_cpu = pytest.mark.skipif("config.getoption('device') != 'cpu'", reason="it is about a CPU and its disk store")
 
 
 def read_jsonl(path):

@@ -83,6 +83,10 @@ class SimulatedDevice(TorchDispatchMode):
             if stream == "compute":
                 self._run_copies(event["copy"])
 
+    def timed_wait(self, event):
+        self.wait("compute", event)
+        return lambda: 0.0
+
     def host_wait(self, event):
         with self.lock:
             self._join(self._thread(), event)

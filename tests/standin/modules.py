@@ -74,7 +74,9 @@ def _always(value):
 def _fill_cuda(kind, generator):
     major, minor = kind.capability
     properties = SimpleNamespace(name="Stand-in GPU", major=major, minor=minor, total_memory=kind.memory, uuid="0")
-    vars(properties).update(multi_processor_count=108, clock_rate=1_410_000, memory_clock_rate=1_215_000, memory_bus_width=5120)
+    vars(properties).update(
+        multi_processor_count=108, clock_rate=1_410_000, memory_clock_rate=1_215_000, memory_bus_width=5120
+    )
     torch.cuda._initialized = True
     vars(torch.cuda).update(
         _MEMORY,

@@ -21,6 +21,7 @@ from recipe_components.lm.chunked_loss import Targets, losses_from_states, tilin
 from recipe_components.lm.layout import Layout, Segment
 from recipe_components.lm.softmax import LogitTransform
 from recipe_components.optim import symmetric
+from recipe_components.storage import pinned
 from recipe_components.trials import Trial, drawn
 from recipe_engine import Mesh
 
@@ -37,7 +38,7 @@ def kernel_checks(mesh: Mesh) -> Iterator[tuple[str, Check]]:
 def declared_trials() -> list[Trial]:
     """Find the trials that a run consults, so that a new kernel is checked without being listed here."""
     names = (f"{own.__name__}.{found.name}" for own in (kernels, lm) for found in pkgutil.iter_modules(own.__path__))
-    modules = (*map(import_module, names), symmetric)
+    modules = (*map(import_module, names), symmetric, pinned)
     return list(dict.fromkeys(item for own in modules for item in vars(own).values() if isinstance(item, Trial)))
 
 

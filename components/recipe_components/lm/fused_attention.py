@@ -1,6 +1,7 @@
 """Attention within each example of a row, by whichever of torch's fused kernels the device has for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,6 +21,7 @@ Kernel = Callable[[Tensor, Tensor, Tensor, Layout, Rule], Tensor]
 
 # In the memory-efficient kernel's numbering: causal, with the last query on the last key.
 _CAUSAL_FROM_THE_END = 2
+_ROUND = 256
 
 
 def kernel_for(query: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Kernel:
@@ -37,6 +39,17 @@ def kernel_for(query: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Kern
     return next((own for own, trial in choices if passes(trial, query.device, query.dtype)), blockwise_attention)
 
 
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Keep torch's attention from cuDNN, which takes tens of milliseconds to plan for each new length."""
+    is_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(is_enabled)
+
+
 def _longest(layout: Layout) -> int:
     return max(segment.example_length for segment in layout.segments)
 
@@ -46,7 +59,9 @@ def _window_of(layout: Layout, rule: Rule) -> int | None:
 
 
 def _is_stack(layout: Layout) -> bool:
-    return not layout.shares_tokens and len({segment.example_length for segment in layout.segments}) == 1
+    """Only for rows that were cut at a round length, less a last token, since cuDNN plans anew for every shape."""
+    length, *others = {segment.example_length for segment in layout.segments}
+    return not (layout.shares_tokens or others) and (length + 1) % _ROUND < 2
 
 
 def stacked_attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
@@ -94,6 +109,7 @@ class _Efficient(torch.autograd.Function):
         return *found[:3], None, None
 
 
+@without_cudnn()
 def attention_by_example(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
     """One call of torch's attention for each example serves dropout, unusual widths and MPS."""
     queries = query.split([segment.stop - segment.start for segment in layout.segments], 1)

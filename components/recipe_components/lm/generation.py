@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from recipe_components.data.examples import BadRow
+from recipe_components.lm.fused_attention import without_cudnn
 from recipe_components.models.blocks import plain_head, replaced_forward
 from recipe_components.models.info import (
     ModelInfo,
@@ -74,7 +75,7 @@ def generate(
     stops = stop_tokens_for(model, settings.stop_tokens)
     completions: dict[int, Completion] = {}
     decode = _with_cache if ModelInfo(model).generation_config else _without_cache
-    with head_in_tiles(model), mesh.autocast():
+    with head_in_tiles(model), mesh.autocast(), without_cudnn():
         for count, numbers in _batches(model, rows, settings):
             inputs = moved_to(_padded_on_the_left([rows[number] for number in numbers]), mesh.device)
             with _at_rest(model):

@@ -1,5 +1,6 @@
 """How bytes reach the compute device, and how that is ordered against the work queued there."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, Protocol
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from recipe_components.storage import pinned
+from recipe_components.trials import passes
 
 Stream = Literal["compute", "copy"]
 
@@ -36,6 +38,9 @@ class Backend(Protocol):
 
     def wait(self, stream: Stream, event: Any) -> None:
         """Hold back what `stream` is given from now on until the event has passed."""
+
+    def timed_wait(self, event: Any) -> Callable[[], float]:
+        """Hold back the arithmetic as `wait` does. The result tells for how many seconds, once that is past."""
 
     def host_wait(self, event: Any) -> None: ...
 
@@ -69,6 +74,9 @@ class InOrderBackend:
     def wait(self, stream: Stream, event: None) -> None:
         return None
 
+    def timed_wait(self, event: None) -> Callable[[], float]:
+        return lambda: 0.0
+
     def host_wait(self, event: None) -> None:
         return None
 
@@ -91,8 +99,8 @@ class CudaBackend:
     def staging_buffer(self, nbytes: int) -> Tensor:
         return pinned.pinned_bytes(nbytes, self.device)
 
-    def mapped(self, staged: Tensor) -> Tensor:
-        return pinned.seen_from(self.device, staged)
+    def mapped(self, staged: Tensor) -> Tensor | None:
+        return pinned.seen_from(self.device, staged) if passes(pinned.IN_PLACE, self.device, torch.float32) else None
 
     def copy(self, source: Tensor, destination: Tensor) -> None:
         with torch.cuda.stream(self.streams["copy"]):
@@ -103,6 +111,13 @@ class CudaBackend:
 
     def wait(self, stream: Stream, event: torch.cuda.Event) -> None:
         self.streams[stream].wait_event(event)
+
+    def timed_wait(self, event: torch.cuda.Event) -> Callable[[], float]:
+        before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        before.record(self.streams["compute"])
+        self.wait("compute", event)
+        after.record(self.streams["compute"])
+        return lambda: before.elapsed_time(after) / 1000 if after.query() else 0.0
 
     def host_wait(self, event: torch.cuda.Event) -> None:
         event.synchronize()

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
@@ -54,7 +54,12 @@ class Bus:
             assert isinstance(source, StoredTensor)
             return lambda: source.read().to(self.device)
         value = torch.empty_like(host, device=self.device)
-        return partial(self._arrived, self._start(host, value, is_leaving=False))
+        return partial(self._arrived, self._start(value, [(value, host)], is_leaving=False))
+
+    def fetch_parts(self, parts: Sequence[Tensor]) -> Arrival:
+        """Start to fetch the bytes of several buffers as one tensor."""
+        value = torch.empty(sum(map(len, parts)), dtype=torch.uint8, device=self.device)
+        return partial(self._arrived, self._start(value, _paired(value, parts), is_leaving=False))
 
     def in_turn(self, sources: Iterable[Tensor | StoredTensor]) -> Iterator[Tensor]:
         """Yield each on the device, while the next is on its way."""
@@ -71,14 +76,15 @@ class Bus:
         if (host := pinned_view(destination)) is None:
             assert isinstance(destination, StoredTensor)
             return destination.write(value)
-        leaving = [copy for copy in self.under_way if copy.is_leaving]
-        if len(leaving) >= MOST_LEAVING:
-            self._arrived(leaving[-MOST_LEAVING])
         value = value.detach().to(host.dtype)
         # Any other layout would be put in order by a kernel on the copy stream, in memory of that stream's own.
         if value.shape != host.shape or value.stride() != host.stride():
             value = torch.empty_like(host, device=value.device).copy_(value.reshape(host.shape))
-        self._start(value, host, is_leaving=True)
+        self._start(value, [(value, host)], is_leaving=True)
+
+    def put_in_parts(self, value: Tensor, parts: Sequence[Tensor]) -> None:
+        """Start to copy a value's bytes into several buffers."""
+        self._start(value := value.detach().contiguous(), _paired(value, parts), is_leaving=True)
 
     def finish(self) -> None:
         """Have the arithmetic wait for every copy so far, and let go of their tensors."""
@@ -90,11 +96,15 @@ class Bus:
         self.backend.wait("copy", self.backend.record("compute"))
         self.backend.host_wait(self.backend.record("copy"))
 
-    def _start(self, source: Tensor, destination: Tensor, is_leaving: bool) -> _Copy:
+    def _start(self, value: Tensor, pairs: Sequence[tuple[Tensor, Tensor]], is_leaving: bool) -> _Copy:
+        """Copy between each part of a device's `value` and its place on the host."""
+        if is_leaving and len(leaving := [own for own in self.under_way if own.is_leaving]) >= MOST_LEAVING:
+            self._arrived(leaving[-MOST_LEAVING])
         # Also for a new tensor: work that is still queued may use its memory under an earlier name.
         self.backend.wait("copy", self.backend.record("compute"))
-        self.backend.copy(source, destination)
-        copy = _Copy(next(self.numbers), self.backend.record("copy"), source if is_leaving else destination, is_leaving)
+        for on_device, on_host in pairs:
+            self.backend.copy(*((on_device, on_host) if is_leaving else (on_host, on_device)))
+        copy = _Copy(next(self.numbers), self.backend.record("copy"), value, is_leaving)
         if self.backend.is_asynchronous:
             self.under_way.append(copy)
         return copy
@@ -104,6 +114,10 @@ class Bus:
         while self.under_way and self.under_way[0].number <= copy.number:
             self.under_way.popleft()
         return copy.on_device
+
+
+def _paired(value: Tensor, parts: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    return list(zip(value.view(-1).view(torch.uint8).split(list(map(len, parts))), parts, strict=True))
 
 
 class PinnedMemory(HostMemory):

@@ -10,6 +10,8 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
+from recipe_components.trials import Trial, drawn
+
 # CUDA's flags for memory that every context may use, and that kernels may address.
 _PORTABLE_AND_MAPPED = 3
 
@@ -48,3 +50,19 @@ def seen_from(device: torch.device, tensor: Tensor) -> Tensor:
         interface = {"shape": (tensor.nbytes,), "typestr": "|u1", "data": (address.value, False), "version": 2}
         mapped = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface, owner=tensor), device=device)
     return mapped.view(tensor.dtype).view(tensor.shape)
+
+
+def _rows_in_place(table: Tensor, rows: Tensor) -> Tensor:
+    staged = pinned_bytes(table.nbytes, rows.device).view(table.dtype).view(table.shape)
+    mapped = seen_from(rows.device, staged)
+    staged.copy_(table)  # Only now, so that a copy in place of a view would be found out.
+    return mapped[rows].cpu()
+
+
+IN_PLACE = Trial(
+    "reading pinned memory in place",
+    _rows_in_place,
+    lambda table, rows: table[rows.cpu()],
+    lambda device, dtype: [*drawn([(50, 64)], torch.device("cpu"), dtype), torch.arange(49, 0, -7, device=device)],
+    lambda device, dtype: device.type == "cuda",
+)

@@ -1,7 +1,9 @@
 """Keeps the inputs of recomputed blocks in the store between the forward and the backward pass."""
 
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakSet, ref
 
@@ -10,16 +12,15 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from recipe_components.storage.bus import Arrival
-from recipe_components.storage.tensor_files import StoredTensor
 from recipe_components.swap.store import Store
 
 
 @dataclass(eq=False)
 class _Parked:
-    """An input in the store. The backward pass needs the `earlier` one next."""
+    """An input in the store, with its layout as a tensor on meta. The backward pass needs the `earlier` one next."""
 
-    stored: StoredTensor
-    strides: tuple[int, ...]
+    fetch: Callable[[], Arrival]
+    like: Tensor
     earlier: "ref[_Parked] | None"
     arrival: Arrival | None = None
 
@@ -32,9 +33,9 @@ class ActivationStore:
         self.latest: ref[_Parked] | None = None
         self.parked: WeakSet[_Parked] = WeakSet()
         self.seen = WeakIdKeyDictionary()
-        # Pinning takes far longer than copying, so host memory is used again by the next pass.
-        self.buffers: list[StoredTensor] = []
-        self.used = 0
+        # Pinning is slow, and unpinning waits for the device. So a longer micro-batch only adds what it lacks.
+        self.buffers: list[Tensor] = []
+        self.unused: deque[Tensor] = deque()
 
     def around(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap a recomputed block, of whose saved tensors only the inputs reach these hooks."""
@@ -51,32 +52,40 @@ class ActivationStore:
             return tensor.detach()
         self.seen[tensor] = None
         if not self.parked:
-            self.store.end = self.used = 0
-        parked = _Parked(self._room_for(tensor), tensor.stride(), self.latest)
-        self.store.bus.put(tensor, parked.stored)
+            self.store.end, self.unused = 0, deque(self.buffers)
+        like = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+        parked = _Parked(self._put(tensor), like, self.latest)
         self.parked.add(parked)
         self.latest = ref(parked)
         return parked
 
-    def _room_for(self, tensor: Tensor) -> StoredTensor:
+    def _put(self, tensor: Tensor) -> Callable[[], Arrival]:
+        bus = self.store.bus
         if self.store.kind == "disk":
-            return self.store.allocate(tensor.dtype, tuple(tensor.shape))
-        index, self.used = self.used, self.used + 1
-        if index == len(self.buffers) or self.buffers[index].nbytes < tensor.nbytes:
-            self.buffers[index : index + 1] = [self.store.allocate(torch.uint8, (tensor.nbytes,))]
-        return replace(self.buffers[index], dtype=tensor.dtype, shape=tuple(tensor.shape))
+            bus.put(tensor, stored := self.store.allocate(tensor.dtype, tuple(tensor.shape)))
+            return partial(bus.fetch, stored)
+        parts, lacking = [], tensor.nbytes
+        while lacking:
+            if not self.unused:
+                self.buffers.append(bus.backend.staging_buffer(lacking))
+                self.unused.append(self.buffers[-1])
+            parts.append((buffer := self.unused.popleft())[:lacking])
+            self.unused.extendleft([buffer[lacking:]] * (len(buffer) > lacking))
+            lacking -= len(parts[-1])
+        bus.put_in_parts(tensor, parts)
+        return partial(bus.fetch_parts, parts)
 
     def _fetch(self, saved: Tensor | _Parked) -> Tensor:
         if isinstance(saved, Tensor):
             return saved
-        bus, following = self.store.bus, saved.earlier and saved.earlier()
-        values, saved.arrival = (saved.arrival or bus.fetch(saved.stored))(), None
-        if following and not following.arrival and bus.backend.is_asynchronous:
-            following.arrival = bus.fetch(following.stored)
-        if values.stride() == saved.strides:
+        like, following = saved.like, saved.earlier and saved.earlier()
+        values, saved.arrival = (saved.arrival or saved.fetch())().view(like.dtype).view(like.shape), None
+        if following and not following.arrival and self.store.bus.backend.is_asynchronous:
+            following.arrival = following.fetch()
+        if values.stride() == like.stride():
             return values
         # In another layout, the block's second run could take other kernels and give other bits.
-        return torch.empty_strided(values.shape, saved.strides, dtype=values.dtype, device=values.device).copy_(values)
+        return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=values.device).copy_(values)
 
 
 def _is_worth_parking(tensor: Tensor) -> bool:

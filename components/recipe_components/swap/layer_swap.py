@@ -225,10 +225,10 @@ class LayerSwap(Transform, Callback):
         self.store.written_bytes = self.activations.store.written_bytes = 0
 
     def after_step(self, run: BaseRecipe) -> None:
-        usage = self.window.usage
+        usage, self.window.usage = self.window.usage or Usage(), None
         run.metrics.record(
             {
-                "swap/hit_rate": usage.hits / max(usage.hits + usage.misses, 1),
+                "swap/hit_rate": usage.hit_rate,
                 "swap/stall_s": usage.stall_seconds,
                 "swap/read_bytes": usage.read_bytes,
                 "swap/written_bytes": self.store.written_bytes + self.activations.store.written_bytes,

@@ -1,12 +1,12 @@
 """The few blocks that are in memory, in buffers that are allocated once."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,8 @@ from recipe_engine.errors import first_line
 
 # As torch's own allocators align, because a kernel may round differently on memory that is aligned less.
 _ALIGNMENT = 512
+# In seconds. Two events in a row on a stream lie a few microseconds apart.
+_NO_WAIT = 1e-4
 
 
 def lay_out(sizes: Sequence[int]) -> tuple[list[int], int]:
@@ -57,12 +59,26 @@ class Block:
     image: Tensor | None
 
 
+class Wait(NamedTuple):
+    """One use of a block: whether it had been read by then, and for how long the host and the device waited."""
+
+    was_read: bool
+    on_host: float
+    on_device: Callable[[], float]
+
+
 @dataclass
 class Usage:
-    hits: int = 0
-    misses: int = 0
-    stall_seconds: float = 0.0
+    waits: list[Wait] = field(default_factory=list)
     read_bytes: int = 0
+
+    @property
+    def hit_rate(self) -> float:
+        return sum(own.was_read and own.on_device() < _NO_WAIT for own in self.waits) / max(len(self.waits), 1)
+
+    @property
+    def stall_seconds(self) -> float:
+        return sum(own.on_host + own.on_device() for own in self.waits)
 
 
 @dataclass
@@ -87,7 +103,7 @@ class Window:
         self.device = device
         self.transfer = Transfer(backend)
         self.reader = self._new_reader()
-        self.usage = Usage()
+        self.usage: Usage | None = None  # Only a training step keeps count.
         self.slots: list[_Slot] = []
         self.slot_of: dict[int, _Slot] = {}
         self.arrange(0, ())
@@ -110,18 +126,16 @@ class Window:
     def acquire(self, index: int, direction: int) -> None:
         """Make a block usable, and start reading those that follow it in `direction` (1 or -1)."""
         started, slot = perf_counter(), self.slot_of[index]
-        if slot.block == index and slot.arrival and slot.arrival.done():
-            self.usage.hits += 1
-        else:
-            self.usage.misses += 1
+        was_read = bool(slot.block == index and slot.arrival and slot.arrival.done())
         earlier, later = self.ring[: bisect_left(self.ring, index)], self.ring[bisect_right(self.ring, index) :]
         for wanted in [index, *(later if direction > 0 else earlier[::-1])[: self.prefetch]]:
             self._request(wanted)
         with self.backend.annotated(f"swap: wait for block {index}"):
-            self.backend.wait("compute", self._arrived(slot))
+            on_device = self.backend.timed_wait(self._arrived(slot))
         for weight in self.blocks[index].weights:
             weight.show(weight.view_in(slot.buffer))
-        self.usage.stall_seconds += perf_counter() - started
+        if self.usage:
+            self.usage.waits.append(Wait(was_read, perf_counter() - started, on_device))
 
     def forget(self, stale: Collection[int]) -> None:
         """Finish the reads under way, and have these blocks read again. Their stored values may then be changed."""
@@ -169,7 +183,8 @@ class Window:
         else:
             pairs = [(block.image, slot.buffer[: block.nbytes])]
         job = pairs, self.backend.record("compute"), f"swap: load block {index}"
-        self.usage.read_bytes += sum(source.nbytes for source, _ in pairs)
+        if self.usage:
+            self.usage.read_bytes += sum(source.nbytes for source, _ in pairs)
         slot.block = index
         # Queueing an image's copy takes no time, and a second thread would first have to wait for the interpreter.
         if self.backend.is_threadsafe and not (self.backend.is_asynchronous and block.image is not None):

@@ -6,17 +6,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama import modeling_llama
 
 from recipe_components import trials
-from recipe_components.kernels import fusion, gated_mlp, norm, rope
-from recipe_components.lm import chunked_loss, fused_attention, softmax
+from recipe_components.doctor.kernels import declared_trials
+from recipe_components.kernels import fusion, gated_mlp, rope
+from recipe_components.lm import chunked_loss, softmax
 from tests.helpers import ARCHITECTURES, assert_identical, assert_same_gradients, gradients_of, stock_loss
 
 ONE_STEP = {"step_scheduler__max_steps": 1}
-TRIALS = {
-    own.name: own
-    for module in (gated_mlp, norm, rope, softmax, fused_attention)
-    for own in vars(module).values()
-    if isinstance(own, trials.Trial)
-}
+TRIALS = {own.name: own for own in declared_trials()}
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from recipe_components.kernels import kernels
 from recipe_components.kernels.norm import lean_norm
 from recipe_engine import Callback, RecipeError
-from tests.helpers import assert_identical, gradients_of, stock_loss
+from tests.helpers import about_the_cpu, assert_identical, gradients_of, stock_loss
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "gemma2", "mistral", "gpt2", "mixtral"])
@@ -69,6 +69,7 @@ def settings():
     return torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(), torch.backends.cuda.matmul.allow_tf32
 
 
+@about_the_cpu
 def test_the_settings_hold_during_the_run_and_are_put_back(train, caplog):
     before = settings()
     chosen = {"num_threads": 3, "deterministic": True, "tf32": True}
@@ -138,6 +139,7 @@ def test_an_unknown_backend_is_refused(train):
         train(compile__backend="inductr")
 
 
+@about_the_cpu
 @pytest.mark.parametrize(
     ("overrides", "policy"),
     [

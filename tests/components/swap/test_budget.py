@@ -12,7 +12,7 @@ from recipe_components.swap import budget
 from recipe_components.swap.footprint import Footprint, _Tally
 from recipe_components.swap.plan import Costs, Plan, best_within, leanest
 from recipe_engine import RecipeError
-from tests.helpers import assert_identical, read_jsonl, swap_of
+from tests.helpers import about_the_cpu, assert_identical, read_jsonl, swap_of
 
 FOOTPRINT = Footprint(512, saved=[200] * 4, inputs=[10] * 4, outside=5, in_block=30, in_loss=20, in_validation=0)
 COSTS = Costs(fixed=1000, blocks=[100, 100, 100, 50], embeddings=80, gradients=0, update=0, footprint=FOOTPRINT)
@@ -69,6 +69,7 @@ def test_a_stream_is_sized_by_its_next_micro_batch_and_keeps_its_place(cli):
     assert ours == plain
 
 
+@about_the_cpu
 def test_going_over_the_budget_is_reported(train, monkeypatch, caplog):
     monkeypatch.setattr(budget, "bytes_in_use", lambda device: 0)
     train(swap__memory="128MiB")

@@ -20,7 +20,7 @@ def settings(saved_model):
     # With no trial passes, a planted bug is met in training.
     plain = {"attention_per_example": False, "chunked_logits": False}
     steps = {"max_steps": 2, "global_batch_size": 1}
-    return {"model": model, "objective": plain, "step_scheduler": steps, "checkpoint": None}
+    return {"device": "cpu", "model": model, "objective": plain, "step_scheduler": steps, "checkpoint": None}
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from recipe_components.swap.store import Store
 from recipe_components.swap.transfer import Transfer
 from recipe_engine import Callback, RecipeError
 from recipe_engine.errors import TrainingError
-from tests.helpers import ARCHITECTURES, assert_identical, folder_contents, swap_of
+from tests.helpers import ARCHITECTURES, about_the_cpu, assert_identical, folder_contents, swap_of
 
 
 @pytest.fixture
@@ -76,6 +76,7 @@ def test_swapping_is_exact_for_a_plain_module_whose_blocks_hand_a_tensor_through
     assert_identical(train(**own, swap__prefetch=prefetch).gradients, train(**own).gradients)
 
 
+@about_the_cpu
 def test_slow_background_reads_change_nothing(train, lora, monkeypatch):
     resident, read, threads, delays = train(**lora), TensorFile.read_into, set(), random.Random(0)
 
@@ -98,6 +99,7 @@ class CountBlocksInMemory(Callback):
             block.mlp.register_forward_hook(lambda *_: self.counts.add(sum(not w.isnan().any() for w in weights)))
 
 
+@about_the_cpu
 @pytest.mark.parametrize("prefetch", [0, 1])
 def test_only_the_window_is_in_memory_and_the_traffic_is_logged(train, prefetch):
     ours = train(peft=True, swap__prefetch=prefetch, callbacks__count={"_target_": CountBlocksInMemory})
@@ -115,6 +117,7 @@ def test_a_partly_frozen_swapped_model_is_exported_whole(train):
     assert_identical(*(AutoModelForCausalLM.from_pretrained(run.folder / "model").state_dict() for run in runs))
 
 
+@about_the_cpu
 @pytest.mark.parametrize(
     "swap",
     [
@@ -134,6 +137,7 @@ def test_every_placement_of_bf16_files_is_exact(train, saved_model, monkeypatch,
     assert (ours.training[0]["swap/written_bytes"] > 0) == ("offload_activations" in swap)
 
 
+@about_the_cpu
 @pytest.mark.parametrize(
     ("dtype", "swap", "blocks_read", "itemsize"),
     [
@@ -153,6 +157,7 @@ def test_slots_hold_the_stored_type_and_resident_blocks_are_read_once(
     assert {slot.buffer.nbytes for slot in swap_of(ours).window.slots} == {matrices + 2 * 512}
 
 
+@about_the_cpu
 def test_the_embedding_and_the_head_are_never_read_whole(train, monkeypatch):
     monkeypatch.setattr(chunked_loss, "tiling_on", lambda device: chunked_loss.Tiling(rows=20, logits=2**20))
     sizes, read = [], TensorFile.read_into
@@ -199,6 +204,7 @@ def test_settings_that_cannot_work_are_refused(train, swap, message):
         train(swap=swap)
 
 
+@about_the_cpu
 def test_running_out_of_memory_in_the_background_ends_the_step_and_keeps_the_checkpoint(train, monkeypatch):
     lora = {"peft": True, "swap": True, "output_dir": "run"}
     before = folder_contents(train(**lora, step_scheduler__max_steps_this_run=1).folder / "checkpoints")
@@ -221,6 +227,7 @@ class ShortenFile(Callback):
         (run.output_dir.parent / "copy/model.safetensors").write_bytes(b"")
 
 
+@about_the_cpu
 def test_a_failed_background_read_ends_the_run_with_its_cause(train, saved_model):
     AutoModelForCausalLM.from_pretrained(saved_model()).save_pretrained("copy")
     with pytest.raises(TrainingError, match=r"model\.safetensors has become shorter"):

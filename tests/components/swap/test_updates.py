@@ -15,7 +15,7 @@ from recipe_components.storage import tensor_files
 from recipe_components.storage.tensor_files import StoredTensor
 from recipe_engine import Callback, RecipeError
 from recipe_engine.errors import TrainingError
-from tests.helpers import assert_identical, folder_contents
+from tests.helpers import about_the_cpu, assert_identical, folder_contents
 
 USUAL = {"clip_grad_norm__max_norm": 0.5, "lr_scheduler__lr_warmup_steps": 2}
 
@@ -74,6 +74,7 @@ def test_it_equals_the_resident_run_on_cuda(train, store):
     assert_same_training(train(**settings, swap__store=store), train(**settings))
 
 
+@about_the_cpu
 def test_nothing_large_stays_in_memory_and_the_writes_are_logged(train, caplog):
     caplog.set_level("INFO")
     ours = train(swap=True)
@@ -135,6 +136,7 @@ def test_an_optimizer_that_may_need_all_weights_together_is_refused(train):
     assert_same_training(train(swap=True, **vouched), train(**vouched))
 
 
+@about_the_cpu
 @pytest.mark.parametrize(("free", "purpose"), [(1000, "the weights"), (350_000, "the optimizer's state")])
 def test_too_little_disk_is_refused_before_training(train, monkeypatch, free, purpose):
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=free))
@@ -153,6 +155,7 @@ class FillDisk(Callback):
         raise OSError(28, "No space left on device")
 
 
+@about_the_cpu
 def test_a_full_disk_ends_the_step_and_the_run_resumes_from_its_checkpoint(train, monkeypatch):
     settings = {"swap": True, "output_dir": "run", "step_scheduler__ckpt_every_steps": 1}
     with monkeypatch.context() as FillDisk.patch, pytest.raises(TrainingError, match="No space left on device"):
