@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import torch
+
 from recipe_components.traits import ADAPTER, COMPILED, FROZEN, RECOMPUTED, SWAPPED
 from recipe_engine import OptionError, Recipe
 from recipe_engine.config.spec import Spec
@@ -26,7 +28,7 @@ def conflicts_of(spec: Spec) -> dict[str, str]:
 
 
 def check_device(spec: Spec, device: str) -> Iterator[OptionError]:
-    """Refuse the optimizers of other libraries whose state is in a form that a Mac's GPU has no kernels for."""
+    """Refuse what other libraries' components are known to need, and a Mac's GPU lacks."""
     module, name = (str(getattr(spec.kind, key, "")) for key in ("__module__", "__name__"))
     if device != "mps":
         return
@@ -37,6 +39,10 @@ def check_device(spec: Spec, device: str) -> Iterator[OptionError]:
         yield OptionError("", f"cannot run on mps, since it pages its state through CUDA. {remedy}")
     elif module.startswith("torchao.optim") and "Fp8" in name:
         yield OptionError("", f"cannot run on mps, which has no float8. {remedy}")
+    for option in (option for option, value in spec.settings.items() if value is torch.float64):
+        yield OptionError(
+            option, "cannot be float64 on mps, which has none. Name another _target_, or use --device cpu."
+        )
 
 
 def round_length(recipe: Recipe) -> int | None:

@@ -27,6 +27,8 @@ def install(name):
         raise RuntimeError("A stand-in device must be installed before torch is imported.")
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
     kind = KINDS[name]
+    if kind.device == "mps":
+        sys.modules["triton"] = None  # There is none for a Mac.
     library.load().become(kind.device == "mps", ctypes.c_int64(kind.memory), waits.callback)
 
     # While torch still reports no device, so that it loads its CPU kernels.

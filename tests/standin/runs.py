@@ -1,6 +1,7 @@
 """Runs a smoke recipe for a few steps, and keeps its gradients and each step's host waits."""
 
 import gc
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -31,7 +32,8 @@ class Counting(BaseRecipe):
             super().train()
 
     def perform(self, actions):
-        self.waits.append([line for line in self.noted if "tests/parts.py" not in line])  # Not the recorder's.
+        # Not the recorder's, nor those of a kernel's trial, which comes once in a process, when it is first needed.
+        self.waits.append([line for line in self.noted if not re.search(r"tests/parts\.py|/trials\.py", line)])
         self.noted.clear()
         super().perform(actions)
 

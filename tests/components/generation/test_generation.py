@@ -95,6 +95,13 @@ def test_a_quantized_run_replies_as_its_export_does(finished, generate, tokenize
     assert generate(folder) == stock_reply(stock_model(Path("export")), tokenizer) + "\n"
 
 
+def test_no_kernel_is_fetched_from_the_hub_to_export_or_prompt_a_model(finished, generate, monkeypatch):
+    asked = []
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda model, **options: asked.append(model))
+    export_checkpoint(folder := finished(qat__group_size=16), "export")
+    assert generate(folder) and generate(Path("export")) and not asked
+
+
 def test_a_checkpoint_of_a_swapped_run_replies_as_its_export_does(finished, generate, tokenizer):
     folder = finished(swap=True, step_scheduler__ckpt_every_steps=2)
     export_checkpoint(folder, "export", step=2)

@@ -69,6 +69,7 @@ def test_a_base_that_is_stored_in_float8_trains(train, kind, tmp_path):
         ("--optimizer._target_ bitsandbytes.optim.Lion --optimizer.optim_bits 8", "optimizer"),
         ("--optimizer._target_ bitsandbytes.optim.PagedAdamW32bit", "optimizer"),
         ("--optimizer._target_ torchao.optim.AdamWFp8", "optimizer"),
+        ("--optimizer._target_ pytorch_optimizer.ROSE", "optimizer.compute_dtype"),
         ("--fp8 true", "fp8"),
         ("--peft true --swap.storage_dtype fp8", "swap.storage_dtype"),
     ],
