@@ -1,6 +1,7 @@
 """Measures the rates of the device's arithmetic and memory, of the bus and of the disk."""
 
 import fcntl
+import mmap
 import os
 import sys
 import tempfile
@@ -63,7 +64,10 @@ class Timings:
     def _memory(self) -> str:
         source, destination = torch.ones(2, NBYTES // 4, device=self.device)
         seconds = self._seconds_of(partial(torch.mul, source, 2, out=destination), SECONDS)
-        return self._note("memory_bytes", 2 * NBYTES / seconds)
+        rate = self._note("memory_bytes", 2 * NBYTES / seconds)
+        if self.device.type != "cpu":
+            return rate
+        return f"{rate}, and {self._note('new_memory_bytes', _PIECE_BYTES / self._seconds_of(_touch, SECONDS))} if new"
 
     def _bus(self) -> str:
         if self.device.type != "cuda":
@@ -119,3 +123,8 @@ class Timings:
         timed(1)  # It loads the kernel, and waits for what was queued before.
         once = timed(1)
         return timed(calls) if (calls := int(window / once)) > 1 else once
+
+
+def _touch() -> None:
+    """Write to memory that the system has yet to hand over, page by page."""
+    torch.frombuffer(mmap.mmap(-1, _PIECE_BYTES, mmap.MAP_PRIVATE), dtype=torch.uint8).fill_(1)

@@ -7,6 +7,7 @@ from typing import Any
 import psutil
 
 from recipe_components.diagnostics.flops import FlopCounter
+from recipe_components.kernels.kernels import Kernels, heap_policy
 from recipe_components.planning.dry_run import DryRun
 from recipe_components.planning.needs import Needs
 from recipe_components.planning.rates import Rates, device_name
@@ -19,6 +20,8 @@ from recipe_engine.mesh import DATA
 _MATMUL_SHARE = 0.85
 # How often each byte that a block keeps for the backward pass is read or written, with what is made of it on the way.
 _ACTIVATION_TRIPS = 4
+# Of a swapped weight on a CPU: out of the page cache, into its slot, and through a cast.
+_SWAP_TRIPS = 4
 _SAMPLES = 3
 
 
@@ -110,6 +113,10 @@ class _Estimate:
             "matmuls": self.flops_per_token * self.tokens / self.flops_rate,
             "reading and writing memory": (activations + weights) / self.rates.memory_bytes,
         }
+        kernels = self.dry_run.model.transform(Kernels)
+        policy = heap_policy(self.dry_run.recipe, self.mesh, kernels.keep_freed_memory if kernels else None)
+        if policy == "return" and self.rates.new_memory_bytes:  # Then all that is written goes to new pages.
+            parts["page faults"] = activations / 2 / self.rates.new_memory_bytes
         blocks = self.micro_batches * len(self.dry_run.blocks) * (1 + self.recomputed / 2)
         others = {"the host's overhead": blocks * self.rates.seconds_per_block, "waiting for swap": self._swapping()}
         for name, seconds in others.items():
@@ -135,7 +142,9 @@ class _Estimate:
         nbytes += self.needs.steps * 2 * trained * (1 + self.state / max(self.trained, 1))
         is_cached = max(whole, self.needs.memory.in_store) < psutil.virtual_memory().available / 2
         from_disk = None if swap.store.kind == "host" or is_cached else self.rates.disk_read_bytes
-        return nbytes / min(filter(None, (self.rates.memory_bytes / 2, self.rates.to_device_bytes, from_disk)))
+        return nbytes / min(
+            filter(None, (self.rates.memory_bytes / _SWAP_TRIPS, self.rates.to_device_bytes, from_disk))
+        )
 
     def _recomputed_share(self) -> float:
         """Under a budget, swap recomputes the blocks whose activations it has no room for."""

@@ -20,12 +20,14 @@ class Rates(BaseModel):
     Attributes:
         matmul_flops: By precision.
         memory_bytes: Read and written together, in the device's own memory.
+        new_memory_bytes: Written on a CPU, where each page must first be had from the system.
         seconds_per_block: What the host spends on a block's forward and backward pass, however small the micro-batch.
     """
 
     matmul_flops: dict[str, PositiveFloat]
     memory_bytes: PositiveFloat
     seconds_per_block: PositiveFloat
+    new_memory_bytes: PositiveFloat | None = None
     to_device_bytes: PositiveFloat | None = None
     to_host_bytes: PositiveFloat | None = None
     disk_read_bytes: PositiveFloat | None = None
