@@ -28,7 +28,13 @@ class Fused:
 
     def __call__(self, *arguments: Any) -> Any:
         with torch.autocast(arguments[0].device.type, enabled=False):
-            return self.compiled(*arguments)
+            return self.compiled(*map(_on_its_own, arguments))
+
+
+def _on_its_own(value: Any) -> Any:
+    """Hide that a tensor is a view, or the function would be compiled anew for each kind of tensor that it views."""
+    is_view = isinstance(value, Tensor) and value._base is not None
+    return torch.ops.aten._unsafe_view.default(value, value.shape) if is_view else value
 
 
 def can_fuse(device: torch.device, dtype: torch.dtype) -> bool:

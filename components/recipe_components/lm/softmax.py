@@ -106,6 +106,7 @@ def _is_label(raw: Tensor, columns: Tensor) -> Tensor:
     return torch.arange(raw.shape[1], device=raw.device) == columns[:, None]
 
 
+@torch.no_grad()
 def _tried(softmax: Softmax, raw: Tensor, tokens: Tensor) -> list[Tensor]:
     logits = softmax.kept(raw)
     log_sum, picked = softmax.scores(logits, tokens, 100)
