@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -35,6 +36,9 @@ class GradientRelease(PerParameter, Callback):
             raise OptionError("", _NO_FP16)
         super().__init__(params, inner)
         self.micro_batches = 1
+        # The order of the gradients in this backward pass, and which followed which in the last one.
+        self.released: list[torch.Tensor] = []
+        self.following: dict[torch.Tensor, torch.Tensor] = {}
         self.norms: list[torch.Tensor] = []
 
     def before_step(self, run: BaseRecipe) -> None:
@@ -57,9 +61,13 @@ class GradientRelease(PerParameter, Callback):
         finally:
             for hook in hooks:
                 hook.remove()
+            self.following, self.released = dict(pairwise(self.released)), []
 
     @torch.no_grad()
     def _release(self, parameter: Any) -> None:
+        self.released.append(parameter)
+        for coming in (parameter, self.following.get(parameter, parameter)):
+            self.expect(coming)
         self.norms.append(torch.linalg.vector_norm(parameter.grad, dtype=torch.float32))
         is_finite = self.norms[-1].isfinite()
         if not parameter.is_cpu:

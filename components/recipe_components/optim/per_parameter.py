@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from recipe_components.optim.base import UpdateRule, round_into
 from recipe_components.optim.wrapping import OptimizerMaker, as_groups, problems_with_wrapped
 from recipe_components.storage.backends import backend_for
-from recipe_components.storage.bus import Bus
+from recipe_components.storage.bus import Arrival, Bus
 from recipe_engine import OptionError, Recipe
 from recipe_engine.config.spec import Spec
 from recipe_engine.config.traits import COMPENSATED, SPLIT_MODEL
@@ -49,9 +49,16 @@ class PerParameter(UpdateRule):
         return nullcontext()
 
     def update(self) -> None:
-        for parameter in self.optimizers:
-            if parameter.grad is not None:
-                self.update_one(parameter)
+        due = [parameter for parameter in self.optimizers if parameter.grad is not None]
+        for index, parameter in enumerate(due):
+            for coming in due[index : index + 2]:
+                self.expect(coming)
+            self.update_one(parameter)
+
+    def expect(self, parameter: Tensor) -> None:
+        """Prepare for the parameter's update, which comes soon. It may be called more than once for one update."""
+        if isinstance(inner := self.optimizers[parameter], PerParameter):
+            inner.expect(parameter)
 
     def update_one(self, parameter: Tensor) -> None:
         with self.in_use(parameter):
@@ -121,7 +128,7 @@ class KahanSummation(PerParameter):
 
 
 class StateOnHost(PerParameter):
-    """Keep the optimizer's state in the host's memory. A parameter's comes to the device only for its update.
+    """Keep the optimizer's state in the host's memory. A parameter's comes to the device just before its update.
 
     Args:
         inner: The optimizer, as a `_partial_` node.
@@ -130,13 +137,22 @@ class StateOnHost(PerParameter):
     def __init__(self, params: Iterable[Any], inner: OptimizerMaker) -> None:
         super().__init__(params, inner)
         self.homes: dict[Tensor, list[Tensor]] = {}
+        self.arrivals: dict[Tensor, Arrival] = {}
+
+    def expect(self, parameter: Tensor) -> None:
+        def sent_for(tensor: Tensor) -> Tensor:
+            if tensor.ndim and tensor.device != parameter.device and tensor not in self.arrivals:
+                self.arrivals[tensor] = _bus_to(parameter.device).fetch(tensor)
+            return tensor
+
+        _move_state(self.optimizers[parameter], parameter, sent_for)
 
     @contextmanager
     def in_use(self, parameter: Tensor) -> Iterator[None]:
         bus, spare, homes = _bus_to(parameter.device), self.homes.get(parameter, []), []
 
         def fetched(tensor: Tensor) -> Tensor:
-            return bus.fetch(tensor)() if tensor.ndim and tensor.device != parameter.device else tensor
+            return self.arrivals.pop(tensor)() if tensor in self.arrivals else tensor
 
         def put_away(tensor: Tensor) -> Tensor:
             """A count stays where its optimizer wants it."""
@@ -147,6 +163,7 @@ class StateOnHost(PerParameter):
             bus.put(tensor, homes[-1])
             return homes[-1]
 
+        self.expect(parameter)
         _move_state(self.optimizers[parameter], parameter, fetched)
         yield
         _move_state(self.optimizers[parameter], parameter, put_away)

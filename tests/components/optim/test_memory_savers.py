@@ -78,6 +78,19 @@ def test_release_steps_each_micro_batch_with_the_roots_of_the_betas(train, saved
     torch.testing.assert_close(ours.weights, dict(model.named_parameters()))
 
 
+@pytest.mark.gpu
+def test_on_a_gpu_release_keeps_what_is_not_finite_from_the_weights_and_the_state(train):
+    def after(steps):
+        scripted = {"_target_": "tests.parts.Scripted", "spoilt": [2]}
+        settings = {"device": "cuda", "kernels__deterministic": True, "step_scheduler__max_steps_this_run": steps}
+        return train(**using(RELEASE), **settings, objective=scripted)
+
+    assert_identical(after(2).weights, after(1).weights)
+    assert (ours := after(3)).summary["skipped_steps"] == 1 and all(
+        own.isfinite().all() for own in ours.weights.values()
+    )
+
+
 def test_release_keeps_what_is_not_finite_from_the_weights_and_never_takes_a_step_twice(train):
     scripted = {"_target_": "tests.parts.Scripted"}
     ours = train(**using(RELEASE), objective=scripted | {"spoilt": [1]}, step_scheduler__max_steps_this_run=1)
