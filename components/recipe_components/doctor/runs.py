@@ -17,6 +17,7 @@ from recipe_components.data.examples import IGNORE_INDEX
 from recipe_components.doctor.checks import Failed, NotAvailable, require_close
 from recipe_components.lm.generation import GenerationSettings, generate
 from recipe_components.models.placement import value_of
+from recipe_components.planning.rates import device_option
 from recipe_engine import BaseRecipe, Callback, Mesh
 
 _BLOCKS = 4
@@ -140,7 +141,7 @@ class TinyRuns:
         lines = (json.dumps({"input_ids": tokens.tolist(), "labels": labels.tolist()}) for tokens, labels in rows)
         (self.folder / "rows.jsonl").write_text("\n".join(lines), encoding="utf-8")
         recipe = {
-            "device": str(self.mesh.device),
+            "device": device_option(self.mesh.device),
             "model": {"pretrained_model_name_or_path": str(self._model_folder)},
             "tokenizer": {"_target_": "recipe_components.models.ByteTokenizer"},
             "dataset": {"path": "rows.jsonl", "cache_dir": str(self.folder / "cache"), "num_workers": 1},

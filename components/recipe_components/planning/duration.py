@@ -10,7 +10,7 @@ from recipe_components.diagnostics.flops import FlopCounter
 from recipe_components.kernels.kernels import Kernels, heap_policy
 from recipe_components.planning.dry_run import DryRun
 from recipe_components.planning.needs import Needs
-from recipe_components.planning.rates import Rates, device_name
+from recipe_components.planning.rates import Rates, device_name, device_option
 from recipe_components.swap.offloading import choose_weights
 from recipe_engine import Mesh, Recipe
 from recipe_engine.declarations import LoaderInfo
@@ -34,7 +34,9 @@ def estimate_time(recipe: Recipe, mesh: Mesh, rank_count: int, needs: Needs) -> 
     try:
         rates = Rates.kept_for(mesh.device)
         if rates is None or mesh.precision not in rates.matmul_flops:
-            raise _Unknown(f"Run `recipe-run doctor --device {mesh.device}` once, to measure this device.")
+            raise _Unknown(
+                f"Run `recipe-run doctor --device {device_option(mesh.device)}` once, to measure this device."
+            )
         if not needs.tokens:
             raise _Unknown("It takes a data set whose lengths in tokens are known.")
         return _Estimate(DryRun(recipe, mesh), rank_count, needs, rates).as_data()

@@ -60,6 +60,11 @@ def device_name(device: torch.device) -> str:
     return f"{processor}, {threads} thread{'s' if threads > 1 else ''}"
 
 
+def device_option(device: torch.device) -> str:
+    """Spell the device as a recipe or `--device` does, where only a CUDA device has a number."""
+    return str(device) if device.type == "cuda" else device.type
+
+
 def _path(device: torch.device) -> Path:
     folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "recipe-run" / "rates"
     return folder / ("-".join(re.findall(r"[a-z0-9]+", device_name(device).lower())) + ".json")
