@@ -5,11 +5,12 @@
 
 other commands:
   recipe-run check RECIPE [OVERRIDE ...]   report every error, without loading weights
-  recipe-run plan RECIPE [OVERRIDE ...]    show the steps, memory and disk that it needs
+  recipe-run plan RECIPE [OVERRIDE ...]    show the steps, memory, disk and time that it needs
   recipe-run data RECIPE [OVERRIDE ...]    show what the model is taught
   recipe-run generate RUN [--prompt TEXT]  prompt the result, or chat with it
   recipe-run report RUN [RUN ...]          write one HTML page of curves
   recipe-run export RUN --to DIR [--merge] write any checkpoint as a stock Hugging Face folder
+  recipe-run doctor                        check this machine's GPU, and measure its speed
   recipe-run list [NAME]                   show the bundled recipes and components, or one's options
   recipe-run new NAME                      copy a bundled recipe to start from
   recipe-run new --from FILE               translate a recipe of NeMo AutoModel's

@@ -12,7 +12,7 @@ from recipe_components.planning.dry_run import DryRun
 from recipe_components.planning.needs import Needs
 from recipe_components.planning.rates import Rates, device_name, device_option
 from recipe_components.swap.offloading import choose_weights
-from recipe_engine import Mesh, Recipe
+from recipe_engine import Mesh, OptionError, Recipe, TrainingError
 from recipe_engine.declarations import LoaderInfo
 from recipe_engine.mesh import DATA
 
@@ -42,6 +42,8 @@ def estimate_time(recipe: Recipe, mesh: Mesh, rank_count: int, needs: Needs) -> 
         return _Estimate(DryRun(recipe, mesh), rank_count, needs, rates).as_data()
     except _Unknown as reason:
         return {"seconds": None, "basis": str(reason)}
+    except (OptionError, TrainingError):  # The rest of the plan holds all the same.
+        return {"seconds": None, "basis": "The operations of this model's blocks cannot be counted."}
 
 
 def time_lines(time: dict[str, Any]) -> Iterator[str]:
