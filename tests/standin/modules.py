@@ -12,9 +12,9 @@ from tests.standin import library, waits
 native = library.load()
 
 
-class Event(torch.Event):
+class Event:
     def __new__(cls, enable_timing=False, blocking=False, interprocess=False):
-        return super().__new__(cls, enable_timing=enable_timing)
+        return torch.Event(enable_timing=enable_timing)  # It cannot time the instances of a subclass.
 
 
 class Stream(torch.Stream):
