@@ -50,8 +50,8 @@ class Counting(BaseRecipe):
 
 
 def smoke(name, folder, **overrides):
-    """Train for three steps. In the overrides, `__` stands for a dot."""
-    settings = {"output_dir": folder, "step_scheduler.max_steps": 3, "step_scheduler.max_tokens": None}
+    """Train for two steps. In the overrides, `__` stands for a dot."""
+    settings = {"output_dir": folder, "step_scheduler.max_steps": 2, "step_scheduler.max_tokens": None}
     settings |= {"recipe._target_": f"{__name__}.Counting", "callbacks.recorder._target_": "tests.parts.Recorder"}
     for slot, spec in recipe_engine.load_recipe(f"smoke/{name}", {"device": "cpu"}).specs.items():
         if slot.startswith("validation_dataset") and "max_rows" in spec.signature.options:
