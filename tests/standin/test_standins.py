@@ -17,12 +17,26 @@ def files_with_gpu_tests():
     return [path for path in marked if ROOT / "tests/standin" not in path.parents]
 
 
-@pytest.mark.parametrize("name", KINDS)
-def test_the_tests_of_a_stand_in_device_pass(name, tmp_path):
+@pytest.fixture(scope="module")
+def processes(tmp_path_factory):
+    """All are started at once, and share the cores."""
     require_program(os.environ.get("CXX", "c++"))
-    paths = ["tests/standin/inside", *(files_with_gpu_tests() if name == "cuda" else [])]
-    options = ["-q", "--tb=short", "--show-capture=no", "-m", "gpu or standin", "--basetemp", tmp_path]
-    command = [sys.executable, "-m", "tests.standin", name, "-m", "pytest", "-p", "no:cacheprovider", *options, *paths]
-    result = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    if result.returncode:
-        pytest.fail(f"python -m tests.standin {name} -m pytest:\n{result.stdout}", pytrace=False)
+    started = {}
+    for name in KINDS:
+        folder = tmp_path_factory.mktemp(name)
+        paths = ["tests/standin/inside", *(files_with_gpu_tests() if name == "cuda" else [])]
+        options = ["-q", "--tb=short", "--show-capture=no", "-m", "gpu or standin", "--basetemp", folder / "tests"]
+        command = [sys.executable, "-m", "tests.standin", name, "-m", "pytest", "-p", "no:cacheprovider", *options]
+        with (folder / "output").open("w") as output:
+            started[name] = subprocess.Popen([*command, *paths], cwd=ROOT, stdout=output, stderr=output), folder
+    yield started
+    for process, _ in started.values():
+        process.kill()
+        process.wait()
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_the_tests_of_a_stand_in_device_pass(processes, name):
+    process, folder = processes[name]
+    if process.wait():
+        pytest.fail(f"python -m tests.standin {name} -m pytest:\n{(folder / 'output').read_text()}", pytrace=False)
