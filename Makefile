@@ -13,9 +13,14 @@ install: .venv/installed
 run: install
 	$(BIN)/recipe-run recipes/llama_sft.yaml --swap.prefetch 1
 
+# Apart from the rest, since other libraries that find Triton beside a CPU's torch start slower, and some then fail.
+.venv/triton: constraints.txt | install
+	$(BIN)/pip install --constraint constraints.txt --no-deps --upgrade --target $@ "triton; sys_platform == 'linux'"
+	mkdir -p $@ && touch $@
+
 # Tiny models gain nothing from threads. The tests of a file stay together, because they share launches.
 # Files run in the order of their paths, which starts the slowest, tests/components/parallel, before the many short ones.
-test: install
+test: install .venv/triton
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # The release's surface and stored runs, the engine, and the seams that most changes touch. It starts no rank and no server.

@@ -22,7 +22,7 @@ RESUMED = {
     "8_bit": (EIGHT_BIT | {"_partial_": False}, {}),
     "kahan_8_bit": (target("KahanSummation", inner=EIGHT_BIT), BF16),
     "optimi_kahan": (target("optimi.AdamW", lr=1e-2, kahan_sum=True), BF16),
-    "stable": (target("optimi.StableAdamW", lr=1e-2, triton=False), {}),
+    "stable": (target("optimi.StableAdamW", lr=1e-2), {}),
     "prodigy": (target("pytorch_optimizer.Prodigy", lr=1, d0=1e-3), {}),
     "schedule_free": (target("pytorch_optimizer.ScheduleFreeAdamW", lr=1e-2), {}),
     "automagic": (target("Automagic", lr=1e-3, lr_bump=1e-4), BF16),

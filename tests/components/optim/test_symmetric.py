@@ -2,7 +2,10 @@
 
 import dataclasses
 import importlib.util
+import os
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +18,16 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built
 
 KERNEL = "recipe_components.optim.symmetric_kernel"
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
+
+
+@pytest.mark.skipif(bool(importlib.util.find_spec("triton")), reason="the other tests have Triton in this process")
+def test_the_other_tests_pass_with_the_triton_that_make_test_keeps_apart(tmp_path):
+    if not (folder := Path(sys.prefix, "triton")).is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("run `make .venv/triton`")
+    options = ["-q", "-m", "not gpu", "-k", "not keeps_apart", "-p", "no:cacheprovider", "--basetemp", tmp_path]
+    environment = os.environ | {"PYTHONPATH": str(folder)}
+    result = subprocess.run([sys.executable, "-m", "pytest", __file__, *options], env=environment, capture_output=True)
+    assert result.returncode == 0 and b"skipped" not in result.stdout, result.stdout.decode()
 
 
 @pytest.fixture
@@ -66,7 +79,7 @@ def test_newton_schulz_gives_the_same_with_the_kernel(interpreted, method):
 def test_it_compiles_to_tensor_core_code_that_fits_every_cards_shared_memory(
     architecture, dtype, monkeypatch, tmp_path
 ):
-    import triton
+    triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
