@@ -24,7 +24,7 @@ CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 def test_the_other_tests_pass_with_the_triton_that_make_test_keeps_apart(tmp_path):
     if not (folder := Path(sys.prefix, "triton")).is_dir():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("run `make .venv/triton`")
-    options = ["-q", "-m", "not gpu", "-k", "not keeps_apart", "-p", "no:cacheprovider", "--basetemp", tmp_path]
+    options = ["-q", "-m", "not gpu", "-k", "not keeps_apart", "-p", "no:cacheprovider", "--basetemp", tmp_path / "t"]
     environment = os.environ | {"PYTHONPATH": str(folder)}
     result = subprocess.run([sys.executable, "-m", "pytest", __file__, *options], env=environment, capture_output=True)
     assert result.returncode == 0 and b"skipped" not in result.stdout, result.stdout.decode()
