@@ -19,7 +19,8 @@ jobs:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: constraints.txt
-      - name: Make room for two environments with torch's CUDA build
-        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
+        env:
+          # The stand-in devices need torch's CPU build.
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu

@@ -23,7 +23,7 @@ from recipe_components.swap.budget import Budget
 from recipe_components.swap.hooks import announce_blocks
 from recipe_components.swap.offloading import Offloader, choose_weights
 from recipe_components.swap.placeholders import Source, Widened
-from recipe_components.swap.plan import Plan, for_inference
+from recipe_components.swap.plan import Plan, described, for_inference
 from recipe_components.swap.store import Store, size_text
 from recipe_components.swap.trimmer import HeapTrimmer
 from recipe_components.swap.updates import StoredUpdates, state_per_weight, updates_each_alone
@@ -168,7 +168,7 @@ class LayerSwap(Transform, Callback):
         for block in self.blocks[: plan.recomputed]:
             recomputed = block.forward if _is_recomputed(block) else Recomputed(block.forward)
             block.forward = self.activations.around(recomputed) if plan.offload_activations else recomputed
-        log.info(f"swap: {self._described(plan, has_frozen_tables=bool(frozen))}")
+        log.info(f"swap: {described(plan, self.window, self.store, has_frozen_tables=bool(frozen))}")
 
     def _arrange(self, plan: Plan, frozen_tables: Iterable[Source]) -> None:
         self.plan = plan
@@ -209,16 +209,6 @@ class LayerSwap(Transform, Callback):
                 f"swap: each step writes {size_text(nbytes * (1 + states))} to {self.store.folder}, "
                 f"and {size_text(nbytes)} more for each micro-batch. That wears an SSD."
             )
-
-    def _described(self, plan: Plan, has_frozen_tables: bool) -> str:
-        count, source = len(self.blocks), "host memory" if self.store.kind == "host" else "disk"
-        facts = [
-            f"{len(self.window.slots)} of {count} blocks are in memory at a time ({size_text(self.window.nbytes)})",
-            f"{len(plan.resident)} resident, prefetch {plan.prefetch}, the others from {source}",
-            f"embeddings {'resident' if plan.resident_embeddings and has_frozen_tables else 'streamed'}",
-            f"{plan.recomputed} blocks recomputed" + ", their inputs offloaded" * plan.offload_activations,
-        ]
-        return "; ".join(facts) + "."
 
     def before_step(self, run: BaseRecipe) -> None:
         self.window.usage = Usage()

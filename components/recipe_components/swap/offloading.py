@@ -114,7 +114,9 @@ class Offloader:
         if not parameter.is_meta:
             return parameter.detach()
         assert self.weights is not None
-        return stored_value_of(name, parameter, self.weights) or self.weights.read(stock_name(name))
+        value = stored_value_of(name, parameter, self.weights) or self.weights.read(stock_name(name))
+        is_float8 = value.dtype.is_floating_point and value.dtype.itemsize == 1
+        return _read(value).bfloat16() if is_float8 and self.device.type == "mps" else value  # MPS has no float8.
 
     def _dtype_in_use(self, parameter: nn.Parameter) -> torch.dtype:
         return torch.promote_types(parameter.dtype, self.trained_dtype) if parameter.requires_grad else parameter.dtype

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from recipe_components.swap.footprint import Footprint
-from recipe_components.swap.window import slot_users
+from recipe_components.swap.store import Store, size_text
+from recipe_components.swap.window import Window, slot_users
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,17 @@ def for_inference(room: int, asked: Plan, block_bytes: list[int]) -> Plan:
     spare = max(room // max(*block_bytes, 1) - len(asked.resident), 0)
     prefetch, others = min(asked.prefetch, spare), sorted(set(range(len(block_bytes))) - asked.resident)
     return replace(asked, prefetch=prefetch, resident=asked.resident | set(others[: spare - prefetch]))
+
+
+def described(plan: Plan, window: Window, store: Store, has_frozen_tables: bool) -> str:
+    source = "host memory" if store.kind == "host" else "disk"
+    facts = [
+        f"{len(window.slots)} of {len(window.blocks)} blocks are in memory at a time ({size_text(window.nbytes)})",
+        f"{len(plan.resident)} resident, prefetch {plan.prefetch}, the others from {source}",
+        f"embeddings {'resident' if plan.resident_embeddings and has_frozen_tables else 'streamed'}",
+        f"{plan.recomputed} blocks recomputed" + ", their inputs offloaded" * plan.offload_activations,
+    ]
+    return "; ".join(facts) + "."
 
 
 def _gains(asked: Plan, count: int) -> Iterator[list[dict[str, Any]]]:

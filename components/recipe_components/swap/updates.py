@@ -1,5 +1,6 @@
 """Trains swapped weights: their gradients and optimizer state stay in the store, and each is updated on its own."""
 
+import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Container, Sequence
 from copy import deepcopy
@@ -41,8 +42,10 @@ class StoredUpdates:
         self.store = store
         self.scratch = scratch
         self.homes = {parameter: store.allocate(parameter.dtype, tuple(parameter.shape)) for parameter in parameters}
+        # The collector cannot see a cycle through such a hook, which would keep the whole store for good.
+        weakly = weakref.proxy(self)
         for parameter in parameters:
-            parameter.register_post_accumulate_grad_hook(self._store_gradient)
+            parameter.register_post_accumulate_grad_hook(lambda own: weakly._store_gradient(own))
             state = optimizer.state.get(parameter, {})  # Adagrad makes its state at once.
             for key, value in state.items():
                 if isinstance(value, Tensor) and value.shape == parameter.shape:

@@ -126,3 +126,9 @@ def test_a_plan_has_what_is_free_up_to_what_the_gpu_may_take(cli, recipe, monkey
     process = psutil.Process().memory_info().rss
     assert memory["available"] - expected * GIB == pytest.approx(process, rel=0.2)
     assert memory["parts"]["the program"] > 0.8 * process and memory["parts"]["swap's store"] > 0
+
+
+def test_weights_that_a_file_holds_in_float8_are_swapped_in_a_type_that_a_mac_has(train, saved_model):
+    settings = {"model__pretrained_model_name_or_path": saved_model("llama", torch.float8_e4m3fn), "peft": True}
+    ours, expected = (train(**settings, **ONE_STEP, device=device, swap=True) for device in ("mps", "cpu"))
+    assert_same_gradients(ours.gradients[0], expected.gradients[0])

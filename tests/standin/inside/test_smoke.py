@@ -12,8 +12,6 @@ pytestmark = pytest.mark.standin
 DEVICE = standin.KINDS[standin.active].device
 REFUSED_ON_MPS = {"fp8"}
 OVERRIDES = {
-    # The pinned room for blocks' inputs grows with the longest micro-batch so far, which takes waits.
-    "full_swap": {"dataset__max_rows": 4, "dataloader__shuffle": False},
     # A run's last step also draws images.
     "diffusion_lora": {"step_scheduler__max_steps": 4, "step_scheduler__max_steps_this_run": 2},
     # The third step is the first that is quantized, or that ends a round.
