@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
+# Commands that train nothing import this module too, and should not wait for torch.
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass
@@ -69,11 +70,15 @@ class Metrics:
 
 
 def _is_on_device(value: Any) -> bool:
-    return type(value) is Tensor and not value.is_cpu and not value.is_inference()
+    import torch
+
+    return type(value) is torch.Tensor and not value.is_cpu and not value.is_inference()
 
 
 def _on_host(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Fetch tensors of any types in one copy."""
+    import torch
+
     flat = (item.detach().clone(memory_format=torch.contiguous_format).view(-1) for item in tensors)
     parts = torch.cat([item.view(torch.uint8) for item in flat]).cpu().split([item.nbytes for item in tensors])
     return [part.clone().view(item.dtype).view(item.shape) for part, item in zip(parts, tensors, strict=True)]
