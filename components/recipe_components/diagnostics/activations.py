@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from recipe_components.adapters.merging import lora_layers
 from recipe_components.diagnostics.base import Diagnostic
 from recipe_components.diagnostics.moments import Moments, of_all
+from recipe_components.kernels.gated_mlp import fused_activations
 from recipe_components.models.blocks import find_blocks
 from recipe_components.models.parts import lies_in, select_in
 from recipe_components.traits import COMPILED
@@ -37,13 +38,14 @@ class ActivationStats(Diagnostic):
         if modules:
             known = [name for own in self.mesh.ranks.gather(list(everything)) for name in own]
             adapted = list(lora_layers(model))
-            # A hook on one of a LoRA layer's parts would make it take another way, which rounds differently.
+            # A hook on a LoRA layer's part, or on a fused activation, would bring in another path, which rounds differently.
             chosen = [
                 name
                 for name in select_in(model, modules, known, "modules")
                 if name in adapted or not lies_in(name, adapted)
             ]
-            self.modules = {name: everything[name] for name in chosen if name in everything}
+            found = {name: everything[name] for name in chosen if name in everything}
+            self.modules = {name: module for name, module in found.items() if module not in fused_activations}
         else:
             self.modules = find_blocks(model)
         self.is_listening = False

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from copy import copy
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,8 @@ from recipe_components.trials import Trial, drawn
 from recipe_engine.rng import Generators
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+# The activations that a fused kernel may stand in for. A hook on one turns that kernel off.
+fused_activations: WeakSet[nn.Module] = WeakSet()
 
 
 def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -50,6 +53,7 @@ def fused_mlp(module: nn.Module) -> Callable[..., Tensor] | None:
     for trial in (SWIGLU, GEGLU):
         ours = 3 * trial.plain(inputs - 1, 2 - inputs) + 1
         if isinstance(expected, Tensor) and expected.shape == ours.shape and torch.allclose(ours, expected, atol=1e-5):
+            fused_activations.add(module.get_submodule("act_fn"))
             return partial(_forward, module, trial)
     return None
 

@@ -27,7 +27,8 @@ def pinned_bytes(nbytes: int, device: torch.device) -> Tensor:
     with torch.cuda.device(device):
         status = torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), len(pages), _PORTABLE_AND_MAPPED)
     if int(status):
-        raise MemoryError(f"CUDA cannot pin {nbytes:,} more bytes of the host's memory (error {int(status)})")
+        problem = f"CUDA cannot pin {nbytes:,} more bytes of the host's memory (error {int(status)})"
+        raise MemoryError(f"{problem}. Under swap, use --swap.store disk")
     weakref.finalize(pages, _unpin, buffer.data_ptr(), device, os.getpid()).atexit = False
     return buffer[:nbytes]
 

@@ -55,6 +55,15 @@ def test_with_fused_layers_recomputing_and_swapping_change_no_bit(train, called,
     assert_identical(train(**settings, swap__offload_activations=True).gradients, resident.gradients)
 
 
+def test_watching_the_mlps_activations_changes_no_bit(train, called):
+    watched = {"_target_": "recipe_components.diagnostics.ActivationStats", "modules": ["mlp"], "every": 1}
+    train(**ONE_STEP)
+    called.clear()
+    ours = train(callbacks__activations=watched, **ONE_STEP)
+    assert "_swiglu" in called and (ours.folder / "diagnostics/activations.jsonl").read_text()
+    assert_identical(ours.gradients, train(**ONE_STEP).gradients)
+
+
 def test_the_fused_loss_has_the_plain_ones_weights_z_loss_scale_and_cap(called, monkeypatch):
     head, hidden = torch.nn.Linear(8, 259), (5 * torch.randn(95, 8)).requires_grad_()
     targets, inputs = chunked_loss.Targets(torch.randint(259, (95,)), torch.rand(95), 0.1), [hidden, head.weight]
