@@ -17,6 +17,8 @@ from typing import NamedTuple
 from measuring import HERE, RECIPE_RUN
 
 ROOT = HERE.parent
+# For all parts together. The last gets what the others have left.
+_SECONDS = 585
 # What LoRA on the 8B shape needs without swap.
 _RESIDENT_GIB = 44
 _LINES_OF_A_FAILURE = 60
@@ -24,8 +26,14 @@ _LINES_OF_A_FAILURE = 60
 
 class Part(NamedTuple):
     title: str
-    seconds: int
+    seconds: float
     command: list[str]
+
+
+def files_with_gpu_tests() -> list[str]:
+    """Only these are collected, since others import packages that a GPU's machine need not have."""
+    files = sorted(path for path in ROOT.glob("tests/**/test_*.py") if "mark.gpu" in path.read_text(encoding="utf-8"))
+    return [str(path.relative_to(ROOT)) for path in files]
 
 
 def parts(gib: float) -> dict[str, Part]:
@@ -34,14 +42,12 @@ def parts(gib: float) -> dict[str, Part]:
     speed += ["batch-1"] * bool(gib >= _RESIDENT_GIB and find_spec("trl"))
     speed += ["--local-batch-sizes", *["1"] * (gib >= _RESIDENT_GIB)]
     tests = ["-m", "pytest", "-m", "gpu", "-q", "--tb=short", "--disable-warnings", "-n", "auto", "--maxprocesses", "8"]
-    # Only those files are collected, since others import packages that a GPU's machine need not have.
-    files = sorted(path for path in ROOT.glob("tests/**/test_*.py") if "mark.gpu" in path.read_text(encoding="utf-8"))
-    tests += [str(path.relative_to(ROOT)) for path in files]
+    tests += files_with_gpu_tests()
     return {
         "doctor": Part("doctor", 120, [*RECIPE_RUN[1:], "doctor", "--device", "cuda"]),
         "tests": Part("The gpu tests", 150, tests),
-        "speed": Part("LoRA on Llama-3-8B's shape, 4,096 tokens a row", 280, speed),
         "muon": Part("Muon", 40, ["benchmarks/muon_step.py", "--device", "cuda"]),
+        "speed": Part("LoRA on Llama-3-8B's shape, 4,096 tokens a row", _SECONDS, speed),
     }
 
 
@@ -49,9 +55,12 @@ def run(part: Part) -> tuple[bool, str]:
     """Return whether the part succeeded, and its section of the results."""
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
     started = monotonic()
-    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        options = {"cwd": ROOT, "env": offline, "stdout": out, "stderr": err, "process_group": 0}
-        process = subprocess.Popen([sys.executable, *part.command], **options)
+    # A part that is killed cannot delete its model itself.
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err, tempfile.TemporaryDirectory() as own:
+        # The compiler's cache would move with it, and every part would compile anew.
+        cache = {"TORCHINDUCTOR_CACHE_DIR": str(ROOT / "outputs/compiled")}
+        options = {"cwd": ROOT, "env": cache | offline | {"TMPDIR": own}, "stdout": out, "stderr": err}
+        process = subprocess.Popen([sys.executable, *part.command], process_group=0, **options)
         try:
             outcome = f"failed with status {status}" if (status := process.wait(part.seconds)) else "passed"
         except subprocess.TimeoutExpired:
@@ -59,6 +68,7 @@ def run(part: Part) -> tuple[bool, str]:
         finally:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
         out.seek(0), err.seek(0)
         lines = out.readlines() + ([] if outcome == "passed" else err.readlines()[-_LINES_OF_A_FAILURE:])
     summary = f"`python {' '.join(part.command)}` {outcome} after {monotonic() - started:.0f} s."
@@ -79,9 +89,10 @@ def main() -> None:
     if not (gib := card_gib()):
         sys.exit("torch finds no CUDA device. On any other device, run `recipe-run doctor`.")
     arguments.to.parent.mkdir(parents=True, exist_ok=True)
-    results, failed = "# On a GPU\n\n", []
+    results, failed, deadline = "# On a GPU\n\n", [], monotonic() + _SECONDS
     for name in arguments.parts:
-        has_passed, section = run(parts(gib)[name])
+        part = parts(gib)[name]
+        has_passed, section = run(part._replace(seconds=min(part.seconds, deadline - monotonic())))
         print(section, end="", flush=True)
         results += section
         failed += [] if has_passed else [name]

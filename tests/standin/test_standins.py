@@ -5,16 +5,12 @@ import subprocess
 import sys
 
 import pytest
+from gpu import files_with_gpu_tests
 
 from tests.helpers import ROOT, require_program
 from tests.standin import KINDS, library
 
 pytestmark = [pytest.mark.standin, pytest.mark.skipif(not library.IS_POSSIBLE, reason="it needs a CPU build of torch")]
-
-
-def files_with_gpu_tests():
-    marked = (path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in path.read_text("utf-8"))
-    return [path for path in marked if ROOT / "tests/standin" not in path.parents]
 
 
 @pytest.fixture(scope="module")

@@ -38,7 +38,7 @@ class ActivationStats(Diagnostic):
         if modules:
             known = [name for own in self.mesh.ranks.gather(list(everything)) for name in own]
             adapted = list(lora_layers(model))
-            # A hook on a LoRA layer's part, or on a fused activation, would bring in another path, which rounds differently.
+            # A hook on a LoRA layer's part, or on a fused activation, would change the path and so the rounding.
             chosen = [
                 name
                 for name in select_in(model, modules, known, "modules")
