@@ -42,3 +42,8 @@ def published_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(replaced, ignore_errors=True)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def cache_folder(name: str) -> Path:
+    """Return where the cache of that name is kept, unless a recipe says otherwise."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "recipe-run" / name

@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import json
 import logging
-import os
 import sys
 from collections.abc import Iterator, Sequence
 from importlib import metadata
@@ -24,7 +23,7 @@ from recipe_components.data.tally import MOST_BAD_ROWS_SHOWN, Tally
 from recipe_components.data.token_store import Chunk, is_whole, write_store
 from recipe_engine import OptionError, RecipeError
 from recipe_engine.errors import some
-from recipe_engine.files import published_folder
+from recipe_engine.files import cache_folder, published_folder
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +50,7 @@ def refuse_bad_rows(tally: Tally, names: Sequence[str], on_bad_row: str) -> None
 
 class TokenCache:
     def __init__(self, root: Path | None, rebuild: bool, workers: int | None) -> None:
-        usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "recipe-run" / "data"
-        self.root = (root or usual).expanduser()
+        self.root = (root or cache_folder("data")).expanduser()
         self.rebuild = rebuild
         self.workers = workers
 

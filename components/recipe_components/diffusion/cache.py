@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import os
 import sys
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,7 +19,7 @@ from torch import Tensor
 from recipe_components.data.file_rows import hash_file
 from recipe_components.storage.safetensors_files import index_safetensors, write_safetensors
 from recipe_engine import OptionError, RecipeError
-from recipe_engine.files import sync
+from recipe_engine.files import cache_folder, sync
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +34,7 @@ def key_of(*parts: object) -> str:
 
 class LatentCache:
     def __init__(self, root: Path | None) -> None:
-        usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "recipe-run" / "diffusion"
-        self.root = (root or usual).expanduser().absolute()
+        self.root = (root or cache_folder("diffusion")).expanduser().absolute()
 
     @contextmanager
     def filling(self, name: str) -> Iterator[None]:

@@ -1,6 +1,5 @@
 """What `recipe-run doctor` has measured of a device, kept in the user's cache folder."""
 
-import os
 import platform
 import re
 from contextlib import suppress
@@ -11,7 +10,7 @@ import torch
 from pydantic import BaseModel, Field, PositiveFloat, ValidationError
 
 from recipe_components.kernels.kernels import threads_within_quota
-from recipe_engine.files import write_atomically
+from recipe_engine.files import cache_folder, write_atomically
 
 
 class Rates(BaseModel):
@@ -66,5 +65,4 @@ def device_option(device: torch.device) -> str:
 
 
 def _path(device: torch.device) -> Path:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "recipe-run" / "rates"
-    return folder / ("-".join(re.findall(r"[a-z0-9]+", device_name(device).lower())) + ".json")
+    return cache_folder("rates") / ("-".join(re.findall(r"[a-z0-9]+", device_name(device).lower())) + ".json")

@@ -47,11 +47,15 @@ class Costs:
         kept = own.outside + parked + sum(own.saved[cut:])
         # When the recomputed blocks have their turn, the later ones have let go of what they kept.
         backward = max(kept, own.outside + parked + max(own.saved[:cut], default=0)) + own.in_block
-        training = max(backward, kept + own.in_loss) + self.gradients * (2 + min(self.under_way, 1)) // 2
+        # On a copy stream, one more gradient is still leaving, and an update's values are there beside the next one's.
+        gradients, update = (
+            (self.gradients * 3 // 2, self.update * 2) if self.under_way else (self.gradients, self.update)
+        )
+        training = max(backward, kept + own.in_loss) + gradients
         return {
             "the program and what stays in memory": self.fixed,
             "swapped weights": weights + self.embeddings * plan.resident_embeddings,
-            "computing": max(training, own.in_validation, self.update * (1 + min(self.under_way, 1))),
+            "computing": max(training, own.in_validation, update),
         }
 
     def peak(self, plan: Plan) -> int:
