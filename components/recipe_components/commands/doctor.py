@@ -1,6 +1,6 @@
 """Check this machine's device against its CPU, and measure its speed. The exit status is 1 if a check fails.
 
-It takes about a minute and downloads nothing. Its output can be pasted into a bug report, and `plan` uses its rates
+It downloads nothing. Its output can be pasted into a bug report, and `plan` uses its rates
 to estimate a run's time.
 """
 
