@@ -1,4 +1,4 @@
-"""Writing that a crash cannot leave half done."""
+"""Where our caches are, and writing that a crash cannot leave half done."""
 
 import os
 import shutil
