@@ -5,6 +5,7 @@ import itertools
 import os
 from types import SimpleNamespace
 
+import hypothesis
 import pytest
 import torch
 import yaml
@@ -23,6 +24,12 @@ if hasattr(os, "SCHED_BATCH"):
     # Ranks inherit this. Where they outnumber the cores, gloo's threads would wake, push their peers aside and spin.
     with contextlib.suppress(OSError):  # Some sandboxes forbid it.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+# The same examples in every run, and no limit on their time, which would make a timed test of each.
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
 
 PAIRS = [(f"What is {n} times {n * 7}?", f"It is {n * n * 7}" + "!" * (n * 5 % 13)) for n in range(1, 8)]
 
