@@ -44,7 +44,8 @@ class TargetInfo(Declarations):
         provides: The traits that other components ask about, or a static method that gives them from the options.
         needs: Traits that some component must provide, each with the reason that the user sees.
         conflicts: Traits that no other component may provide, each with the reason.
-        check_options: A static method of the options and the recipe, which yields each problem.
+        check_options: A static method of the options and the recipe, which yields each problem. A `NoEffect` among
+            them is only a warning.
         check_device: A static method of the options and a device's type, which yields what cannot run there.
         free_on_resume: The options that may change when a run resumes.
         extra_by_module: The optional libraries that it imports, each with the extra that installs it.

@@ -32,6 +32,10 @@ class OptionError(RecipeError):
         self.complaint = complaint
 
 
+class NoEffect(OptionError):
+    """What `check_options` yields for an option that another makes void. It is a warning, and the run goes on."""
+
+
 # As a warning's `extra`, it has the warning shown by whichever rank gives it, and not only by the first.
 ABOUT_ONE_RANK = {"is_about_one_rank": True}
 

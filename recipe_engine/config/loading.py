@@ -21,7 +21,7 @@ from recipe_engine.config.spec import Recipe, Spec
 from recipe_engine.config.traits import OWN_SYNC, SPLIT_MODEL
 from recipe_engine.config.tree import Findings, Node, from_python
 from recipe_engine.config.values import ValueReader
-from recipe_engine.errors import OptionError, RecipeError, suggest
+from recipe_engine.errors import NoEffect, OptionError, RecipeError, suggest
 from recipe_engine.extras import first_missing, missing_extra
 
 log = logging.getLogger(__name__)
@@ -99,7 +99,11 @@ def _check(
     for own in (recipe, *recipe.models.values()):
         for spec in (member for slot in own.specs.values() if slot.path not in faulty for member in slot.family):
             if spec.info.check_options and spec.is_complete:
-                findings.errors += map(spec.place, spec.info.check_options(spec.settings, own))
+                for problem in spec.info.check_options(spec.settings, own):
+                    if not isinstance(problem, NoEffect):
+                        findings.errors.append(spec.place(problem))
+                    elif is_to_train:
+                        findings.warnings.append(spec.place(problem))
         for spec, complaint in own.mismatches() if are_all_known else ():
             findings.refuse(spec.node, f"{spec.path} {complaint}")
     if is_to_train:  # A stored run is opened on other devices too, and then only some of its components are built.
