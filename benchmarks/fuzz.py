@@ -1,8 +1,8 @@
 """Feeds one of our parsers with input that libFuzzer mutates, under a cap on memory and on the time for one input.
 
 A parser may read its input or refuse it with a RecipeError. Anything else is a finding: the first input for each place
-that raises is kept in the folder, and the search goes on. An input past a cap ends it. Run it again with the same folder
-to go on from what it has learned. It needs the `fuzz` extra.
+that raises is kept in the folder, and the search goes on. An input past a cap ends it. Run it again with the same
+folder to go on from what it has learned. It needs the `fuzz` extra.
 
 A target is a module in fuzz_targets/ with `read(data, folder)`, `seeds()` and `WORDS`, which libFuzzer splices in.
 """

@@ -88,7 +88,9 @@ class Assembler:
             slot: self.build(slot) for slot in self.recipe.validation_slots
         }
         for slot, dataset in datasets.items():
-            if len(dataset) == 0:
+            with self.recipe.specs[slot].blamed():
+                is_empty = len(dataset) == 0
+            if is_empty:
                 raise self.refusal(slot, "has no examples.")
             if slot != "dataset" and len(dataset) == ENDLESS:
                 raise self.refusal(slot, "is a stream with no end. Limit it with max_rows.")
@@ -126,7 +128,10 @@ class Assembler:
         return self.injected.get("models", {})
 
     def build_optimizer(self) -> torch.optim.Optimizer:
-        return self.build("optimizer", params=list(self.build("param_groups")))
+        groups = self.build("param_groups")
+        with self.recipe.specs["param_groups"].blamed():
+            groups = list(groups)
+        return self.build("optimizer", params=groups)
 
     def build_lr_scheduler(self) -> Any:
         scheduler = self.build("lr_scheduler")

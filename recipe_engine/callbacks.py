@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from recipe_engine.errors import OptionError, RecipeError
 from recipe_engine.protocols import Callback
 
 if TYPE_CHECKING:
@@ -60,12 +59,9 @@ class Callbacks:
             raise self.run.error
 
     def _start(self, callback: Callback) -> None:
-        try:
+        spec = self.run.recipe.specs.get(self.path_of(callback))
+        with spec.blamed() if spec else nullcontext():
             callback.on_start(self.run)
-        except OptionError as error:
-            if spec := self.run.recipe.specs.get(self.path_of(callback)):
-                raise RecipeError(spec.place(error)) from None
-            raise
 
     @contextmanager
     def around_microbatch(self, is_last: bool) -> Iterator[None]:

@@ -51,6 +51,8 @@ class TargetInfo(Declarations):
         extra_by_module: The optional libraries that it imports, each with the extra that installs it.
         context_length: For a model, a static method that gives its `ContextLength` from the options, if it has one.
         identify: For a model, a static method that gives its `BaseIdentity` from the options. A run stays on that.
+        do_without_base: For a model, a static method of the recipe and a run's folder. If the base is gone and that
+            run's checkpoints need none, it changes the recipe's options to suit, and returns True.
         starting_point: For a checkpointer, a static method of the options. It gives the manifest and the place of the
             checkpoint elsewhere that a run with none of its own would start from.
     """
@@ -64,6 +66,7 @@ class TargetInfo(Declarations):
     extra_by_module: Mapping[str, str] = {}
     context_length: Callable[[Mapping[str, Any]], ContextLength | None] | None = None
     identify: Callable[[Mapping[str, Any]], BaseIdentity | None] | None = None
+    do_without_base: Callable[..., bool] | None = None
     starting_point: Callable[[Mapping[str, Any]], tuple[Mapping[str, Any], object] | None] | None = None
 
 
@@ -131,6 +134,16 @@ class LoaderInfo(Declarations):
     may_pad: bool = True
     lengths_in: Callable[[Span], list[int] | None] | None = None
     image_counts_in: Callable[[Span], list[int] | None] | None = None
+
+
+class SchedulerInfo(Declarations):
+    """What a step scheduler may have besides `steps` and `due`.
+
+    Attributes:
+        is_save_a_precaution: Nobody has asked for the save that is due, so it need only be kept until there are newer.
+    """
+
+    is_save_a_precaution: bool = False
 
 
 class CheckpointerInfo(Declarations):

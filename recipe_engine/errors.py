@@ -1,9 +1,17 @@
 """The errors that reach a user as a message rather than as a traceback."""
 
+import errno
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import NamedTuple
+
+_FILE_REMEDIES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Make room on that disk, or name a place on another."),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Check its permissions, or name another place."),
+    **dict.fromkeys((errno.ENAMETOOLONG, errno.ELOOP, errno.EISDIR, errno.ENOTDIR), "Check the path."),
+}
+MORE_DETAIL = "Add --traceback to see where it arose."
 
 
 class RecipeError(Exception):
@@ -70,6 +78,26 @@ def suggest(word: str, choices: Iterable[str], otherwise: str = "") -> str:
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Tell by its type or its words. Only CUDA's allocator has a type for it, and not the CPU's, MPS's or cuBLAS's."""
+    signs = ("out of memory", "can't allocate memory", "alloc_failed", "bad_alloc")
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
+    )
+
+
+def is_contact_lost(error: BaseException) -> bool:
+    is_gloos = isinstance(error, RuntimeError) and "gloo/transport" in str(error)
+    return is_gloos or any(kind.__name__ == "DistError" for kind in type(error).__mro__)  # With no import of torch.
+
+
+def file_problem(error: BaseException) -> str | None:
+    """Say in plain words that the system has refused a file, if that is what the error means."""
+    if not isinstance(error, OSError) or not (remedy := _FILE_REMEDIES.get(error.errno or 0)):
+        return None
+    return f"{error.filename or 'A file'} cannot be used: {error.strerror}. {remedy}"
 
 
 def printable(text: str) -> str:

@@ -17,8 +17,12 @@ def sync(path: Path) -> None:
 
 def write_atomically(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.partial")
-    draft.write_text(text, encoding="utf-8")
-    sync(draft)
+    try:
+        draft.write_text(text, encoding="utf-8")
+        sync(draft)
+    except OSError as error:
+        error.filename = str(path)  # A failed write names no file.
+        raise
     draft.replace(path)
 
 

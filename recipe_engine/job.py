@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from recipe_engine.errors import Failure, RecipeError, TrainingError, first_line
+from recipe_engine.errors import Failure, RecipeError, TrainingError, first_line, is_contact_lost
 from recipe_engine.job_variables import local_rank, node, rank, rank_count
 from recipe_engine.ranks import Ranks
 
@@ -57,11 +57,6 @@ class Job:
     def remember_folder(self, path: Path) -> None:
         if self.note and local_rank() == 0:
             self.note.write_text(str(path), encoding="utf-8")
-
-
-def is_contact_lost(error: BaseException) -> bool:
-    is_gloos = isinstance(error, RuntimeError) and "gloo/transport" in str(error)
-    return is_gloos or isinstance(error, dist.DistError)
 
 
 def _note_for_restarts(run_number: int) -> Path | None:

@@ -1,8 +1,8 @@
 """From a checked recipe to a finished run."""
 
 import logging
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
@@ -12,13 +12,14 @@ from recipe_engine.assemble import Assembler
 from recipe_engine.config.loading import check_recipe, python_overrides
 from recipe_engine.config.spec import Recipe
 from recipe_engine.config.tree import Findings
-from recipe_engine.errors import Signalled, first_line
+from recipe_engine.errors import RecipeError, Signalled, TrainingError, file_problem, first_line
 from recipe_engine.job import Job
 from recipe_engine.job_variables import rank_count
 from recipe_engine.mesh import Mesh, mesh_for
 from recipe_engine.out_of_memory import memory_explained
 from recipe_engine.run_folder import RunFolder, claim_folder
-from recipe_engine.same_base import hold_commits
+from recipe_engine.same_base import do_without_base, hold_commits
+from recipe_engine.streams import forgiving_streams
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,8 @@ def launch(recipe: Recipe) -> Result:
     mesh, distributed = mesh_for(recipe, rank_count()), recipe.specs["distributed"]
     job = Job(mesh.device, timedelta(minutes=distributed.settings.get("timeout_minutes", 10)))
     try:
-        return _launch_in(job, recipe, replace(mesh, ranks=job.ranks))
+        with forgiving_streams(), _file_problems_as(RecipeError):
+            return _launch_in(job, recipe, replace(mesh, ranks=job.ranks))
     except Exception as error:
         if job.ranks.count > 1:
             vars(error)["first_failure"] = job.first_failure(error)
@@ -63,8 +65,9 @@ def _launch_in(job: Job, recipe: Recipe, mesh: Mesh) -> Result:
         if mesh.device.type == "mps":  # There, `auto` once meant another precision.
             mesh = replace(mesh_for(recipe, earlier_precision=folder.earlier_precision()), ranks=mesh.ranks)
         parts = Assembler(recipe, mesh, folder.path)
-        if folder.was_finished and not folder.changes:
-            hold_commits(recipe, folder.previous.get("bases", {}))
+        if folder.is_complete:
+            hold_commits(recipe, bases := folder.previous.get("bases", {}))
+            do_without_base(recipe, bases, folder.path)
             parts.build_tokenizer()
             folder.check_data({"dataset": parts.build("dataset")})
             log.info(f"This run has already finished, so nothing was changed: {folder.path}")
@@ -87,7 +90,7 @@ def _train(parts: Assembler, folder: RunFolder, job: Job) -> None:
     folder.check_goes_on(loop.step, loop.step_scheduler.total_steps)
     folder.start(parts.mesh, loop.step)
     try:
-        with memory_explained(parts.recipe):
+        with memory_explained(parts.recipe), _file_problems_as(TrainingError):
             loop.train()
     except BaseException as error:
         with suppress(OSError):  # A full disk must not hide the error that it has caused.
@@ -103,6 +106,16 @@ def _train(parts: Assembler, folder: RunFolder, job: Job) -> None:
     # Nor may one leave before the first has written all, because torchrun would then end the others.
     if stop_signal := next(filter(None, job.ranks.gather(loop.stop_signal)), None):
         raise Signalled(stop_signal)
+
+
+@contextmanager
+def _file_problems_as(kind: type[RecipeError | TrainingError]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if problem := file_problem(error):
+            raise kind(problem) from error
+        raise
 
 
 def _reason(error: BaseException, job: Job) -> str:

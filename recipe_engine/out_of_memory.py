@@ -1,19 +1,11 @@
-"""Tells a lack of memory from other errors, and names the settings that need less."""
+"""Names the settings that need less, when memory has run out."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from recipe_engine.bindings import from_components
 from recipe_engine.config.spec import Recipe
-from recipe_engine.errors import TrainingError, first_line
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Tell by its type or its words. Only CUDA's allocator has a type for it, and not the CPU's, MPS's or cuBLAS's."""
-    signs = ("out of memory", "can't allocate memory", "alloc_failed", "bad_alloc")
-    return isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
-    )
+from recipe_engine.errors import TrainingError, first_line, is_out_of_memory
 
 
 @contextmanager

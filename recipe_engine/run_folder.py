@@ -12,9 +12,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from recipe_engine.config.changes import RATE_SLOTS, START_ANEW, Change, changes_since, refuse_unsafe
+from recipe_engine.bindings import from_components
+from recipe_engine.config.changes import RATE_SLOTS, START_ANEW, Change, changes_since, recall_lost_paths, refuse_unsafe
 from recipe_engine.config.secrets import without_secrets
 from recipe_engine.config.spec import Recipe
 from recipe_engine.config.writer import to_yaml
@@ -25,8 +24,11 @@ from recipe_engine.folder_lock import locked_folder, require_shared
 from recipe_engine.job_variables import local_rank_count, rank_count
 from recipe_engine.mesh import Mesh
 from recipe_engine.ranks import Ranks
+from recipe_engine.run_records import FORMAT_VERSION, RECIPE_AS_RUN, read_summary, recipe_as_run
 from recipe_engine.same_base import (
     ACCEPT_CHANGED_BASE,
+    WITHOUT_BASE,
+    do_without_base,
     hold_commits,
     hold_model_version,
     identify_bases,
@@ -35,8 +37,6 @@ from recipe_engine.same_base import (
 from recipe_engine.same_data import DATA_VERSION, refuse_other_data, with_data_freed
 
 log = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
 
 
 @contextmanager
@@ -66,27 +66,26 @@ class RunFolder:
     def was_finished(self) -> bool:
         return self.previous.get("status") == "finished"
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether the run has finished under this recipe, and lacks no result that a checkpoint could give back."""
+        is_lacking = self.has_checkpoints and from_components("conventions:lacks_result")(self.recipe, self.path)
+        return self.was_finished and not (self.changes or is_lacking)
+
     def _read_summary(self) -> dict[str, Any]:
         if all(entry.name.startswith(".") for entry in self.path.iterdir()):
             return {}
-        try:
-            summary = json.loads((self.path / "summary.json").read_text(encoding="utf-8"))
-            version, _ = summary["format_version"], summary["versions"]["recipe-run"]
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            problem = f"{self.path} is not empty and is not a run's folder, so it is left alone. {START_ANEW}"
-            raise RecipeError(problem) from error
-        if version > FORMAT_VERSION:
-            raise RecipeError(f"{self.path} was written by a newer recipe-run. Upgrade to resume it.")
+        if (summary := read_summary(self.path)) is None:
+            raise RecipeError(f"{self.path} is not empty and is not a run's folder, so it is left alone. {START_ANEW}")
         return summary
 
     def _accepted_changes(self) -> list[Change]:
-        saved = self.path / "recipe.yaml"
         try:
-            changes = list(changes_since(saved.read_text(encoding="utf-8"), self.recipe))
-        except (OSError, yaml.YAMLError) as error:
-            raise RecipeError(f"{saved} cannot be read, so the run cannot be resumed safely. {START_ANEW}") from error
+            changes = recall_lost_paths(changes_since(recipe_as_run(self.path), self.recipe), self.recipe)
+        except RecipeError as error:
+            raise RecipeError(*error.problems, f"So the run cannot be resumed safely. {START_ANEW}") from error
         changes = with_data_freed(changes, self.previous, self.recipe)
-        refuse_unsafe(changes, saved)
+        refuse_unsafe(changes, self.path / "recipe.yaml")
         return changes
 
     def hold_bases(self, ranks: Ranks) -> None:
@@ -96,7 +95,12 @@ class RunFolder:
         before, self.summary["model_version"] = stored.get("bases", {}), self.recipe.model_version
         if not self.recipe.accept_changed_base:
             hold_commits(self.recipe, before)
-        self.summary["bases"] = now = ranks.from_first(partial(identify_bases, self.recipe))
+        now = ranks.from_first(partial(identify_bases, self.recipe))
+        will_restore = self.has_checkpoints if self.has_results else bool(stored)
+        if "model" not in now and will_restore and do_without_base(self.recipe, before, place):
+            log.warning(WITHOUT_BASE)
+            now |= {"model": before["model"]} if "model" in before else {}
+        self.summary["bases"] = now
         refuse_other_bases(before, now, self.recipe, place, ACCEPT_CHANGED_BASE)
         hold_commits(self.recipe, now)  # A branch may also move while the run starts or trains.
 
@@ -151,8 +155,8 @@ class RunFolder:
             "format_version": FORMAT_VERSION,
         }
         self._write()
-        if self.is_writer:
-            write_atomically(self.path / "recipe.yaml", to_yaml(self.recipe))
+        for name in ("recipe.yaml", RECIPE_AS_RUN) if self.is_writer else ():
+            write_atomically(self.path / name, to_yaml(self.recipe))
 
     def end(self, status: str, reason: str, resume_overrides: Sequence[str] = ()) -> None:
         can_resume = status != "finished" and "checkpoint" in self.recipe.specs

@@ -1,11 +1,13 @@
 """What is known of a target that does not declare it: from its slot, its library, or the usual name of an option."""
 
+import inspect
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
-from recipe_components.traits import ADAPTER, COMPILED, FROZEN, RECOMPUTED, SWAPPED
-from recipe_engine import OptionError, Recipe
+from recipe_components.traits import ADAPTER, COMPILED, FROZEN, RECOMPUTED, RESULT, SWAPPED
+from recipe_engine import BaseRecipe, OptionError, Recipe
 from recipe_engine.config.spec import Spec
 from recipe_engine.config.traits import COMPENSATED, HOLDS_OUT, LOCAL_STEPS, SPLIT_MODEL
 
@@ -25,6 +27,19 @@ def conflicts_of(spec: Spec) -> dict[str, str]:
     library = str(getattr(spec.kind, "__module__", "")).partition(".")[0]
     reason = f"the optimizers of {library} need all weights whole. Use dp_replicate_size."
     return {SPLIT_MODEL: reason} if library in _NEED_WHOLE_WEIGHTS else {}
+
+
+def check_options(spec: Spec, recipe: Recipe) -> Iterator[OptionError]:
+    """Refuse other libraries' optimizers that cannot work, unless the loop or the model is the user's own."""
+    if spec.path != "optimizer" or not all(slot in recipe.specs for slot in ("recipe", "model")):
+        return
+    step = getattr(spec.kind, "step", None)
+    closure = inspect.signature(step).parameters.get("closure") if inspect.isfunction(step) else None
+    if closure and closure.default is closure.empty and recipe.specs["recipe"].kind is BaseRecipe:
+        problem = f"cannot be {spec.target_name}, which computes the loss again within a step."
+        yield OptionError("_target_", f"{problem} Use torch.optim.AdamW, or write a `recipe` that passes it a closure.")
+    if spec.kind is torch.optim.SparseAdam and recipe.specs["model"].target_name.startswith(f"{__package__}."):
+        yield OptionError("_target_", "cannot be SparseAdam, which takes only sparse gradients. Use torch.optim.AdamW.")
 
 
 def check_device(spec: Spec, device: str) -> Iterator[OptionError]:
@@ -61,6 +76,12 @@ def memory_remedies(recipe: Recipe) -> Iterator[str]:
     if not recipe.provides(RECOMPUTED):
         yield "--activation_checkpointing true"
     yield "in a new run, a lower --dataset.max_length" + ("" if recipe.provides(ADAPTER) else ", or --peft true")
+
+
+def lacks_result(recipe: Recipe, folder: Path) -> bool:
+    """Tell whether the recipe writes model/, and the run in that folder has no weights there."""
+    weights = (path for pattern in ("*.safetensors", "*.bin") for path in (folder / "model").rglob(pattern))
+    return recipe.provides(RESULT) and not any(weights)
 
 
 def is_noise(library: str, message: str) -> bool:

@@ -14,8 +14,9 @@ from typing import Any
 import psutil
 
 from recipe_engine.errors import TrainingError
+from recipe_engine.streams import is_kept_off
 
-_FORWARDED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_FORWARDED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 
 
 class RanksEnded(Exception):
@@ -37,7 +38,7 @@ def start_ranks(words: Sequence[str], count: int) -> None:
         os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // count, 1)))
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         # The agent would give the ranks only 30 seconds for their step and their save.
-        for number in _FORWARDED:
+        for number in (number for number in _FORWARDED if not is_kept_off(number)):
             stack.callback(signal.signal, number, signal.signal(number, _forward))
         agent_log = logging.getLogger("torch.distributed.elastic")
         stack.callback(agent_log.setLevel, agent_log.level)
@@ -52,7 +53,7 @@ def start_ranks(words: Sequence[str], count: int) -> None:
             rdzv_endpoint="127.0.0.1:0",
             local_addr="127.0.0.1",
             max_restarts=0,
-            signals_to_handle="SIGHUP,SIGQUIT",
+            signals_to_handle="SIGQUIT",
         )
         try:
             elastic_launch(config, sys.executable)("-m", "recipe_engine", *words)
@@ -63,7 +64,9 @@ def start_ranks(words: Sequence[str], count: int) -> None:
 
 
 def _forward(number: int, frame: FrameType | None) -> None:
-    for child in psutil.Process().children():
+    if not (children := psutil.Process().children()):  # They have yet to start, so there is nothing to save.
+        raise KeyboardInterrupt if number == signal.SIGINT else RanksEnded(128 + number)
+    for child in children:
         with suppress(psutil.NoSuchProcess):
             child.send_signal(number)
 

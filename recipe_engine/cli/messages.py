@@ -12,11 +12,17 @@ from time import sleep
 from typing import NoReturn
 
 from recipe_engine.bindings import from_components
+from recipe_engine.config.urls import without_url_secrets
 from recipe_engine.errors import Failure, RecipeError, TrainingError, printable
 from recipe_engine.job_variables import local_rank, node, rank
 
 _OURS = ("recipe_engine", "recipe_components")
 _MOST_FOREIGN_WARNINGS = 5
+
+
+def for_terminal(text: str) -> str:
+    """A job's output is kept in a log, and pasted into bug reports."""
+    return printable(without_url_secrets(text))
 
 
 class _Handler(logging.Handler):
@@ -39,7 +45,7 @@ class _Handler(logging.Handler):
             message = (
                 "more warnings from libraries are not shown." if is_one_too_many else textwrap.shorten(message, 300)
             )
-        message = printable(f"rank {rank()}: {message}" if rank() else message)
+        message = for_terminal(f"rank {rank()}: {message}" if rank() else message)
         # Looked up each time, because a progress bar takes stderr over while it is shown.
         print(f"warning: {message}" if record.levelno >= logging.WARNING else message, file=sys.stderr, flush=True)
 
@@ -60,16 +66,16 @@ def messages_on_stderr() -> Iterator[None]:
         logging.root.removeHandler(handler)
 
 
-def leave_failed_job(error: Exception, failure: Failure) -> NoReturn:
+def leave_failed_job(error: Exception, failure: Failure, shows_traceback: bool) -> NoReturn:
     """Each node shows the job's first error once."""
     if failure.rank == rank() or (failure.node != node() and local_rank() == 0):
         is_a_surprise = not isinstance(error, RecipeError | TrainingError) and failure.text.startswith(
             type(error).__name__
         )
-        if failure.rank == rank() and is_a_surprise:
+        if failure.rank == rank() and (is_a_surprise or shows_traceback):
             traceback.print_exception(error)
         print(
-            printable(failure.text if failure.status == 2 else f"Rank {failure.rank} failed: {failure.text}"),
+            for_terminal(failure.text if failure.status == 2 else f"Rank {failure.rank} failed: {failure.text}"),
             file=sys.stderr,
         )
     else:

@@ -2,10 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import yaml
 
+from recipe_engine.config.moves import followed, has_moved, is_lost
+from recipe_engine.config.saved import map_texts, masked, read_saved
 from recipe_engine.config.slots import GROUPS, SLOTS, known_slots, slot_at
 from recipe_engine.config.spec import Recipe
 from recipe_engine.config.writer import to_yaml
@@ -47,8 +51,11 @@ def refuse_unsafe(changes: Iterable[Change], place: object) -> None:
         raise RecipeError(*unsafe, f"Undo the change to resume. {remedy}")
 
 
-def changes_since(saved_yaml: str, recipe: Recipe) -> Iterator[Change]:
-    old, new = _by_slot(saved_yaml), _by_slot(to_yaml(recipe))
+def changes_since(saved: Path, recipe: Recipe) -> Iterator[Change]:
+    """Compare with a saved recipe. A secret that was renewed, or a path that has moved with the run, is no change."""
+    document, folder = read_saved(saved), str(recipe.output_dir)
+    document = map_texts(document, partial(followed, old_folder=document.get("output_dir"), folder=folder))
+    old, new = (_by_slot(masked(own, recipe.secrets), saved) for own in (document, yaml.safe_load(to_yaml(recipe))))
     for path in dict.fromkeys([*old, *new]):
         before, after, slot = old.get(path), new.get(path), slot_at(path)
         if before == after or path in ("output_dir", "import_paths", "accept_corrected_data"):
@@ -67,7 +74,23 @@ def changes_since(saved_yaml: str, recipe: Recipe) -> Iterator[Change]:
             was, now = before.get(name, defaults.get(name)), after.get(name, defaults.get(name))
             for key, old_value, new_value in _differences(f"{path}.{name}", was, now):
                 is_free_option = slot is not None and key.rpartition(".")[2] in slot.free_options
-                yield Change(key, old_value, new_value, is_free or is_free_option or f"{key}.".startswith(tuple(free)))
+                is_safe = is_free or is_free_option or f"{key}.".startswith(tuple(free))
+                yield Change(key, old_value, new_value, is_safe or has_moved(old_value, new_value))
+
+
+def recall_lost_paths(changes: Iterable[Change], recipe: Recipe) -> list[Change]:
+    """Give back their places to relative paths that are gone, or a folder's name would be taken for a hub model's.
+
+    Returns the other changes.
+    """
+    others = []
+    for change in changes:
+        path, _, option = change.key.rpartition(".")
+        if not change.safe and (spec := recipe.all_specs.get(path)) and is_lost(change.old, change.new):
+            spec.options[option] = spec.written[option] = change.old
+        else:
+            others.append(change)
+    return others
 
 
 def _differences(key: str, was: Any, now: Any) -> Iterator[tuple[str, Any, Any]]:
@@ -78,12 +101,16 @@ def _differences(key: str, was: Any, now: Any) -> Iterator[tuple[str, Any, Any]]
         yield key, was, now
 
 
-def _by_slot(text: str) -> dict[str, Any]:
-    document = yaml.safe_load(text)
+def _by_slot(document: dict[str, Any], place: Path) -> dict[str, Any]:
     for group in GROUPS:
-        for name, node in document.pop(group, {}).items():
-            inner = [slot for slot in GROUPS[group].inner_slots if slot in node]
+        members = document.pop(group, None)
+        for name, node in members.items() if isinstance(members, dict) else ():
+            inner = [slot for slot in GROUPS[group].inner_slots if isinstance(node, dict) and slot in node]
             document |= {f"{group}.{name}": node} | {f"{group}.{name}.{slot}": node.pop(slot) for slot in inner}
+    for path, node in document.items():
+        is_component = node is None or (isinstance(node, dict) and "_target_" in node)
+        if not isinstance(path, str) or (slot_at(path) and not is_component):
+            raise RecipeError(f"{place}: {path} is not as a run saves it.")
     # A run from before a slot existed has it as it is by default.
     on_by_default = {path: slot for path, slot in known_slots().items() if slot.presence in ("default", "always")}
     return {path: {"_target_": slot.target} for path, slot in on_by_default.items()} | document

@@ -1,9 +1,11 @@
 """One tree from a recipe, the recipes that it inherits from, and its overrides."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from recipe_engine.bundled import find_recipe
+from recipe_engine.config.limits import MOST_FILES, check_depth
 from recipe_engine.config.reader import read_file
 from recipe_engine.config.slots import GROUPS
 from recipe_engine.config.tree import NULLS, Findings, Key, Node
@@ -14,7 +16,7 @@ Override = tuple[str, Node]
 
 def merge_layers(path: Path, overrides: Sequence[Override], findings: Findings) -> tuple[Node, list[Path]]:
     """The merged tree, and the folders of its files, the recipe's own first."""
-    files = list(_with_bases(path, findings, ()))
+    files = list(_with_bases(path, findings, (), itertools.count(1)))
     root = Node({}, str(path))
     for layer, (_, tree) in enumerate(files):
         _merge(root, _at_layer(tree, layer), ())
@@ -23,7 +25,11 @@ def merge_layers(path: Path, overrides: Sequence[Override], findings: Findings) 
     return root, [file.parent.resolve() for file, _ in reversed(files)]
 
 
-def _with_bases(path: Path, findings: Findings, heirs: tuple[Path, ...]) -> Iterator[tuple[Path, Node]]:
+def _with_bases(
+    path: Path, findings: Findings, heirs: tuple[Path, ...], numbers: Iterator[int]
+) -> Iterator[tuple[Path, Node]]:
+    if next(numbers) > MOST_FILES:
+        raise RecipeError(f"{heirs[0]}: _base_ leads to more than {MOST_FILES} files, the limit. Name each once.")
     tree = read_file(path, findings)
     lineage = (*heirs, path.resolve())
     named = tree.children.pop("_base_", Node([], tree.origin))
@@ -36,7 +42,7 @@ def _with_bases(path: Path, findings: Findings, heirs: tuple[Path, ...]) -> Iter
             raise RecipeError(f"{base.origin}: _base_ {error}") from error
         if found.resolve() in lineage:
             raise RecipeError(f"{base.origin}: _base_ leads back to {found}. A recipe cannot inherit from itself.")
-        yield from _with_bases(found, findings, lineage)
+        yield from _with_bases(found, findings, lineage, numbers)
     yield path, tree
 
 
@@ -76,6 +82,7 @@ def _set(parent: Node, key: Key, new: Node) -> None:
 
 
 def _override(root: Node, key: Key, new: Node, findings: Findings) -> None:
+    check_depth(len(key), new.origin[:100])
     if not all(key):
         findings.refuse(new, "a key is names joined by single dots, such as optimizer.lr.")
         return

@@ -13,16 +13,20 @@ from recipe_engine.bundled import find_recipe
 from recipe_engine.config.axes import axis_sizes
 from recipe_engine.config.checker import Checker
 from recipe_engine.config.device_rules import device_type, problems_on
-from recipe_engine.config.interpolation import interpolate
+from recipe_engine.config.interpolation import escape, interpolate
 from recipe_engine.config.layers import Override, merge_layers
+from recipe_engine.config.moves import followed
+from recipe_engine.config.saved import read_saved
 from recipe_engine.config.secrets import find_secrets
 from recipe_engine.config.slots import GROUPS, SCALARS, SLOTS, known_slots, slot_at
 from recipe_engine.config.spec import Recipe, Spec
+from recipe_engine.config.toy_validation import warn_of_toy_validation
 from recipe_engine.config.traits import OWN_SYNC, SPLIT_MODEL
 from recipe_engine.config.tree import Findings, Node, from_python
 from recipe_engine.config.values import ValueReader
 from recipe_engine.errors import NoEffect, OptionError, RecipeError, suggest
 from recipe_engine.extras import first_missing, missing_extra
+from recipe_engine.run_records import is_run, recipe_as_run
 
 log = logging.getLogger(__name__)
 
@@ -79,13 +83,11 @@ def _check(
     path: Path, overrides: Sequence[Override], findings: Findings, rank_count: int | None, is_to_train: bool
 ) -> Recipe:
     typed, folders = merge_layers(path, overrides, findings)
+    if path.name == "recipe.yaml" and is_run(path.parent):
+        _follow_run(typed, path.parent.resolve(), overrides)
     nemo = from_components("nemo")
     root = nemo.translated(typed, path, findings, rank_count) if nemo.is_nemo(typed) else interpolate(typed, findings)
     scalars = _read_scalars(root, findings)
-    # A run's own recipe resumes that run, wherever its folder has been moved.
-    is_saved = path.name == "recipe.yaml" and path.with_name("summary.json").is_file()
-    if is_saved and all(key != "output_dir" for key, _ in overrides):
-        scalars["output_dir"] = path.parent
     extra_folders = [Path(folder).expanduser().resolve() for folder in scalars.pop("import_paths")]
     checker = Checker([Path.cwd(), *folders, *extra_folders], findings)
     specs, turned_off, faulty = _check_slots(root, checker, findings)
@@ -98,6 +100,7 @@ def _check(
     _separate_models(recipe)
     for own in (recipe, *recipe.models.values()):
         for spec in (member for slot in own.specs.values() if slot.path not in faulty for member in slot.family):
+            findings.errors += map(spec.place, from_components("conventions:check_options")(spec, own))
             if spec.info.check_options and spec.is_complete:
                 for problem in spec.info.check_options(spec.settings, own):
                     if not isinstance(problem, NoEffect):
@@ -107,9 +110,25 @@ def _check(
         for spec, complaint in own.mismatches() if are_all_known else ():
             findings.refuse(spec.node, f"{spec.path} {complaint}")
     if is_to_train:  # A stored run is opened on other devices too, and then only some of its components are built.
+        warn_of_toy_validation(recipe, findings)
         sound = (spec for spec in recipe.all_specs.values() if spec.path not in faulty)
         findings.errors += problems_on(device_type(recipe), sound)
     return recipe
+
+
+def _follow_run(typed: Node, folder: Path, overrides: Sequence[Override]) -> None:
+    """Make a run's own recipe resume that run, wherever it has been moved, unless the user has named another folder."""
+    named = typed.children.get("output_dir")
+    try:
+        before = read_saved(recipe_as_run(folder)).get("output_dir")
+    except RecipeError:  # It is reported if the run needs it.
+        before = named and named.value
+    given = {id(node) for _, override in overrides for _, node in override.walk()}
+    for key, node in typed.walk():
+        if isinstance(node.value, str) and id(node) not in given and key != ("output_dir",):
+            node.value = followed(node.value, before, escape(str(folder)))
+    if named is None or (id(named) not in given and named.value == before):
+        typed.children["output_dir"] = Node(escape(str(folder)), typed.origin, quoted=True)
 
 
 def _separate_models(recipe: Recipe) -> None:

@@ -4,9 +4,11 @@ import json
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import yaml
 
+from recipe_engine.config.limits import MOST_BYTES, Size, check_depth
 from recipe_engine.config.tree import Findings, Node
 from recipe_engine.errors import RecipeError
 
@@ -24,18 +26,25 @@ _SLIPS = [
 
 
 def name_slip(line: str) -> str | None:
-    return next((cause for pattern, cause in _SLIPS if re.search(pattern, line)), None)
+    return next((cause for pattern, cause in _SLIPS if re.search(pattern, line[:1000])), None)
 
 
-def read_file(path: Path, findings: Findings) -> Node:
+def text_of(path: Path) -> str:
     try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
+        with path.open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
+        if len(data) > MOST_BYTES:
+            raise RecipeError(f"{path} is larger than {MOST_BYTES // 2**20} MiB, the limit for a recipe. Is it data?")
+        return data.decode(json.detect_encoding(data))
     except OSError as error:
         raise RecipeError(f"{path}: cannot be read: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise RecipeError(f"{path}:{line}: this is not UTF-8 text. Save the recipe as UTF-8.") from error
+
+
+def read_file(path: Path, findings: Findings) -> Node:
+    text = text_of(path)
     root = _Reader(text, lambda line: f"{path}:{line + 1}", findings).read()
     if not isinstance(root.value, dict):
         cause = name_slip(text) or "a recipe is a mapping of `key: value` lines. `recipe-run new llama_sft` makes one."
@@ -59,24 +68,40 @@ def read_value(text: str, origin: str, findings: Findings) -> Node:
     return node
 
 
+class _Composer(yaml.SafeLoader):
+    """Refuses a text as soon as it passes a limit, without reading the rest."""
+
+    def __init__(self, text: str, origin: Callable[[int], str]) -> None:
+        super().__init__(text)
+        self.origin, self.size, self.depth = origin, Size(), 0
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+        if index is not None or not isinstance(parent, yaml.MappingNode):  # Otherwise it is a key.
+            self.size.add("", self.depth, self.origin(self.peek_event().start_mark.line))
+        check_depth(self.depth, self.origin(self.line))
+        self.depth += 1
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+
 class _Reader:
     def __init__(self, text: str, origin: Callable[[int], str], findings: Findings) -> None:
         self.text = text
         self.lines = [*text.splitlines(), ""]
         self.origin = origin
         self.findings = findings
+        self.size = Size()
 
     def read(self) -> Node:
         try:
-            root = yaml.compose(self.text, yaml.SafeLoader)
-            return self.convert(root, root.start_mark.line) if root else Node("", self.origin(0))
+            root = _Composer(self.text, self.origin).get_single_node()
+            return self.convert(root, root.start_mark.line, 0) if root else Node("", self.origin(0))
         except yaml.MarkedYAMLError as error:
             raise RecipeError(self.explain(error)) from error
         except yaml.reader.ReaderError as error:
             origin = self.origin(self.text.count("\n", 0, error.position))
             raise RecipeError(f"{origin}: there is a control character here. Delete it.") from error
-        except RecursionError as error:
-            raise RecipeError(f"{self.origin(0)}: an anchor contains itself, or values nest without end.") from error
 
     def explain(self, error: yaml.MarkedYAMLError) -> str:
         last = len(self.lines) - 1
@@ -89,27 +114,30 @@ class _Reader:
         context = f" ({error.context} from line {opened + 1})" if error.context and opened != line else ""
         return f"{self.origin(line)}: this is not valid YAML: {error.problem}{context}. Check indentation and quotes."
 
-    def convert(self, source: yaml.Node, line: int) -> Node:
+    def convert(self, source: yaml.Node, line: int, depth: int) -> Node:
         node = Node("", self.origin(line))
+        # Counted again, since each alias now becomes a copy.
+        self.size.add(source.value if isinstance(source, yaml.ScalarNode) else "", depth, node.origin)
         if isinstance(source, yaml.MappingNode):
-            self.fill_mapping(node, source)
+            self.fill_mapping(node, source, depth)
         elif isinstance(source, yaml.SequenceNode):
-            node.value = [self.convert(item, item.start_mark.line) for item in source.value]
+            node.value = [self.convert(item, item.start_mark.line, depth + 1) for item in source.value]
         elif isinstance(source, yaml.ScalarNode):
             node.value = source.value
             node.quoted = bool(source.style) or self.text.startswith("!!str", source.start_mark.index)
-            comment = self.lines[source.end_mark.line][source.end_mark.column :].strip()
-            if not source.value and not node.quoted and comment.startswith("#"):
+            end = source.end_mark
+            comment = "" if source.value or node.quoted else self.lines[end.line][end.column :].strip()
+            if comment.startswith("#"):
                 self.refuse(node, f"YAML reads `{comment}` as a comment, which leaves no value. {_QUOTE}.")
         if not re.fullmatch(r"tag:yaml\.org,2002:\w+", source.tag):
             self.refuse(node, f"YAML reads {source.tag} as a tag. {_QUOTE}, or name code with _target_.")
         return node
 
-    def fill_mapping(self, node: Node, source: yaml.MappingNode) -> None:
+    def fill_mapping(self, node: Node, source: yaml.MappingNode, depth: int) -> None:
         own: dict[str, Node] = {}
         merged: dict[str, Node] = {}
         for key, value in source.value:
-            child = self.convert(value, key.start_mark.line)
+            child = self.convert(value, key.start_mark.line, depth + 1)
             if not isinstance(key, yaml.ScalarNode) or (source.flow_style and child.value == "" and not child.quoted):
                 typed = self.text[source.start_mark.index : source.end_mark.index]
                 self.refuse(node, f"YAML reads {typed} as a mapping. {_QUOTE} if it is text, or write `key: value`.")

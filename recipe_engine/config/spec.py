@@ -14,7 +14,16 @@ from recipe_engine.config.targets import raised_at
 from recipe_engine.config.traits import HOLDS_OUT, SPLIT_MODEL
 from recipe_engine.config.tree import Node
 from recipe_engine.declarations import TargetInfo
-from recipe_engine.errors import OptionError, RecipeError, first_line
+from recipe_engine.errors import (
+    MORE_DETAIL,
+    OptionError,
+    RecipeError,
+    TrainingError,
+    file_problem,
+    first_line,
+    is_contact_lost,
+    is_out_of_memory,
+)
 
 
 @dataclass
@@ -96,13 +105,19 @@ class Spec:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """Give a refusal by this component its place in the recipe."""
+        """Give a refusal by this component, or an error of a library that it uses, its place in the recipe."""
         try:
             yield
         except OptionError as error:
             raise RecipeError(self.place(error)) from error
-        except ValueError as error:  # How torch and most libraries refuse an argument.
-            complaint = f"was refused: {first_line(error)} ({raised_at(error)})."
+        except Exception as error:
+            if isinstance(error, RecipeError | TrainingError) or is_out_of_memory(error) or is_contact_lost(error):
+                raise
+            if isinstance(error, ValueError):  # How torch and most libraries refuse an argument.
+                cause = f"was refused: {first_line(error)} ({raised_at(error)})."
+            else:
+                cause = f"failed with {type(error).__name__}: {first_line(error)} ({raised_at(error)})."
+            complaint = f"failed: {problem}" if (problem := file_problem(error)) else f"{cause} {MORE_DETAIL}"
             raise RecipeError(self.place(OptionError("", complaint))) from error
 
     def place(self, error: OptionError) -> str:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableSequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any
+
+from recipe_engine.config.limits import MOST_PROBLEMS, Size
+from recipe_engine.errors import RecipeError
 
 NULLS = {"", "~", "null", "Null", "NULL"}
 NONES = {"none", "None", "NONE"}
@@ -24,6 +27,8 @@ def parse_plain(text: str) -> Any:
         return None
     if text.lower() in _BOOLEANS:
         return _BOOLEANS[text.lower()]
+    if len(text) > 400:  # Longer than any float, and slow to convert.
+        return text
     if _INTEGER.fullmatch(text):
         return int(Decimal(text))
     if _DECIMAL.fullmatch(text):
@@ -84,11 +89,14 @@ class Node:
         return replace(self, value=value)
 
 
-def from_python(value: Any, origin: str) -> Node:
+def from_python(value: Any, origin: str, size: Size | None = None, depth: int = 0) -> Node:
+    """Make a tree of plain values. `size` and `depth` are those of a recipe that it is to be a part of."""
+    size = size or Size()
+    size.add(value if isinstance(value, str) else "", depth, origin)
     if isinstance(value, Mapping):
-        return Node({str(name): from_python(item, origin) for name, item in value.items()}, origin)
-    if isinstance(value, list | tuple):
-        return Node([from_python(item, origin) for item in value], origin)
+        return Node({str(name): from_python(item, origin, size, depth + 1) for name, item in value.items()}, origin)
+    if isinstance(value, MutableSequence | tuple):
+        return Node([from_python(item, origin, size, depth + 1) for item in value], origin)
     if value is None:
         return Node("null", origin)
     if isinstance(value, bool | int | float):
@@ -108,6 +116,13 @@ class Findings:
 
     def refuse(self, node: Node, message: str) -> None:
         self.errors.append(f"{node.origin}: {message}")
+        self._stop_at_limit(node)
 
     def warn(self, node: Node, message: str) -> None:
         self.warnings.append(f"{node.origin}: {message}")
+        self._stop_at_limit(node)
+
+    def _stop_at_limit(self, node: Node) -> None:
+        if len(self.errors) + len(self.warnings) >= MOST_PROBLEMS:
+            stop = f"{node.origin}: the check stops here, at its limit of {MOST_PROBLEMS} problems. Mend those first."
+            raise RecipeError(*self.errors, *self.warnings, stop)

@@ -1,12 +1,12 @@
 """A checked recipe as YAML that loads to the same recipe from any folder."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import yaml
 
 from recipe_engine.config.interpolation import escape
+from recipe_engine.config.secrets import split_at_secrets
 from recipe_engine.config.slots import GROUPS, known_slots, slot_at
 from recipe_engine.config.spec import Recipe, Spec, map_specs
 from recipe_engine.config.tree import parse_plain
@@ -48,22 +48,21 @@ def _as_data(spec: Spec) -> dict[str, Any]:
 
 
 def _protected(value: Any, secrets: Mapping[str, str]) -> Any:
-    """The value with its `${` escaped and its secrets replaced by environment variables."""
+    """Return the value with its `${` escaped and its secrets replaced by environment variables."""
     if isinstance(value, dict):
         return {name: _protected(item, secrets) for name, item in value.items()}
     if isinstance(value, list):
         return [_protected(item, secrets) for item in value]
-    if isinstance(value, int) and str(value) in secrets:
-        value = str(value)
+    if type(value) in (int, float):
+        typed = next((secret for secret in secrets if repr(parse_plain(secret)) == repr(value)), None)
+        return f"${{oc.env:{secrets[typed]}}}" if typed else value
     if not isinstance(value, str):
         return value
-    text = escape(value)
-    for secret, variable in secrets.items():
-        pattern = re.escape(escape(secret))
-        if len(secret) < 8:  # So short that it may stand inside other text by chance.
-            pattern = f"^{pattern}$|(?<=:){pattern}(?=@)"
-        text = re.sub(pattern, f"${{oc.env:{variable}}}", text)
-    return text
+    *pieces, last = split_at_secrets(value, secrets)
+    pairs = zip(pieces[::2], pieces[1::2], strict=True)
+    text = "".join(f"{escape(before, True)}${{oc.env:{secrets[secret]}}}" for before, secret in pairs) + escape(last)
+    # Or a password such as 007 would come back as a number.
+    return f"${{text:{text}}}" if value in secrets and parse_plain(value) != value else text
 
 
 class _Dumper(yaml.SafeDumper):

@@ -1,4 +1,4 @@
-"""Stopping well when the job is preempted or interrupted."""
+"""Stopping well when the job is preempted, interrupted or hung up on."""
 
 import os
 import signal
@@ -7,10 +7,14 @@ from contextlib import ExitStack, suppress
 from types import FrameType
 
 from recipe_engine import BaseRecipe, Callback
+from recipe_engine.streams import is_kept_off, is_pipe_closed
 
 
 class StopOnSignal(Callback):
-    """On SIGTERM, SIGUSR1 or Ctrl-C, finish the step, save and stop. A second Ctrl-C leaves at once."""
+    """On SIGTERM, SIGUSR1 or Ctrl-C, or when its terminal or pipe is closed, finish the step, save and stop.
+
+    A second Ctrl-C leaves at once. Under `nohup`, a closed terminal does not stop the run.
+    """
 
     def __init__(self) -> None:
         self.undo = ExitStack()
@@ -19,8 +23,9 @@ class StopOnSignal(Callback):
         self.run = run
         if threading.current_thread() is not threading.main_thread():  # Python gives signals to no other.
             return
-        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
-            self.undo.callback(signal.signal, number, signal.signal(number, self._note) or signal.SIG_DFL)
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP):
+            if not is_kept_off(number):
+                self.undo.callback(signal.signal, number, signal.signal(number, self._note) or signal.SIG_DFL)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         """Only note the signal, since a stop asked for between two hooks could come after the choice not to save."""
@@ -34,6 +39,10 @@ class StopOnSignal(Callback):
             raise KeyboardInterrupt
 
     def after_step(self, run: BaseRecipe) -> None:
+        # SIGPIPE itself will not do, since a tracker's or a storage's broken connection raises it too.
+        if is_pipe_closed() and not run.stop_signal:
+            run.stop_signal = signal.SIGPIPE
+            run.step_scheduler.stop("the pipe that its output went to was closed")
         if run.stop_signal:
             run.step_scheduler.stop(f"{signal.Signals(run.stop_signal).name} was received")
 

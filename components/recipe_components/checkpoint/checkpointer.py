@@ -15,6 +15,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from recipe_components.callbacks.score import Mode, Score, check_validation, validation_hashes
 from recipe_components.checkpoint.background import Background
+from recipe_components.checkpoint.base_copy import keep_base_files
 from recipe_components.checkpoint.encoding import Encoded
 from recipe_components.checkpoint.manifest import read_manifest
 from recipe_components.checkpoint.mirror import Mirror
@@ -22,19 +23,25 @@ from recipe_components.checkpoint.named_state import optimizer_state
 from recipe_components.checkpoint.remote import Remote, checkpoints_at
 from recipe_components.checkpoint.restoring import Extent, resume, start_from, starting_point
 from recipe_components.checkpoint.snapshot import Snapshot
-from recipe_components.checkpoint.store import CheckpointStore, checkpoint_in, logs_in, name_of, none_whole
+from recipe_components.checkpoint.store import CheckpointStore, checkpoint_in, name_of, none_whole
 from recipe_engine import BaseRecipe, Callback, Mesh, OptionError, Recipe
 from recipe_engine.config.values import NameOrPath
+from recipe_engine.declarations import SchedulerInfo
+from recipe_engine.errors import NoEffect
 from recipe_engine.files import sync
+from recipe_engine.run_records import logs_in
 
 log = logging.getLogger(__name__)
+
+# One more than a resume needs, in case the newest is damaged.
+_PRECAUTIONS_KEPT = 2
 
 
 class Checkpointer(Callback):
     """Saves to `checkpoints/step_NNNNNN/`, and resumes from the newest checkpoint that is whole.
 
     Args:
-        keep_last: How many of the newest checkpoints to keep. By default, all.
+        keep_last: How many of the newest checkpoints to keep. By default, all that were asked for.
         keep_best: Also save and keep those of this many best validations.
         best_metric: The key of the validation log that decides which are best.
         best_mode: Whether a lower or a higher metric is better.
@@ -142,6 +149,7 @@ class Checkpointer(Callback):
         return path, place
 
     def on_start(self, run: BaseRecipe) -> None:
+        keep_base_files(run, is_fresh=not (self.fetched or self.store.saved()))
         if not self.ranks.is_first:
             return
         self.store.clear_leftovers()
@@ -173,7 +181,8 @@ class Checkpointer(Callback):
 
     def save(self, run: BaseRecipe) -> None:
         self._wait_for_write(run)
-        snapshot = Snapshot(run, {"run_id": self.run_id})
+        is_precaution = SchedulerInfo(run.step_scheduler).is_save_a_precaution
+        snapshot = Snapshot(run, {"run_id": self.run_id, "is_precaution": is_precaution})
         write = partial(snapshot.write, self.store.folder / name_of(run.step), self.writing_ranks, self.abandoned)
         is_last = run.step_scheduler.stop_reason or run.step == run.step_scheduler.total_steps
         # A signal may have reached only some ranks by now.
@@ -226,7 +235,8 @@ class Checkpointer(Callback):
         best = list(self._ranked(run))[: self.keep_best] if self.keep_best else []
         if best:
             run.summary["best_checkpoint"] = str(best[0].relative_to(run.output_dir))
-        old = [path for path in self.store.saved()[: -self.keep_last] if path not in best] if self.keep_last else []
+        older = [path for path in self.store.saved()[: -(self.keep_last or _PRECAUTIONS_KEPT)] if path not in best]
+        old = (path for path in older if self.keep_last or self.store.manifest(path).get("is_precaution"))
         self.store.remove(path for path in old if not self.mirror or path.name in self.mirror.verified)
 
     starting_point = staticmethod(starting_point)
@@ -242,3 +252,8 @@ class Checkpointer(Callback):
             for option, default in dependents.items():
                 if not options[needed] and options[option] != default:
                     yield OptionError(option, f"has no effect without {needed}. Set that too, or remove this.")
+        is_remote = options["remote"] or "://" in (options["restore_from"] or "")
+        if options["remote_options"] and not is_remote:
+            yield NoEffect("remote_options", "has no effect without a URL in remote or restore_from.")
+        if options["remote_retries"] != 5 and not options["remote"]:
+            yield NoEffect("remote_retries", "has no effect without remote. Set that too, or remove this.")

@@ -7,9 +7,10 @@ from pathlib import Path
 from recipe_components.checkpoint.background import Background
 from recipe_components.checkpoint.manifest import read_manifest
 from recipe_components.checkpoint.remote import Remote
-from recipe_components.checkpoint.store import CheckpointStore, logs_in, step_of
+from recipe_components.checkpoint.store import CheckpointStore, step_of
 from recipe_engine import OptionError, RecipeError, TrainingError
 from recipe_engine.errors import first_line, some
+from recipe_engine.run_records import logs_in
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,6 @@ from typing import Any, Literal
 import numpy as np
 import torch
 import xxhash
-import yaml
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -34,6 +33,7 @@ from recipe_engine.config.changes import (
     refuse_unsafe,
 )
 from recipe_engine.errors import some
+from recipe_engine.run_records import recipe_as_run
 from recipe_engine.same_base import ACCEPT_CHANGED_BASE, refuse_other_bases
 from recipe_engine.same_data import refuse_other_data, with_data_freed
 
@@ -118,11 +118,11 @@ def _check_data(run: BaseRecipe, path: Path, place: object, remedy: str) -> None
 
 def _changes_since(path: Path, run: BaseRecipe) -> list[Change]:
     """The saved recipe is only compared as text. Nothing that it names is imported."""
-    source = path / "recipe.yaml" if (path / "recipe.yaml").is_file() else path.parent.parent / "recipe.yaml"
+    source = path / "recipe.yaml" if (path / "recipe.yaml").is_file() else recipe_as_run(path.parent.parent)
     try:
-        changes = list(changes_since(source.read_text(encoding="utf-8"), run.recipe))
-    except (OSError, yaml.YAMLError) as error:
-        raise RecipeError(f"{source} cannot be read, so it is not known what {path} was trained with.") from error
+        changes = list(changes_since(source, run.recipe))
+    except RecipeError as error:
+        raise RecipeError(*error.problems, f"So it is not known what {path} was trained with.") from error
     return with_data_freed(changes, read_manifest(path), run.recipe)
 
 

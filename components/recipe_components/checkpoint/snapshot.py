@@ -44,6 +44,7 @@ class Snapshot:
             "data_hash": run.summary["data_hashes"].get("dataset"),
             "bases": run.summary.get("bases", {}),
             "template_hash": template_hash(run.tokenizer),
+            "prompt_style": run.summary.get("prompt_style", {}),
             "new_tokens": added_texts(run.tokenizer),
             "data_version": run.summary["data_version"],
             "model_version": run.recipe.model_version,

@@ -3,13 +3,15 @@
 import itertools
 import logging
 import math
+import os
 import re
 import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from recipe_components.callbacks.score import Score
-from recipe_components.checkpoint.manifest import find_damage, read_manifest
+from recipe_components.checkpoint.manifest import MANIFEST, find_damage, read_manifest
 from recipe_engine import RecipeError
 
 log = logging.getLogger(__name__)
@@ -23,13 +25,16 @@ def step_of(name: str) -> int | None:
     return int(found[1]) if (found := re.fullmatch(r"step_(\d+)", name)) else None
 
 
-def logs_in(run_folder: Path) -> list[Path]:
-    return [*run_folder.glob("training.jsonl"), *run_folder.glob("validation*.jsonl")]
-
-
 class CheckpointStore:
     def __init__(self, run_folder: Path) -> None:
         self.folder = run_folder / "checkpoints"
+        self._manifests: dict[Path, dict[str, Any]] = {}
+
+    def manifest(self, path: Path) -> dict[str, Any]:
+        """Read it only once, or each save would take longer for every checkpoint that is kept."""
+        if path not in self._manifests:
+            self._manifests[path] = read_manifest(path)
+        return self._manifests[path]
 
     def saved(self) -> list[Path]:
         """The oldest first."""
@@ -38,7 +43,7 @@ class CheckpointStore:
 
     def ranked(self, score: Score, hashes: Mapping[str, str]) -> dict[Path, float]:
         """Return the scores of the checkpoints that were validated on the data with these hashes, the best first."""
-        manifests = {path: read_manifest(path) for path in self.saved()}
+        manifests = {path: self.manifest(path) for path in self.saved()}
         alike = {path: item for path, item in manifests.items() if item.get("validation_hashes", hashes) == hashes}
         scores = {path: score.of(manifest.get("validation", {})) for path, manifest in alike.items()}
         return {path: scores[path] for path in sorted(scores, key=scores.__getitem__) if scores[path] < math.inf}
@@ -60,8 +65,19 @@ class CheckpointStore:
 
     def remove(self, paths: Iterable[Path]) -> None:
         for path in paths:
+            self._keep_users_files(path)
+            self._manifests.pop(path, None)
             # Renamed first, so that a kill cannot leave half a checkpoint under a good name.
             shutil.rmtree(path.rename(path.with_name(f".{path.name}.pruned")))
+
+    def _keep_users_files(self, path: Path) -> None:
+        listed = self.manifest(path).get("files")
+        others = [own for own in path.iterdir() if own.name not in (*listed, MANIFEST, ".DS_Store")] if listed else []
+        for own in others:
+            (kept := self.folder / f"kept_from_{path.name}").mkdir(exist_ok=True)
+            names = (kept / (f"{number}_{own.name}" if number else own.name) for number in itertools.count())
+            aside = own.rename(next(name for name in names if not os.path.lexists(name)))
+            log.warning(f"{path.name} is pruned, and {own.name} is not one of its files, so it is now {aside}.")
 
     def clear_leftovers(self) -> None:
         for leftover in self.folder.glob(".step_*"):

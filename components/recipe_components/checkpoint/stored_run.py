@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,22 @@ from recipe_components.checkpoint.manifest import read_manifest
 from recipe_components.checkpoint.store import CheckpointStore, checkpoint_in, name_of, step_of
 from recipe_components.models.info import token_list
 from recipe_engine import Recipe, RecipeError
+from recipe_engine.config.changes import WEIGHT_SLOTS, changes_since
+from recipe_engine.config.interpolation import escape
 from recipe_engine.config.loading import check_recipe, python_overrides
 from recipe_engine.config.slots import GROUPS, SLOTS
 from recipe_engine.config.tree import Findings
 from recipe_engine.declarations import BaseIdentity
 from recipe_engine.errors import first_line, some
-from recipe_engine.same_base import hold_commits, hold_model_version, identify_bases, refuse_other_bases
+from recipe_engine.run_records import read_summary, recipe_as_run
+from recipe_engine.same_base import (
+    WITHOUT_BASE,
+    do_without_base,
+    hold_commits,
+    hold_model_version,
+    identify_bases,
+    refuse_other_bases,
+)
 
 log = logging.getLogger(__name__)
 
@@ -43,13 +54,21 @@ class StoredRun:
         self.typed, source = path, Path(path).expanduser().resolve()
         self.named_checkpoint = source if source.parent.name == "checkpoints" else None
         self.folder = source.parent.parent if self.named_checkpoint else source
-        if not (self.folder / "recipe.yaml").is_file() or not (self.folder / "summary.json").is_file():
+        self.summary = read_summary(self.folder) or {}
+        if not (self.summary and (self.folder / "recipe.yaml").is_file()):
             raise RecipeError(f"{path} is not a run's folder, or a checkpoint in one. Name the run's output_dir.")
         self.store, self.result = CheckpointStore(self.folder), self.folder / "model"
         self.recipe = self.recipe_with({})
+        self._warn_of_edits()
+
+    def _warn_of_edits(self) -> None:
+        with suppress(RecipeError):  # Then there is nothing to compare with.
+            for change in changes_since(recipe_as_run(self.folder), self.recipe):
+                if change.slot in WEIGHT_SLOTS and not change.safe:
+                    log.warning(f"recipe.yaml was edited after the run: {change}. What was learned may not fit that.")
 
     def recipe_with(self, overrides: Mapping[str, Any]) -> Recipe:
-        changes = python_overrides({**dict.fromkeys(_UNREAD), **overrides})
+        changes = python_overrides({**dict.fromkeys(_UNREAD), "output_dir": escape(str(self.folder)), **overrides})
         recipe = check_recipe(self.folder / "recipe.yaml", changes, Findings(), needs_inputs=None)
         recipe.accept_changed_base = self.accept_changed_base
         hold_commits(recipe, {} if self.accept_changed_base else self.summary.get("bases", {}))
@@ -60,13 +79,16 @@ class StoredRun:
         """Identify the base model, and refuse another than that of the checkpoint, or with None of the run."""
         recipe = replace(self.recipe, models={})
         earlier, now = read_manifest(checkpoint) if checkpoint else self.summary, identify_bases(recipe)
+        if checkpoint and self.do_without_base(recipe):
+            log.warning(WITHOUT_BASE)
+            return BaseIdentity(**base) if (base := earlier.get("bases", {}).get("model")) else None
         refuse_other_bases(earlier.get("bases", {}), now, recipe, self.typed, "--accept-changed-base")
         hold_commits(recipe, now)
         return BaseIdentity(**now["model"]) if now else None
 
-    @property
-    def summary(self) -> dict[str, Any]:
-        return json.loads((self.folder / "summary.json").read_bytes())
+    def do_without_base(self, recipe: Recipe) -> bool:
+        """Call it only for a tokenizer, or for a model that is to get a checkpoint's weights."""
+        return do_without_base(recipe, self.summary.get("bases", {}), self.folder)
 
     def stop_tokens(self, checkpoint: Path | None) -> list[int]:
         """A checkpoint lists the stop tokens of the data, and so does a result that is one of transformers' models."""

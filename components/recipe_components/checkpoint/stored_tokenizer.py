@@ -30,7 +30,10 @@ def readers_of(recipe: Recipe) -> Readers:
 
 def saved_readers(run: StoredRun) -> Readers:
     """Take the copy in model/ if there is one, and else the recipe's."""
-    readers = readers_of(run.recipe_with(overrides := _naming_result(run)))
+    recipe = run.recipe_with(overrides := _naming_result(run))
+    if not overrides:
+        run.do_without_base(recipe)
+    readers = readers_of(recipe)
     options = run.recipe.specs["tokenizer"].options
     # The copy has the added tokens, but cannot tell that the base model lacks them.
     if overrides and (options.get("add_tokens") or options.get("chat_template") == "chatml"):
@@ -41,6 +44,7 @@ def saved_readers(run: StoredRun) -> Readers:
 
 def readers_at(run: StoredRun, checkpoint: Path) -> Readers:
     """Take the recipe's, unless only the copy in model/ still has the chat template that the checkpoint had."""
+    run.do_without_base(run.recipe)
     recorded, own = read_manifest(checkpoint).get("template_hash"), readers_of(run.recipe)
     if recorded in (None, template_hash(own.tokenizer)):
         return own

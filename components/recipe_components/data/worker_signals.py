@@ -7,7 +7,7 @@ import threading
 
 
 def leave_signals_to_parent(worker: int) -> None:
-    for number in (signal.SIGINT, signal.SIGUSR1):
+    for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     if sys.platform == "linux":  # Elsewhere the sender of a signal is not told.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])

@@ -29,8 +29,7 @@ def base_files(folder: Path, name: str, options: Mapping[str, Any]) -> dict[str,
     Args:
         folder: The base's folder, or its snapshot in the hub's cache.
     """
-    here = _wanted([path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()])
-    files = {own: folder / own for own in here}
+    files = files_here(folder)
     if not folder.is_dir():
         log.warning(f"{name} is gone, so its licence and other files cannot go with the result.")
     if folder == Path(name) or not folder.is_dir():
@@ -44,6 +43,11 @@ def base_files(folder: Path, name: str, options: Mapping[str, Any]) -> dict[str,
     except Exception as error:  # The result matters more than its licence file, and the HTTP library has its own types.
         log.warning(f"Only those files of {name} that are in the cache go with the result: {first_line(error)}.")
         return files
+
+
+def files_here(folder: Path) -> dict[str, Path]:
+    names = _wanted([path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()])
+    return {name: folder / name for name in names}
 
 
 def _wanted(names: list[str]) -> list[str]:

@@ -22,6 +22,7 @@ from recipe_components.models.gguf_base import is_gguf
 from recipe_components.traits import CLASSIFIER, DENOISER
 from recipe_engine import Mesh, RecipeError
 from recipe_engine.mesh import choose_mesh
+from recipe_engine.run_records import is_run
 
 log = logging.getLogger(__name__)
 
@@ -60,9 +61,9 @@ class Opened:
 def open_model(choice: Choice, stack: ExitStack) -> Opened:
     """Open a run, an export or any other model. It can be used until `stack` is closed."""
     named = choice.run.expanduser().resolve()
-    if named.name == "model" and (named.parent / "summary.json").is_file():
+    if named.name == "model" and is_run(named.parent):
         return _open_run(StoredRun(named.parent, choice.accept_changed_base), choice, stack)
-    if (named / "summary.json").is_file() or named.parent.name == "checkpoints":
+    if is_run(named) or named.parent.name == "checkpoints":
         return _open_run(StoredRun(choice.run, choice.accept_changed_base), choice, stack)
     if any((named / name).is_file() for name in ("config.json", "adapter_config.json")):
         return _open_saved(str(named), choice, stack)

@@ -68,13 +68,19 @@ class RunModels:
 
     def _on_base(self, trained: TrainedWeights | None = None, checkpoint: Path | None = None) -> nn.Module:
         self.base_identity = self.base_identity or self.run.checked_base(checkpoint)
-        return self._built(trained)
+        return self._built(trained, is_checkpoint=checkpoint is not None)
 
     def _built(
-        self, trained: TrainedWeights | None = None, overrides: dict[str, Any] | None = None, has_tokens: bool = False
+        self,
+        trained: TrainedWeights | None = None,
+        overrides: dict[str, Any] | None = None,
+        has_tokens: bool = False,
+        is_checkpoint: bool = False,
     ) -> nn.Module:
         """Build a model. One that `has_tokens` has trained rows for the added ones, which must not start anew."""
         recipe = self.run.recipe_with((self.overrides or self._swap_overrides()) | (overrides or {}))
+        if is_checkpoint:
+            self.run.do_without_base(recipe)
         parts = Assembler(recipe, self.mesh)
         tokenizer = self.tokenizer
         if has_tokens and TokenizerInfo(tokenizer).new_tokens:

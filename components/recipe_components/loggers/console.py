@@ -10,8 +10,10 @@ import rich.console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from recipe_components.loggers.reports import closing_report, opening_report, resume_command
+from recipe_components.report.reading import lines_of
 from recipe_engine import BaseRecipe, Callback, Sample
 from recipe_engine.errors import printable
+from recipe_engine.run_records import logs_in
 
 _MOST_SAMPLES = 3
 
@@ -27,6 +29,9 @@ class Console(Callback):
     def on_start(self, run: BaseRecipe) -> None:
         _say(opening_report(run))
         self.first_step, self.started = run.step, monotonic()
+        for path in logs_in(run.output_dir, ["validation*"]) if run.step else ():  # The run began before this process.
+            earlier = (line for line in lines_of(path) if line["step"] <= run.step and line.get("val_loss") is not None)
+            self.validation[path.stem] = [line["val_loss"] for line in earlier]
         if sys.stderr.isatty():
             columns = MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}")
             console = rich.console.Console(file=sys.stderr, soft_wrap=True)
@@ -69,7 +74,8 @@ class Console(Callback):
         if self.bar:
             self.bar.stop()
         if run.error is None:
-            print(closing_report(run, self.validation), flush=True)
+            is_partial = self.first_step and "loggers.jsonl" in run.recipe.turned_off
+            print(closing_report(run, {} if is_partial else self.validation), flush=True)
         elif any(run.output_dir.glob("checkpoints/step_*")):
             _say(f"To go on from the last checkpoint: {resume_command(run)}")
 

@@ -7,6 +7,7 @@ from typing import Any
 from recipe_components.loggers.lines import append_line, drop_lines_after
 from recipe_engine import BaseRecipe, Callback, Sample
 from recipe_engine.files import sync
+from recipe_engine.run_records import logs_in
 
 
 class JSONL(Callback):
@@ -32,4 +33,4 @@ class JSONL(Callback):
             append_line(self.folder / "samples.jsonl", step, {"prompt": prompt, **result})
 
     def _files(self) -> list[Path]:
-        return [path for name in ("training", "validation*", "samples") for path in self.folder.glob(f"{name}.jsonl")]
+        return logs_in(self.folder, ("training", "validation*", "samples"))

@@ -13,6 +13,7 @@ from recipe_components.models.gguf_base import gguf_path, is_gguf
 from recipe_components.models.hub import fetch, hub_errors, weight_files
 from recipe_components.models.identity import identify_model
 from recipe_components.models.info import context_in
+from recipe_components.models.kept_base import BlankWeights, KeptBase, do_without_base
 from recipe_components.models.new_tokens import GrownWeights, NewTokens, TokenizerInfo, grow_tables
 from recipe_components.models.on_meta import built_on_meta, follow_dtype_plan
 from recipe_components.models.quirks import mend_quirks
@@ -71,8 +72,12 @@ class CausalLM:
             leave_out_towers(self.module)
         tokens = TokenizerInfo(tokenizer).new_tokens
         self.weights: Weights
+        if isinstance(name, KeptBase):
+            self._read_generation_config(name, hub)
+            self.module.new_rows = grow_tables(self.module, tokens) if tokens else {}
+            self.pretrained, self.weights = found, BlankWeights(self.module)
         # Only its files tell which weights of a quantized model are packed, and into how many bytes.
-        if name and (reads_weights or (found and found.quantization)):
+        elif name and (reads_weights or (found and found.quantization)):
             self.pretrained, self.weights = found, self.read_weights(self._fetch(name, hub))
             self.grow(tokens)
         else:
@@ -85,14 +90,17 @@ class CausalLM:
         return self.auto_class == CausalLM.auto_class and (recipe is None or recipe.model_version > 1)
 
     def _fetch(self, name: str, hub: dict[str, Any]) -> list[Path]:
-        from transformers import GenerationConfig
-
         with hub_errors(NAME, name):
             if is_gguf(name):
                 return [gguf_path(name, hub)]
-            if self.module.can_generate() and (generation := fetch(name, "generation_config.json", hub)):
-                self.module.generation_config = GenerationConfig.from_pretrained(generation.parent)
+            self._read_generation_config(name, hub)
             return weight_files(name, hub)
+
+    def _read_generation_config(self, name: str, hub: dict[str, Any]) -> None:
+        from transformers import GenerationConfig
+
+        if self.module.can_generate() and (generation := fetch(name, "generation_config.json", hub)):
+            self.module.generation_config = GenerationConfig.from_pretrained(generation.parent)
 
     def grow(self, tokens: NewTokens) -> None:
         """Give the embedding and the head rows for new tokens."""
@@ -112,6 +120,7 @@ class CausalLM:
         load_weights(model, self.weights, self.device)
 
     identify = staticmethod(identify_model)
+    do_without_base = staticmethod(do_without_base)
 
     @staticmethod
     def context_length(options: Mapping[str, Any]) -> ContextLength | None:

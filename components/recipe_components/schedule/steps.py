@@ -4,10 +4,10 @@ import logging
 import math
 from collections.abc import Iterator, Mapping
 from time import monotonic
-from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt
 
+from recipe_components.schedule.step_options import check_step_options
 from recipe_components.schedule.step_sizes import Ramp, StepSizes
 from recipe_engine import (
     ENDLESS,
@@ -18,16 +18,16 @@ from recipe_engine import (
     Loader,
     Mesh,
     OptionError,
-    Recipe,
     RecipeError,
     Span,
 )
 from recipe_engine.declarations import DatasetInfo, LoaderInfo
-from recipe_engine.errors import suggest
 from recipe_engine.mesh import DATA
 from recipe_engine.protocols import Action
 
 log = logging.getLogger(__name__)
+
+DEFAULT_MINUTES = 30
 
 
 class StepScheduler(Callback):
@@ -47,7 +47,8 @@ class StepScheduler(Callback):
         val_every_steps: Validation also runs before the first step and after the last.
         ckpt_every_steps: A checkpoint is also saved at the end and at a stop.
         ckpt_every_epochs: Save at the end of every so many epochs.
-        ckpt_every_minutes: Save after the first step that ends this long after the last save.
+        ckpt_every_minutes: Save after the first step that ends this long after the last save. With no
+            interval of any kind, 30, and only the newest of those checkpoints are kept.
         val_batch_size: Examples per forward pass in validation: one number, or one for each validation slot.
             By default, `local_batch_size`.
     """
@@ -99,7 +100,9 @@ class StepScheduler(Callback):
         self.sizes = StepSizes(self.num_examples, global_batch_size, batch_size_ramp)
         self.val_every_steps, self.ckpt_every_steps = val_every_steps, ckpt_every_steps
         self.ckpt_every_epochs = ckpt_every_epochs
-        self.seconds_between_saves = 60 * (ckpt_every_minutes or math.inf)
+        self.has_interval = bool(ckpt_every_steps or ckpt_every_epochs or ckpt_every_minutes)
+        self.seconds_between_saves = 60 * (ckpt_every_minutes or (math.inf if self.has_interval else DEFAULT_MINUTES))
+        self.is_overdue = self.is_save_a_precaution = False
         self.saved_at = monotonic()
         examples = [num_epochs and num_epochs * self.num_examples, max_tokens and _examples_for(max_tokens, dataloader)]
         limits = [
@@ -154,16 +157,16 @@ class StepScheduler(Callback):
 
     def due(self) -> Iterator[Action]:
         """Each action is decided only after the one before it, which may have asked for a stop."""
-        if monotonic() - self.saved_at >= self.seconds_between_saves:
-            self.request("save")
+        self.is_overdue = monotonic() - self.saved_at >= self.seconds_between_saves
         if not self._do_ranks_meet:
             return
         self._agree()
         for action in self.last_done:
             if action == "validate" and not self._ends_round:
                 continue
-            if self.last_done[action] != self.step and (action in self.requested or self._is_scheduled(action)):
-                self.last_done[action] = self.step
+            is_wanted = action in self.requested or self._is_scheduled(action)
+            if self.last_done[action] != self.step and (is_wanted or (action == "save" and self.is_overdue)):
+                self.last_done[action], self.is_save_a_precaution = self.step, not (is_wanted or self.has_interval)
                 yield action
                 self._agree()
                 if action == "save":
@@ -206,7 +209,9 @@ class StepScheduler(Callback):
 
     def _agree(self) -> None:
         """What any rank has asked for holds for all."""
-        for reason, requested in reversed(self.ranks.gather((self.stop_reason, self.requested))):
+        own = self.stop_reason, self.requested, self.is_overdue
+        for reason, requested, is_overdue in reversed(self.ranks.gather(own)):
+            self.is_overdue |= is_overdue
             self.stop_reason = reason or self.stop_reason
             self.requested = self.requested | requested
 
@@ -232,15 +237,7 @@ class StepScheduler(Callback):
         is_first_or_last = self.step - self.first_step in (0, self.max_steps_this_run)
         return self._ends_round or is_first_or_last or self._is_step_to_save
 
-    @staticmethod
-    def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
-        if (ramp := options["batch_size_ramp"]) and ramp.start >= options["global_batch_size"]:
-            yield OptionError("batch_size_ramp.start", "must be below global_batch_size, where the ramp finishes.")
-        slots = recipe.validated_slots
-        for name in options["val_batch_size"] if isinstance(options["val_batch_size"], dict) else ():
-            if name not in slots:
-                hint = suggest(name, slots, f"The recipe has {', '.join(slots) or 'none'}.")
-                yield OptionError(f"val_batch_size.{name}", f"names no validation set.{hint}")
+    check_options = staticmethod(check_step_options)
 
 
 def _examples_for(tokens: int, dataloader: Loader) -> int:

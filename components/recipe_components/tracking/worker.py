@@ -48,7 +48,7 @@ def _leave_after(parent: int) -> None:
 
 if __name__ == "__main__":
     # SLURM signals every process of a job, and this one has yet to record how the run stops.
-    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     descriptor, parent_id = map(int, sys.argv[1:])
     os.set_inheritable(descriptor, False)

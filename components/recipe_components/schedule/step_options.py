@@ -1,0 +1,24 @@
+"""What `check` says of the step scheduler's options."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from recipe_engine import OptionError, Recipe
+from recipe_engine.errors import NoEffect, suggest
+
+
+def check_step_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
+    if (ramp := options["batch_size_ramp"]) and ramp.start >= options["global_batch_size"]:
+        yield OptionError("batch_size_ramp.start", "must be below global_batch_size, where the ramp finishes.")
+    slots = recipe.validated_slots
+    for name in options["val_batch_size"] if isinstance(options["val_batch_size"], dict) else ():
+        if name not in slots:
+            hint = suggest(name, slots, f"The recipe has {', '.join(slots) or 'none'}.")
+            yield OptionError(f"val_batch_size.{name}", f"names no validation set.{hint}")
+    for option in ("ckpt_every_steps", "ckpt_every_epochs", "ckpt_every_minutes"):
+        if options.get(option) and "checkpoint" in recipe.turned_off:
+            yield NoEffect(option, "has no effect, since checkpoint is null. Remove one of the two.")
+    for option in ("val_every_steps", "val_batch_size"):
+        if options.get(option) and not slots:
+            remedy = "Add validation_dataset or dataset.validation_fraction, or remove this."
+            yield NoEffect(option, f"has no effect without a validation set. {remedy}")
