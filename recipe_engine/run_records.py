@@ -23,7 +23,7 @@ def is_run(folder: Path) -> bool:
 
 def recipe_as_run(folder: Path) -> Path:
     """Return the file of the recipe that the run last started with. Release 0.1.0 kept no copy but its checkpoints'."""
-    if (folder / RECIPE_AS_RUN).is_file():
+    if (folder / RECIPE_AS_RUN).is_file() and (folder / RECIPE_AS_RUN).stat().st_size:
         return folder / RECIPE_AS_RUN
     whole = (path for path in _in_checkpoints(folder, "recipe.yaml") if _has_listed_size(path))
     return next(whole, folder / "recipe.yaml")

@@ -141,8 +141,10 @@ class _Reader:
             if not isinstance(key, yaml.ScalarNode) or (source.flow_style and child.value == "" and not child.quoted):
                 typed = self.text[source.start_mark.index : source.end_mark.index]
                 self.refuse(node, f"YAML reads {typed} as a mapping. {_QUOTE} if it is text, or write `key: value`.")
-            elif key.value == "<<":
+            elif key.value == "<<" and not key.style:
                 for anchor in child.value if isinstance(child.value, list) else [child]:
+                    if not (isinstance(anchor.value, dict) or anchor.is_null):
+                        self.refuse(node, "<< takes the keys of a mapping, as in `<<: *name`. For a file, use _base_.")
                     merged = anchor.children | merged
             elif "\xa0" in key.value:
                 self.refuse(child, _SLIPS[0][1])

@@ -7,16 +7,13 @@ from recipe_engine.bundled import bundled_root
 from recipe_engine.config.spec import Recipe, Spec
 from recipe_engine.config.tree import Findings
 
-_BLOCK = r"^{slot}:\n(?:  .*\n)+"
 _HOLD_OUT = "  validation_fraction: 0.05  # held out to validate on. Or remove this, and add a validation_dataset\n"
 _CANNOT_HOLD_OUT = "MediaDataset"
 
 
 def holding_out(text: str) -> str:
     """Rewrite a bundled recipe to validate on a part of whatever data it is pointed at."""
-    training, validation = (
-        re.search(_BLOCK.format(slot=slot), text, re.M) for slot in ("dataset", "validation_dataset")
-    )
+    training, validation = (re.search(rf"(?m)^{key}:\n(  .*\n)+", text) for key in ("dataset", "validation_dataset"))
     if not (training and validation and "${bundled:" in validation[0]) or _CANNOT_HOLD_OUT in training[0]:
         return text
     return text.replace(f"\n{validation[0]}", "", 1).replace(f"\n{training[0]}", f"\n{training[0]}{_HOLD_OUT}", 1)

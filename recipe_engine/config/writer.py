@@ -68,7 +68,9 @@ def _protected(value: Any, secrets: Mapping[str, str]) -> Any:
 class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.ScalarNode:
         needs_quotes = parse_plain(text) != text or text == "???"
-        return self.represent_scalar("tag:yaml.org,2002:str", text, style="'" if needs_quotes else None)
+        # PyYAML writes these line breaks as they are unless it is made to escape them, and reads them back as spaces.
+        style = '"' if set(text) & set("\x85\u2028\u2029") else "'" if needs_quotes else None
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style=style)
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)

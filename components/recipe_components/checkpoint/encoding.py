@@ -2,7 +2,8 @@
 
 import json
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from recipe_components.storage.safetensors_files import index_safetensors, write
 from recipe_components.storage.shards import Patch, patched_together, region_of
 from recipe_components.storage.tensor_files import StoredTensor
 from recipe_engine import RecipeError, TrainingError
+from recipe_engine.errors import first_line
 from recipe_engine.mesh import is_sharded, local_part
 
 # JSON keeps lists, text and numbers as they are. Every JSON object is a tag: {kind: contents}.
@@ -24,8 +26,18 @@ def read_state(stem: Path, lazily: bool = False) -> dict[str, Any]:
     """Read a saved state. If `lazily`, each tensor comes as a StoredTensor, to be read when there is room for it."""
     tensor_file = stem.with_suffix(".safetensors")
     tensors = index_safetensors(tensor_file) if tensor_file.exists() else {}
-    document = json.loads(stem.with_suffix(".json").read_text(encoding="utf-8"))
-    return {name: _decode(value, tensors, lazily) for name, value in document.items()}
+    with _malformed_refused(stem.with_suffix(".json")):
+        document = json.loads(stem.with_suffix(".json").read_text(encoding="utf-8"))
+        return {name: _decode(value, tensors, lazily) for name, value in document.items()}
+
+
+@contextmanager
+def _malformed_refused(path: Path) -> Iterator[None]:
+    """The manifest's hashes show that a file is as it was written, and not that we wrote it."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        raise RecipeError(f"{path} is not as a checkpoint has it: {first_line(error)}. Use another.") from error
 
 
 def read_shared_state(folder: Path, name: str, ranks: Sequence[int] | None = None) -> dict[str, Any]:
@@ -33,7 +45,8 @@ def read_shared_state(folder: Path, name: str, ranks: Sequence[int] | None = Non
     parts = [folder / name, *(path.with_suffix("") for path in sorted(folder.glob(f"{name}_rank_*.json")))]
     if ranks is not None:
         parts = [folder / stem_of_part(name, rank) for rank in ranks]
-    return _joined([read_state(stem, lazily=True) for stem in parts], f"{folder / name}")
+    with _malformed_refused(folder / f"{name}.json"):
+        return _joined([read_state(stem, lazily=True) for stem in parts], f"{folder / name}")
 
 
 def stem_of_part(name: str, rank: int) -> str:

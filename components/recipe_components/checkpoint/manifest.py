@@ -29,7 +29,7 @@ def parse_manifest(text: bytes, place: object) -> dict[str, Any] | None:
         # A name with a path in it would have a download write outside the checkpoint's folder.
         are_plain = all(name == Path(name).name and name[0] != "." for name in manifest["files"])
         return manifest if are_plain and "model.json" in manifest["files"] else None
-    except (ValueError, KeyError, TypeError, AttributeError, IndexError):
+    except (ValueError, KeyError, TypeError, AttributeError, IndexError, RecursionError):
         return None
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from recipe_components.checkpoint.manifest import MANIFEST, find_damage, parse_manifest, read_manifest
 from recipe_components.checkpoint.store import step_of
 from recipe_engine import OptionError, RecipeError
+from recipe_engine.config.urls import without_url_secrets
 from recipe_engine.errors import first_line
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ class Remote:
     def __init__(self, url: str, options: Mapping[str, Any], option: str) -> None:
         import fsspec
 
-        self.label = re.sub(r"(?<=://)[^/@]*@", "", url).rstrip("/")
+        self.label = re.sub(r"(?<=://)[^/@]*@", "", without_url_secrets(url)).rstrip("/")
         self.option = option
         with self.refusing():
             self.files, root = fsspec.url_to_fs(url, **options)

@@ -32,6 +32,8 @@ def read_config(name: str | None, config: dict[str, Any] | str | None, hub: dict
         raise _unknown_setting(key, loaded)
     if "rope_" in str(changes):
         _check_rope(loaded.get_text_config())
+    if "heads" in str(changes):
+        _check_heads(loaded.get_text_config())
     for part in (loaded, loaded.get_text_config()):
         for key in _QUANTIZATION_KEYS:
             vars(part).pop(key, None)
@@ -99,6 +101,14 @@ def _check_rope(config: Any) -> None:
         raise OptionError("config", f"has RoPE settings that transformers refuses: {first_line(error)}.") from error
 
 
+def _check_heads(config: Any) -> None:
+    """transformers builds such a model, and fails in its first forward pass with the sizes of two tensors."""
+    heads, shared = (getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads"))
+    if isinstance(heads, int) and isinstance(shared, int) and shared and heads % shared:
+        problem = f"has {heads} attention heads, which {shared} key-value heads do not divide."
+        raise OptionError("config", f"{problem} Set num_key_value_heads to a divisor of {heads}.")
+
+
 def new_config(settings: dict[str, Any]) -> Any:
     from transformers import CONFIG_MAPPING
 
@@ -116,6 +126,7 @@ def new_config(settings: dict[str, Any]) -> Any:
     for key in settings:
         if key in vars(config) and not hasattr(usual, key) and key != "head_dim":
             raise _unknown_setting(key, usual)
+    _check_heads(config.get_text_config())
     return config
 
 

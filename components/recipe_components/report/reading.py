@@ -15,6 +15,7 @@ import yaml
 
 from recipe_engine import RecipeError
 from recipe_engine.config.dotted import dotted
+from recipe_engine.config.saved import masked, read_saved
 
 
 @dataclass
@@ -69,10 +70,10 @@ def _read_run(folder: Path, label: str) -> Run:
     summary, recipe, settings = {}, "", {}
     with suppress(OSError, ValueError, TypeError):
         summary = dict(json.loads((folder / "summary.json").read_bytes()))
-    with suppress(OSError, yaml.YAMLError, ValueError, TypeError, RecursionError):
+    with suppress(RecipeError):
         if not (folder / "recipe.yaml").is_symlink():  # It is shown whole, so it must not be some other file.
-            recipe = (folder / "recipe.yaml").read_text(encoding="utf-8", errors="replace")
-            settings = dotted(dict(yaml.safe_load(recipe)))
+            document = masked(read_saved(folder / "recipe.yaml"))  # An earlier release may have left secrets in it.
+            recipe, settings = yaml.safe_dump(document, sort_keys=False, allow_unicode=True), dotted(document)
     paths = [folder / "training.jsonl", *sorted(folder.glob("validation*.jsonl"))]
     return Run(folder, label, summary, recipe, settings, {path.stem: _read_series(path) for path in paths})
 

@@ -1,5 +1,6 @@
 import json
 import os
+import pty
 import shlex
 import signal
 import subprocess
@@ -11,8 +12,15 @@ import pytest
 
 from recipe_components.callbacks import limits
 from recipe_engine import Callback, RecipeError, load_recipe
-from tests.helpers import ROOT, assert_same_run, kept_steps
+from tests.helpers import ROOT, assert_same_run, kept_steps, read_jsonl
 from tests.parts import Recorder
+
+
+@pytest.fixture(autouse=True)
+def without_nohup():
+    usual = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, usual)
 
 
 @pytest.fixture
@@ -33,7 +41,9 @@ def assert_stopped(step, reason):
     return shlex.split(summary["resume_command"])[1:]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT], ids=lambda number: number.name)
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP], ids=lambda number: number.name
+)
 def test_a_signal_saves_and_stops_and_the_run_resumes_bit_for_bit(long_run, at_step, number):
     usual = signal.getsignal(number)
     at_step(3, lambda: signal.raise_signal(number))
@@ -42,6 +52,39 @@ def test_a_signal_saves_and_stops_and_the_run_resumes_bit_for_bit(long_run, at_s
     assert ended.value.code == 128 + number and signal.getsignal(number) is usual
     assert_stopped(3, number.name)
     assert_same_run(long_run(output_dir="run"), long_run())
+
+
+def test_under_nohup_a_hang_up_stops_nothing(train, at_step):
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    at_step(1, lambda: signal.raise_signal(signal.SIGHUP))
+    assert train().summary["status"] == "finished"
+
+
+def test_a_closed_pipe_saves_and_stops_whoever_writes_to_it(long_run, at_step, monkeypatch):
+    reading, writing = os.pipe()
+    with monkeypatch.context() as patch, os.fdopen(writing, "w") as pipe, pytest.raises(SystemExit) as ended:
+        patch.setattr(sys, "stdout", pipe)
+        patch.setattr(sys, "stderr", pipe)
+        at_step(3, lambda: (os.close(reading), print("a callback's own line", flush=True)))
+        long_run(output_dir="run")
+    assert ended.value.code == 141 and assert_stopped(3, "pipe") and Path("run/model/model.safetensors").exists()
+    assert_same_run(long_run(output_dir="run"), long_run())
+
+
+def test_a_closed_terminal_saves_and_stops_a_job_with_data_workers(recipe):
+    ours, theirs = pty.openpty()
+    # As a terminal's own shell does, so that closing it sends the signal.
+    program = "import os; os.login_tty(0); from recipe_engine.cli import main; raise SystemExit(main())"
+    words = ["output_dir=run", "dataloader.num_workers=1", "step_scheduler.max_steps=5000", "callbacks.recorder=null"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "TERM": "xterm"}
+    with subprocess.Popen([sys.executable, "-c", program, recipe, *words], stdin=theirs, env=environment) as process:
+        os.close(theirs)
+        screen = b""
+        while b"tok/s" not in screen:
+            screen += os.read(ours, 65536)
+        os.close(ours)
+    assert process.returncode == 129 and Path("run/model/model.safetensors").exists()
+    assert_stopped(read_jsonl("run/training.jsonl")[-1]["step"], "SIGHUP")
 
 
 def test_a_second_ctrl_c_leaves_at_once(cli, recipe, at_step):
