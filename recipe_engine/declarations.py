@@ -140,7 +140,7 @@ class SchedulerInfo(Declarations):
     """What a step scheduler may have besides `steps` and `due`.
 
     Attributes:
-        is_save_a_precaution: Nobody has asked for the save that is due, so it need only be kept until there are newer.
+        is_save_a_precaution: Nobody has asked for the save that is due, so it is kept only until there is a newer one.
     """
 
     is_save_a_precaution: bool = False

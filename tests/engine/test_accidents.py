@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -164,7 +165,7 @@ def test_the_closing_line_after_a_resume_begins_with_the_runs_first_loss(long_ru
 @pytest.mark.parametrize(
     ("settings", "kept"),
     [
-        ({}, [3, 9, 11]),
+        ({}, [3, 11]),
         ({"checkpoint__keep_last": 4}, [5, 7, 9, 11]),
         ({"step_scheduler__ckpt_every_minutes": 50}, [3, 6, 9, 11]),
         ({"step_scheduler__ckpt_every_steps": 8}, [3, 8, 11]),
@@ -185,6 +186,19 @@ def test_with_no_interval_a_run_saves_every_half_hour_and_keeps_the_newest(train
     monkeypatch.setattr("recipe_components.schedule.steps.monotonic", lambda: clock[-1])
     train(output_dir="run", step_scheduler__max_steps=11, **settings)
     assert kept_steps("run") == kept and (settings or saved == [2, 3, 5, 7, 9, 11])
+
+
+@pytest.mark.parametrize(("room", "saved"), [(1.5, [3]), (2.5, [1, 2, 3])])
+def test_a_half_hourly_checkpoint_never_takes_the_room_of_the_last(train, monkeypatch, caplog, room, saved):
+    def used(folder):
+        return sum(path.stat().st_size for path in Path(folder).glob("checkpoints/*/*.safetensors"))
+
+    disk, seen = room * used(train().folder), set()
+    monkeypatch.setattr("shutil.disk_usage", lambda folder: SimpleNamespace(free=disk - used(folder)))
+    monkeypatch.setattr("recipe_components.schedule.steps.DEFAULT_MINUTES", 0)
+    monkeypatch.setattr(Recorder, "before_step", lambda *_: seen.update(kept_steps("run")))
+    train(output_dir="run")
+    assert sorted(seen) + kept_steps("run") == saved and ("no room" in caplog.text) == (room < 2)
 
 
 def test_a_users_files_among_the_logs_and_in_a_pruned_checkpoint_are_kept(long_run):

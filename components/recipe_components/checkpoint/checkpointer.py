@@ -33,9 +33,6 @@ from recipe_engine.run_records import logs_in
 
 log = logging.getLogger(__name__)
 
-# One more than a resume needs, in case the newest is damaged.
-_PRECAUTIONS_KEPT = 2
-
 
 class Checkpointer(Callback):
     """Saves to `checkpoints/step_NNNNNN/`, and resumes from the newest checkpoint that is whole.
@@ -183,6 +180,9 @@ class Checkpointer(Callback):
         self._wait_for_write(run)
         is_precaution = SchedulerInfo(run.step_scheduler).is_save_a_precaution
         snapshot = Snapshot(run, {"run_id": self.run_id, "is_precaution": is_precaution})
+        size = sum(self.ranks.gather(snapshot.nbytes)) if is_precaution else 0
+        if size and not self.ranks.from_first(partial(self.store.has_room_for_precaution, size)):
+            return log.warning(f"Step {run.step} is not saved, or the disk would have no room for the last step.")
         write = partial(snapshot.write, self.store.folder / name_of(run.step), self.writing_ranks, self.abandoned)
         is_last = run.step_scheduler.stop_reason or run.step == run.step_scheduler.total_steps
         # A signal may have reached only some ranks by now.
@@ -235,7 +235,7 @@ class Checkpointer(Callback):
         best = list(self._ranked(run))[: self.keep_best] if self.keep_best else []
         if best:
             run.summary["best_checkpoint"] = str(best[0].relative_to(run.output_dir))
-        older = [path for path in self.store.saved()[: -(self.keep_last or _PRECAUTIONS_KEPT)] if path not in best]
+        older = [path for path in self.store.saved()[: -(self.keep_last or 1)] if path not in best]
         old = (path for path in older if self.keep_last or self.store.manifest(path).get("is_precaution"))
         self.store.remove(path for path in old if not self.mirror or path.name in self.mirror.verified)
 

@@ -58,6 +58,10 @@ class Snapshot:
         }
 
     @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for state in self.states.values() for tensor in state.tensors.values())
+
+    @property
     def can_detach(self) -> bool:
         """Whether the tensors can be copied, which swapped ones are too large for."""
         return all(isinstance(tensor, Tensor) for state in self.states.values() for tensor in state.tensors.values())

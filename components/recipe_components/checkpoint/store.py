@@ -41,6 +41,11 @@ class CheckpointStore:
         found = {path: step for path in self.folder.glob("step_*") if (step := step_of(path.name)) is not None}
         return sorted(found, key=found.__getitem__)
 
+    def has_room_for_precaution(self, size: int) -> bool:
+        """Tell whether another checkpoint would fit beside it. One that it replaces gives its room back."""
+        replaces = any(self.manifest(path).get("is_precaution") for path in self.saved()[-1:])
+        return shutil.disk_usage(self.folder.parent).free >= size * (1 if replaces else 2)
+
     def ranked(self, score: Score, hashes: Mapping[str, str]) -> dict[Path, float]:
         """Return the scores of the checkpoints that were validated on the data with these hashes, the best first."""
         manifests = {path: self.manifest(path) for path in self.saved()}

@@ -48,7 +48,7 @@ class StepScheduler(Callback):
         ckpt_every_steps: A checkpoint is also saved at the end and at a stop.
         ckpt_every_epochs: Save at the end of every so many epochs.
         ckpt_every_minutes: Save after the first step that ends this long after the last save. With no
-            interval of any kind, 30, and only the newest of those checkpoints are kept.
+            interval of any kind, 30, and such a checkpoint is kept only until there is a newer one.
         val_batch_size: Examples per forward pass in validation: one number, or one for each validation slot.
             By default, `local_batch_size`.
     """
