@@ -12,6 +12,7 @@ from recipe_components.checkpoint.store import CheckpointStore, name_of
 from recipe_components.checkpoint.stored_tokenizer import Readers
 from recipe_components.data.examples import stop_tokens_of
 from recipe_components.export.hugging_face import HuggingFaceExport
+from recipe_components.export.own_files import recover_result
 from recipe_components.export.trained import Trained
 from recipe_components.traits import RESULT
 from recipe_engine import BaseRecipe, Callback
@@ -25,6 +26,8 @@ log = logging.getLogger(__name__)
 class ModelExport(Callback):
     """Write `model/` when the run finishes or stops: the adapter if there is one, else the whole model.
 
+    Your own files there are kept. So is a file of the result that you have edited, with `.kept` added to its name.
+
     Args:
         dtype: The type of the weights there. By default fp32, or for an adapter the type that it was trained in.
     """
@@ -36,6 +39,7 @@ class ModelExport(Callback):
 
     def on_start(self, run: BaseRecipe) -> None:
         self.first_step = run.step
+        run.mesh.ranks.from_first(lambda: recover_result(run.output_dir / "model"))
         if left_out := BuiltModel.of(run.model).trained_beside_adapter():
             log.warning(
                 f"These are trained, but model/ will hold only the adapter: {some(left_out)}. Checkpoints have them, "
@@ -73,4 +77,4 @@ class ModelExport(Callback):
             run.summary.get("prompt_style", {}),
             BaseIdentity(**base) if base else None,
         )
-        HuggingFaceExport(trained, self.dtype).write(run.output_dir / "model")
+        HuggingFaceExport(trained, self.dtype, had_result=True).write(run.output_dir / "model")

@@ -20,7 +20,7 @@ _TOKENIZER = re.compile(
     r"tokenizer.*|vocab\.(json|txt)|merges\.txt|(special_tokens_map|added_tokens|tekken)\.json|.*\.(model|tiktoken)"
 )
 # What these say of the base would be wrong of the result.
-_STALE = ("adapter_config.json", "Modelfile", "params.json")
+_STALE = re.compile(r"adapter_config\.json|Modelfile|params\.json|.*\.kept\d*")
 
 
 def base_files(folder: Path, name: str, options: Mapping[str, Any]) -> dict[str, Path]:
@@ -55,7 +55,7 @@ def _wanted(names: list[str]) -> list[str]:
     paths = [PurePosixPath(name) for name in names]
     heavy = {path.parts[0] for path in paths if WEIGHTS.search(path.name)}
     shown = (path for path in paths if str(path) == ".gitattributes" or "/." not in f"/{path}")
-    return [str(path) for path in shown if path.parts[0] not in heavy and str(path) not in _STALE]
+    return [str(path) for path in shown if path.parts[0] not in heavy and not _STALE.fullmatch(str(path))]
 
 
 def is_of_tokenizer(name: str) -> bool:

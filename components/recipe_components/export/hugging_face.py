@@ -2,15 +2,12 @@
 
 import logging
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -22,6 +19,7 @@ from recipe_components.export.card import write_card
 from recipe_components.export.config_files import config_document, with_stop_tokens, write_json
 from recipe_components.export.loading_lines import for_diffusers, for_transformers
 from recipe_components.export.modelfile import write_modelfile
+from recipe_components.export.own_files import result_folder
 from recipe_components.export.tokenizer_files import is_the_models, write_tokenizer
 from recipe_components.export.trained import Trained
 from recipe_components.export.weight_files import once_each, write_as_usual, write_like_base, write_shards
@@ -30,7 +28,6 @@ from recipe_components.models.names import stock_name
 from recipe_components.models.pretrained import read_json
 from recipe_components.models.weights import origin_of
 from recipe_components.models.wrappers import towers_of
-from recipe_engine import TrainingError
 from recipe_engine.errors import some
 from recipe_engine.files import published_folder
 
@@ -46,22 +43,17 @@ class WritesForDiffusers(Protocol):
     def write_adapter(self, model: Any, folder: Path, dtype: torch.dtype | None) -> None: ...
 
 
-@contextmanager
-def result_folder(path: Path) -> Iterator[Path]:
-    """Give an empty folder that takes the place of `path` once it is whole."""
-    try:
-        with published_folder(path) as folder:
-            yield folder
-    except (OSError, SafetensorError) as error:
-        raise TrainingError(f"{path} could not be saved: {error}. Rerun to retry.") from error
-
-
 @dataclass
 class HuggingFaceExport:
-    """Writes a piece at a time, so that a swapped model is never whole in memory."""
+    """Writes a piece at a time, so that a swapped model is never whole in memory.
+
+    Attributes:
+        had_result: The folder may hold an earlier result, whose files are to be replaced.
+    """
 
     trained: Trained
     dtype: torch.dtype | None
+    had_result: bool = False
 
     def __post_init__(self) -> None:
         self.model, processor = self.trained.model, self.trained.processor
@@ -70,7 +62,7 @@ class HuggingFaceExport:
     def write(self, path: Path, merge: bool = False) -> None:
         """Write the adapter if there is one and it is not to be merged, and else the whole model."""
         is_adapter = bool(self.model.adapter_configs) and not merge
-        with result_folder(path) as folder:
+        with result_folder(path, self.had_result) as folder:
             if is_adapter:
                 self._write_adapter(folder)
             else:

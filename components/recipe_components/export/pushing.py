@@ -12,6 +12,7 @@ from huggingface_hub.errors import RepositoryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
 from recipe_components.export.base_files import is_licence, is_of_tokenizer
+from recipe_components.export.own_files import listed_files
 from recipe_components.models.pretrained import read_json
 from recipe_engine import RecipeError, TrainingError
 from recipe_engine.config.secrets import without_secrets
@@ -56,7 +57,8 @@ class Repository:
         files: dict[str, Path | bytes] = {
             path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()
         }
-        if others := [name for name in files if not _is_of_the_model(name)]:
+        written = listed_files(folder) or files
+        if others := [name for name in files if name not in written or not _is_of_the_model(name)]:
             log.warning(f"These are not known as a model's files, so they are not uploaded: {some(others, 10)}.")
             files = {name: path for name, path in files.items() if name not in others}
         if Path(base := (config := read_json(folder / _ADAPTER)).get("base_model_name_or_path") or "").is_absolute():

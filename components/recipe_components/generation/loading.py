@@ -16,6 +16,7 @@ from recipe_components.checkpoint.stored_run import StoredRun, weights_in
 from recipe_components.checkpoint.stored_tokenizer import Readers, saved_readers
 from recipe_components.models import CausalLM, Freeze
 from recipe_components.models.causal_lm import auto_class_of
+from recipe_components.models.hub import weight_files
 from recipe_components.models.names import stock_name
 from recipe_components.models.new_tokens import TokenizerInfo
 from recipe_components.models.pretrained import OWN_KERNELS, read_json
@@ -26,7 +27,7 @@ from recipe_engine import Mesh, OptionError, Purpose, RecipeError
 from recipe_engine.assemble import Assembler
 from recipe_engine.config.interpolation import escape
 from recipe_engine.declarations import BaseIdentity
-from recipe_engine.errors import some
+from recipe_engine.errors import first_line, some
 
 _NAME = "pretrained_model_name_or_path"
 _REMEDY = "Restore it, or name a checkpoint with --step."
@@ -125,7 +126,10 @@ class RunModels:
 
 
 def _values_in_result(result: Path, model: nn.Module) -> Values:
-    files = sorted(result.glob("model*.safetensors"))
+    try:  # By the names that a stock reader looks for, since the user may keep other weights there.
+        files = weight_files(str(result), {}, ["model.safetensors"])
+    except (OSError, ValueError, KeyError) as error:
+        raise RecipeError(f"{result} cannot be loaded: {first_line(error)}. {_REMEDY}") from error
     saved = {name: stored for file in files for name, stored in index_safetensors(file).items()}
     tensors = model.state_dict(keep_vars=True)
     if hasattr(model, "save_pretrained"):  # It may have saved them in the layout of the model's original files.

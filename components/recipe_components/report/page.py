@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from importlib import resources
 from pathlib import Path
@@ -25,6 +26,8 @@ def write_report(folders: Sequence[Path], path: Path) -> None:
         raise RecipeError(f"recipe-run report {missing_extra('plotly', 'report')}") from error
     if path.is_dir() or (path.exists() and path.suffix not in (".html", ".htm")):
         raise RecipeError(f"--to: {path} exists and is not an HTML page. Name a file such as report.html.")
+    if path.exists() and not _is_report(path):
+        raise RecipeError(f"--to: {path} exists and is not a report, so it is left alone. Name a new file.")
     runs = read_runs(folders)
     template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     page = jinja2.Template(template, autoescape=True, trim_blocks=True, lstrip_blocks=True).render(
@@ -40,9 +43,18 @@ def write_report(folders: Sequence[Path], path: Path) -> None:
     )
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, page.encode(errors="replace").decode())  # JSON can hold half a character; UTF-8 cannot.
+        # JSON can hold half a character; UTF-8 cannot.
+        write_atomically(path.resolve(), page.encode(errors="replace").decode())
     except OSError as error:
         raise RecipeError(f"--to: {path} cannot be written: {error.strerror}. Name another place.") from error
+
+
+def _is_report(path: Path) -> bool:
+    """Tell whether a file is an earlier report, or is empty, so that nothing is lost with it."""
+    with suppress(OSError), path.open("rb") as file:
+        start = file.read(2**20)
+        return not start or " · recipe-run</title>\n<style>".encode() in start
+    return False
 
 
 def _overview(run: Run) -> dict[str, Any]:

@@ -14,9 +14,9 @@ from recipe_components.export.gguf.contents import (
 )
 from recipe_components.export.gguf.families import caveats_of
 from recipe_components.export.gguf.writing import write_gguf
-from recipe_components.export.hugging_face import result_folder
 from recipe_components.export.loading_lines import Usage
 from recipe_components.export.modelfile import write_modelfile
+from recipe_components.export.own_files import result_folder
 from recipe_components.export.quantizations import FLOAT_TYPES
 from recipe_components.export.trained import Trained
 from recipe_components.models.info import text_config
