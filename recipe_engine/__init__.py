@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from recipe_engine.abilities import Sample
 from recipe_engine.declarations import ContextLength
-from recipe_engine.errors import OptionError, RecipeError, TrainingError
+from recipe_engine.errors import NoEffect, OptionError, RecipeError, TrainingError
 from recipe_engine.metrics import Metrics
 from recipe_engine.protocols import (
     ENDLESS,
@@ -21,6 +21,7 @@ from recipe_engine.protocols import (
     Stage,
     Transform,
 )
+from recipe_engine.void import Void
 
 if TYPE_CHECKING:
     from recipe_engine.config.loading import load_recipe
@@ -41,6 +42,7 @@ __all__ = [
     "Logger",
     "Mesh",
     "Metrics",
+    "NoEffect",
     "Objective",
     "OptionError",
     "Purpose",
@@ -51,6 +53,7 @@ __all__ = [
     "Stage",
     "TrainingError",
     "Transform",
+    "Void",
     "load_recipe",
     "run",
 ]

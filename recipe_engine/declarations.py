@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from recipe_engine.errors import OptionError
 from recipe_engine.protocols import Batch, Purpose, Span
+from recipe_engine.void import Void
 
 
 class Declarations:
@@ -46,6 +47,7 @@ class TargetInfo(Declarations):
         conflicts: Traits that no other component may provide, each with the reason.
         check_options: A static method of the options and the recipe, which yields each problem. A `NoEffect` among
             them is only a warning.
+        void_options: Rules for the options that another setting leaves without effect. Each gives a `NoEffect`.
         check_device: A static method of the options and a device's type, which yields what cannot run there.
         free_on_resume: The options that may change when a run resumes.
         extra_by_module: The optional libraries that it imports, each with the extra that installs it.
@@ -61,6 +63,7 @@ class TargetInfo(Declarations):
     needs: Mapping[str, str] = {}
     conflicts: Mapping[str, str] = {}
     check_options: Callable[..., Iterable[OptionError]] | None = None
+    void_options: Sequence[Void] = ()
     check_device: Callable[[Mapping[str, Any], str], Iterable[OptionError]] | None = None
     free_on_resume: Sequence[str] = ()
     extra_by_module: Mapping[str, str] = {}

@@ -11,6 +11,7 @@ other commands:
   recipe-run report RUN [RUN ...]          write one HTML page of curves
   recipe-run export RUN --to DIR [--merge] write any checkpoint as a stock Hugging Face folder
   recipe-run doctor                        check this machine's GPU, and measure its speed
+  recipe-run cache [prune]                 show what the caches hold, or free their space
   recipe-run list [NAME]                   show the bundled recipes and components, or one's options
   recipe-run new NAME                      copy a bundled recipe to start from
   recipe-run new --from FILE               translate a recipe of NeMo AutoModel's

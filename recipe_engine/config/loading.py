@@ -101,8 +101,8 @@ def _check(
     for own in (recipe, *recipe.models.values()):
         for spec in (member for slot in own.specs.values() if slot.path not in faulty for member in slot.family):
             findings.errors += map(spec.place, from_components("conventions:check_options")(spec, own))
-            if spec.info.check_options and spec.is_complete:
-                for problem in spec.info.check_options(spec.settings, own):
+            if spec.is_complete:
+                for problem in spec.problems(own):
                     if not isinstance(problem, NoEffect):
                         findings.errors.append(spec.place(problem))
                     elif is_to_train:

@@ -90,6 +90,13 @@ class Spec:
         map_specs(self.options, nested.append)
         return [self, *(member for spec in nested for member in spec.family)]
 
+    def problems(self, recipe: "Recipe") -> Iterator[OptionError]:
+        """Yield what the target says against its options."""
+        if self.info.check_options:
+            yield from self.info.check_options(self.settings, recipe)
+        for rule in self.info.void_options:
+            yield from rule.warnings(self.settings, self.defaults, recipe)
+
     def build(self, injected: Mapping[str, Any], built: dict[str, Any]) -> Any:
         """Call the target with its options and the injected arguments that it names. `built` gets every part."""
         # A partial's first argument is left for whoever calls it.
@@ -172,6 +179,11 @@ class Recipe:
     def all_specs(self) -> dict[str, Spec]:
         """The specs of this recipe and of its further models, by recipe path."""
         return self.specs | {spec.path: spec for recipe in self.models.values() for spec in recipe.specs.values()}
+
+    @property
+    def is_of_frozen_model(self) -> bool:
+        """Whether this is the recipe of an entry of `models`."""
+        return any(spec.path.startswith("models.") for spec in self.specs.values())
 
     def provider(self, trait: str) -> Spec | None:
         return next((spec for spec in self.specs.values() if trait in spec.traits), None)

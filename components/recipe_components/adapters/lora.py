@@ -37,7 +37,7 @@ from recipe_components.models.placement import value_of
 from recipe_components.models.wrappers import towers_of
 from recipe_components.storage.shards import whole_for_setting
 from recipe_components.traits import ADAPTER, FROZEN, GROUPS_BY_ADAPTER
-from recipe_engine import Mesh, OptionError, Recipe, Stage, Transform
+from recipe_engine import Mesh, OptionError, Recipe, Stage, Transform, Void
 from recipe_engine.config.values import NameOrPath
 from recipe_engine.mesh import DTYPES
 from recipe_engine.rng import Generators, derive_seed
@@ -67,6 +67,14 @@ class LoRA(Transform):
     stage = Stage.ADAPT
     provides = (FROZEN, ADAPTER)
     touches_weights = False
+    void_options = (
+        Void(
+            "dropout",
+            "loraplus_lr_ratio",
+            when=lambda options, recipe: recipe.is_of_frozen_model,
+            reason="on a model that is not trained. Remove it.",
+        ),
+    )
 
     def __init__(
         self,

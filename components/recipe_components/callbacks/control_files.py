@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from recipe_engine import BaseRecipe, Callback
+from recipe_engine import BaseRecipe, Callback, Void
 
 
 class StopFile(Callback):
@@ -29,6 +29,14 @@ class SaveFile(Callback):
     Args:
         path: Relative paths start at the run's folder.
     """
+
+    void_options = (
+        Void(
+            "path",
+            when=lambda options, recipe: "checkpoint" in recipe.turned_off,
+            reason="when checkpoint is null, since nothing is saved. Remove one of the two.",
+        ),
+    )
 
     def __init__(self, output_dir: Path, path: Path = Path("SAVE")) -> None:
         self.path = output_dir / path.expanduser()

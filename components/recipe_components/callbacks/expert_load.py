@@ -1,11 +1,17 @@
 """How evenly a mixture's experts are used."""
 
+import logging
+
 import torch
 from pydantic import NonNegativeFloat
 from torch import nn
 
 from recipe_components.models.routers import LOAD, bias_of, find_routers
-from recipe_engine import BaseRecipe, Callback
+from recipe_engine import BaseRecipe, Callback, Mesh
+
+log = logging.getLogger(__name__)
+
+_USUAL_RATE = 1e-3
 
 
 class ExpertLoad(Callback):
@@ -16,12 +22,18 @@ class ExpertLoad(Callback):
             with more falls. Frozen routers keep theirs, because an adapter's file has no place for them.
     """
 
-    def __init__(self, model: nn.Module, bias_update_rate: NonNegativeFloat = 1e-3) -> None:
+    def __init__(
+        self, model: nn.Module, bias_update_rate: NonNegativeFloat = _USUAL_RATE, mesh: Mesh | None = None
+    ) -> None:
         self.rate = bias_update_rate
         routers = find_routers(model).items()
         self.trained = {
             name: router for name, router in routers if all(item.requires_grad for item in router.parameters())
         }
+        if bias_update_rate not in (0, _USUAL_RATE):
+            has_none = all(bias_of(router) is None for router in self.trained.values())
+            if mesh.ranks.all(has_none) if mesh else has_none:  # A pipeline's stage has only its own routers.
+                log.warning("bias_update_rate has no effect, since no trained router has a bias. Remove it.")
 
     def after_backward(self, run: BaseRecipe) -> None:
         """Move the biases before the non-finite check, so that skipping the step takes this back too."""

@@ -19,11 +19,11 @@ from torch.nn.utils.rnn import pad_sequence
 from recipe_components.data.cache import refuse_bad_rows
 from recipe_components.data.examples import BadRow, Row
 from recipe_components.data.fields import as_text, by_folded_name, folded, look_up
-from recipe_components.data.file_rows import FileRows, data_listing, find_files
+from recipe_components.data.file_rows import VOID_BY_KIND_OF_FILE, FileRows, data_listing, find_files
 from recipe_components.data.tally import Tally
 from recipe_components.data.text_files import Encoding
 from recipe_components.traits import CLASSIFYING, LABELS
-from recipe_engine import OptionError
+from recipe_engine import OptionError, Void
 from recipe_engine.config.values import InputPath
 from recipe_engine.errors import some, suggest
 from recipe_engine.rng import permutation
@@ -59,6 +59,10 @@ class LabelledDataset:
     provides = (LABELS,)
     needs: ClassVar = {CLASSIFYING: "set objective._target_ to recipe_components.classification.Classification."}
     free_on_resume = ("path", "on_bad_row")
+    void_options = (
+        Void("split_seed", without="validation_fraction"),
+        *VOID_BY_KIND_OF_FILE,
+    )
 
     def __init__(
         self,

@@ -6,6 +6,7 @@ import json
 import logging
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from importlib import metadata
 from pathlib import Path
 from time import monotonic
@@ -15,6 +16,8 @@ from filelock import FileLock, Timeout
 from rich.console import Console
 from rich.progress import Progress
 
+from recipe_components.caches.claims import ALL_IMAGES, Claims, mark_used
+from recipe_components.caches.entries import STORE_FILES
 from recipe_components.data.encoding import RowEncoder
 from recipe_components.data.examples import Row
 from recipe_components.data.file_rows import hash_file
@@ -23,7 +26,7 @@ from recipe_components.data.tally import MOST_BAD_ROWS_SHOWN, Tally
 from recipe_components.data.token_store import Chunk, is_whole, write_store
 from recipe_engine import OptionError, RecipeError
 from recipe_engine.errors import some
-from recipe_engine.files import cache_folder, published_folder
+from recipe_engine.files import cache_folder, move_over, published_folder
 
 log = logging.getLogger(__name__)
 
@@ -53,9 +56,10 @@ class TokenCache:
         self.root = (root or cache_folder("data")).expanduser()
         self.rebuild = rebuild
         self.workers = workers
+        self.claims = Claims(self.root)
 
     def prepare(self, source: RowSource, encoder: RowEncoder, max_rows: int | None, on_bad_row: str) -> Path:
-        """The folder of a whole store of these examples."""
+        """The folder of a whole store of these examples. It is not pruned while this object lives."""
         # Our own source is in the key, so that a mended fault is never served from the cache.
         code = (
             [hash_file(file) for file in sorted(Path(__file__).parent.rglob("*.py"))],
@@ -63,14 +67,17 @@ class TokenCache:
         )
         parts = [code, source.content_key(), encoder.content_key(), max_rows, on_bad_row]
         folder = self.root / hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
+        self.claims.add(folder.name)
         if not self.rebuild and is_whole(folder):
+            mark_used(folder / "index.json")
             return folder
         try:
             self.root.mkdir(parents=True, exist_ok=True)
             # One process fills it. Any others on this file system wait here, and then find it whole.
             with _acquired(FileLock(folder.with_suffix(".lock"))):
                 if self.rebuild or not is_whole(folder):
-                    with published_folder(folder) as draft:
+                    with closing(Claims(self.root)) as writing, published_folder(folder, _retire) as draft:
+                        writing.add(ALL_IMAGES)
                         tally = Tally()
                         write_store(draft, self._chunks(source, encoder, max_rows, on_bad_row, tally), tally)
         except OSError as error:
@@ -96,6 +103,12 @@ class TokenCache:
             raise RecipeError(
                 *tally.warnings(source.names), f"{some(source.names)}: there is no example to learn from."
             )
+
+
+def _retire(old: Path, new: Path) -> None:
+    for name in STORE_FILES:
+        (old / name).unlink(missing_ok=True)
+    move_over(old, new)
 
 
 def _acquired(lock: FileLock) -> Any:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from recipe_components.data.file_rows import FileRows, data_listing, find_files
+from recipe_components.data.file_rows import VOID_BY_KIND_OF_FILE, FileRows, data_listing, find_files
 from recipe_components.data.shapes import SHAPES_HINT
 from recipe_components.data.text_files import Encoding
 from recipe_components.data.tokenized_dataset import TokenizedDataset
@@ -22,6 +22,11 @@ class ChatDataset(TokenizedDataset):
         text_unit: What makes one row of a plain text file. Paragraphs end at a blank line.
         options: Those of `TokenizedDataset`.
     """
+
+    void_options = (
+        *TokenizedDataset.void_options,
+        *VOID_BY_KIND_OF_FILE,
+    )
 
     def __init__(
         self,

@@ -1,7 +1,7 @@
 """The rows of local files."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from recipe_components.data.excel_files import excel_rows
 from recipe_components.data.folders import FileListing, short_name
 from recipe_components.data.json_files import json_rows
 from recipe_components.data.text_files import COMPRESSED_SUFFIXES, plain_name, read_lines, text_rows
-from recipe_engine import OptionError, RecipeError
+from recipe_engine import OptionError, RecipeError, Void
 from recipe_engine.errors import first_line, some
 from recipe_engine.extras import import_extra
 
@@ -136,3 +136,20 @@ def _parquet_rows(raw: Any, name: str) -> Iterator[Any]:
             yield from map(without_nulls, batch.to_pylist())
     except (OSError, ValueError) as error:
         raise RecipeError(f"{name} is not a readable Parquet file: {first_line(error)}.") from error
+
+
+def _void_unless_read_as(option: str, *kinds: str) -> Void:
+    """Say that an option is only for some kinds of file. Only the endings in `path` are looked at, and no folder."""
+
+    def names_only_others(options: Mapping[str, Any], recipe: object) -> bool:
+        paths = options["path"] if isinstance(options["path"], list) else [options["path"]]
+        return all(path and kind_of(Path(path)) not in (None, *kinds) for path in paths)
+
+    return Void(option, when=names_only_others, reason="on the kind of file that path names. Remove it.")
+
+
+VOID_BY_KIND_OF_FILE = (
+    _void_unless_read_as("text_unit", "text"),
+    _void_unless_read_as("field", "json", "excel"),
+    _void_unless_read_as("encoding", "json", "csv", "text"),
+)

@@ -15,7 +15,7 @@ from recipe_components.data.file_rows import hash_file
 from recipe_components.data.stream import Position
 from recipe_components.data.tally import Tally
 from recipe_components.data.tokenized_dataset import TokenizedDataset
-from recipe_engine import ENDLESS, OptionError, Recipe, RecipeError
+from recipe_engine import ENDLESS, OptionError, Recipe, RecipeError, Void
 from recipe_engine.config.values import NameOrPath
 from recipe_engine.errors import first_line
 from recipe_engine.extras import import_extra
@@ -41,6 +41,16 @@ class HubDataset(TokenizedDataset):
     """
 
     extra_by_module: ClassVar = {"datasets": "hub"}
+    void_options = (
+        *TokenizedDataset.void_options,
+        Void(
+            "cache_dir",
+            "rebuild_cache",
+            "num_workers",
+            when=lambda options, recipe: options["streaming"] and not options["max_rows"],
+            reason="on a stream, which is tokenized as it is read. Remove it, or set max_rows.",
+        ),
+    )
 
     def __init__(
         self,

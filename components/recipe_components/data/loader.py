@@ -16,7 +16,7 @@ from recipe_components.data.lengths import check_context
 from recipe_components.data.stream import StreamItems
 from recipe_components.data.worker_signals import leave_signals_to_parent
 from recipe_components.traits import IMAGES
-from recipe_engine import ENDLESS, Batch, OptionError, Recipe, RecipeError, Span
+from recipe_engine import ENDLESS, Batch, OptionError, Recipe, RecipeError, Span, Void
 from recipe_engine.declarations import ContextLength, DatasetInfo
 from recipe_engine.rng import Generators, derive_seed
 
@@ -36,6 +36,13 @@ class PackedLoader:
     """
 
     free_on_resume = ("num_workers",)
+    void_options = (
+        Void(
+            "shuffle_buffer",
+            when=lambda options, recipe: not (options["shuffle"] or options["pack_length"]),
+            reason="when examples are neither shuffled nor packed. Remove it, or set shuffle: true.",
+        ),
+    )
 
     def __init__(
         self,

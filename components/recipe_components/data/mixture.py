@@ -16,7 +16,7 @@ from recipe_components.data.info import TokenDatasetInfo
 from recipe_components.data.interleaving import Interleaving, WhenExhausted
 from recipe_components.data.prompt_style import shared_by
 from recipe_components.traits import LOSS_WEIGHTS
-from recipe_engine import ENDLESS, BaseRecipe, Callback, OptionError, Recipe, Span
+from recipe_engine import ENDLESS, BaseRecipe, Callback, OptionError, Recipe, Span, Void
 from recipe_engine.config.spec import Spec
 from recipe_engine.declarations import DatasetInfo, LoaderInfo
 from recipe_engine.errors import suggest
@@ -34,6 +34,14 @@ class Mixture(Callback):
         when_exhausted: A set that runs out is shuffled and starts again, until all have been seen (`repeat`); ends the
             epoch, and the others go on from where they were in the next (`stop`); or sits out the epoch (`drop`).
     """
+
+    void_options = (
+        Void(
+            "when_exhausted",
+            when=lambda options, recipe: not options["weights"],
+            reason="without weights, since all sets then run out together. Set those, or remove this.",
+        ),
+    )
 
     def __init__(
         self,

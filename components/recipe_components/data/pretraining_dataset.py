@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PositiveInt
 
 from recipe_components.data.chat_dataset import ChatDataset
+from recipe_components.data.file_rows import VOID_BY_KIND_OF_FILE
 from recipe_components.data.folders import FileListing
 from recipe_components.data.token_shards import SUFFIXES, Shard, open_shard
 from recipe_components.data.windows import Windows
-from recipe_engine import Mesh, OptionError, Recipe
+from recipe_engine import Mesh, OptionError, Recipe, Void
 from recipe_engine.config.values import InputPath
 from recipe_engine.errors import some
 
@@ -34,6 +35,16 @@ class PretrainingDataset(Windows):
     """
 
     free_on_resume = ("path", "vocab_size", "cache_dir", "on_device")
+    void_options = (
+        *VOID_BY_KIND_OF_FILE,
+        Void(
+            "text_unit",
+            "field",
+            "cache_dir",
+            when=lambda options, recipe: _names_shards(options["path"]),
+            reason="on token shards, which are read as they are. Remove it.",
+        ),
+    )
 
     def __init__(
         self,
@@ -59,6 +70,7 @@ class PretrainingDataset(Windows):
             documents = ChatDataset(paths, field=field, text_unit=text_unit, **options)
             shards, self.warnings = [documents.examples.as_shard()], documents.warnings
             passed_over = documents.passed_over
+            self.cache = documents.cache  # So that the tokens are not pruned while they are in use.
         total, vocab_size = sum(shard.count for shard in shards), vocab_size or _vocabulary_of(recipe, tokenizer)
         held = math.ceil((validation_tokens or 0) / sequence_length)
         available = (total - 1) // sequence_length - held
@@ -110,3 +122,7 @@ def _vocabulary_of(recipe: Recipe, tokenizer: Any) -> int | None:
     options = recipe.specs["model"].options
     config = options["config"] if isinstance(options.get("config"), dict) else {}
     return options.get("vocab_size") or config.get("vocab_size") or (len(tokenizer) if tokenizer else None)
+
+
+def _names_shards(path: Path | list[Path]) -> bool:
+    return all(Path(own).suffix in SUFFIXES for own in (path if isinstance(path, list) else [path]))

@@ -14,7 +14,7 @@ from recipe_components.data.fields import placeholders
 from recipe_components.data.lengths import SPLIT_OR_TRUNCATE, LengthLimits
 from recipe_components.data.shapes import SHAPES, ShapeReader
 from recipe_components.data.token_store import StoredExamples
-from recipe_engine import OptionError, Recipe
+from recipe_engine import OptionError, Recipe, Void
 from recipe_engine.declarations import ContextLength
 from recipe_engine.errors import suggest
 from recipe_engine.rng import permutation
@@ -44,6 +44,7 @@ class TokenizedDataset:
     # The examples themselves are compared on resume, so where they come from may change.
     free_on_resume: ClassVar[tuple[str, ...]] = ("path", "on_bad_row", "cache_dir", "rebuild_cache", "num_workers")
     checks_context = True
+    void_options: ClassVar[tuple[Void, ...]] = (Void("split_seed", without="validation_fraction"),)
 
     def __init__(
         self,

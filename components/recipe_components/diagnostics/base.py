@@ -1,5 +1,6 @@
 """What the diagnostics share: when they act, and where they write."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from pydantic import Field, PositiveInt
 
 from recipe_components.loggers.lines import append_line, drop_lines_after
-from recipe_engine import BaseRecipe, Callback, Mesh, OptionError, Recipe
+from recipe_engine import BaseRecipe, Callback, Mesh, OptionError, Recipe, Void
 
 
 class Diagnostic(Callback):
@@ -22,6 +23,15 @@ class Diagnostic(Callback):
     """
 
     name: ClassVar[str]
+    void_options = (
+        Void(
+            "steps",
+            when=lambda options, recipe: (
+                min(options["steps"]) > (recipe.specs["step_scheduler"].options.get("max_steps") or math.inf)
+            ),
+            reason="after step_scheduler.max_steps, where the run ends. Name an earlier step.",
+        ),
+    )
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ from recipe_components.diffusion.family import Family
 from recipe_components.diffusion.media import Bucket, Media, write_media
 from recipe_components.diffusion.preparation import Clip, Preparation
 from recipe_components.traits import BUCKETS, DENOISER, LATENTS
-from recipe_engine import Mesh, OptionError, Recipe, RecipeError
+from recipe_engine import Mesh, OptionError, Recipe, RecipeError, Void
 from recipe_engine.config.values import InputPath
 from recipe_engine.errors import some, suggest
 from recipe_engine.job_variables import local_rank
@@ -56,6 +56,13 @@ class MediaDataset:
         BUCKETS: "set dataloader._target_ to recipe_components.diffusion.BucketLoader.",
     }
     free_on_resume = ("path", "mask_dir", "on_bad_file", "rebuild_cache", "trust_cache", "cache_dir", "swap_encoders")
+    void_options = (
+        Void(
+            "on_bad_file",
+            when=lambda options, recipe: options["trust_cache"],
+            reason="under trust_cache, which looks at no file. Remove one of the two.",
+        ),
+    )
 
     def __init__(
         self,
@@ -129,6 +136,7 @@ class MediaDataset:
             raise OptionError("trust_cache", "is set, but nothing is cached for these settings. Run once without it.")
         self.preparation.identities = note["identities"]
         clips = [Clip(*own)._replace(bucket=Bucket(*own[2])) for own in note["clips"]]
+        self.preparation.require(clips)
         return clips, note.get("passed_over", {"warnings": [], "summary": ""})
 
     def _clips_of(self, media: FoundMedia, prefix: str, on_bad_file: str) -> list[Clip]:

@@ -15,13 +15,14 @@ from recipe_components.diffusion.image_families import SD3, SDXL, Chroma, Flux, 
 from recipe_components.diffusion.pipeline_files import NAME, PipelineFiles
 from recipe_components.diffusion.processes import Flow
 from recipe_components.diffusion.video_families import Cosmos, CosmosPredict2, HunyuanVideo, LTXVideo, Wan
+from recipe_components.models.hub import VOID_REVISION
 from recipe_components.models.identity import identify_model
 from recipe_components.models.on_meta import built_on_meta
 from recipe_components.models.weights import Weights, load_weights
 from recipe_components.storage.safetensors_files import index_safetensors
 from recipe_components.storage.tensor_files import StoredTensor
 from recipe_components.traits import ADAPTER, DENOISER, DENOISING
-from recipe_engine import Mesh, OptionError, Recipe
+from recipe_engine import Mesh, OptionError, Recipe, Void
 from recipe_engine.config.values import NameOrPath
 from recipe_engine.declarations import BaseIdentity
 from recipe_engine.errors import some
@@ -49,6 +50,14 @@ class DiffusionModel:
     needs: ClassVar = {DENOISING: "set objective._target_ to recipe_components.diffusion.Denoising."}
     extra_by_module: ClassVar = {"diffusers": "diffusion"}
     free_on_resume = ("cache_dir",)
+    void_options = (
+        VOID_REVISION,
+        Void(
+            "random_weights",
+            when=lambda options, recipe: not options[NAME],
+            reason="without a pipeline, since the weights are random anyway. Remove it.",
+        ),
+    )
 
     def __init__(
         self,

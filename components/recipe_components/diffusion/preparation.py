@@ -116,6 +116,13 @@ class Preparation:
     def prompt_key(self, prompt: str) -> str:
         return key_of(self.identities["prompts"], prompt)
 
+    def require(self, clips: Sequence[Clip]) -> None:
+        """Find now, and not at some later step, that a part of a trusted cache has been pruned."""
+        for clip in clips:
+            masks = [self.mask_key(clip)] if clip.mask_path else []
+            for key in (self.latent_key(clip), self.prompt_key(clip.caption), *masks):
+                self.cache.require(key)
+
     def encode_prompts(self, prompts: Sequence[str]) -> None:
         if not (
             lacking := [own for own in dict.fromkeys(prompts) if self.anew or not self.cache.has(self.prompt_key(own))]

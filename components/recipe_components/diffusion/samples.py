@@ -17,7 +17,7 @@ from recipe_components.diffusion.media import write_media
 from recipe_components.diffusion.processes import Flow, shift_for, shifted
 from recipe_components.loggers.samples import publish
 from recipe_components.traits import LATENTS
-from recipe_engine import BaseRecipe, Callback, OptionError, Sample
+from recipe_engine import BaseRecipe, Callback, OptionError, Sample, Void
 from recipe_engine.errors import first_line
 from recipe_engine.out_of_memory import is_out_of_memory
 from recipe_engine.rng import derive_seed
@@ -43,6 +43,13 @@ class SampleImages(Callback):
     """
 
     needs: ClassVar = {LATENTS: "it is for diffusion models."}
+    void_options = (
+        Void(
+            "negative_prompt",
+            when=lambda options, recipe: options["guidance_scale"] == 1,
+            reason="when guidance_scale is 1. Raise that, or remove this.",
+        ),
+    )
 
     def __init__(
         self,

@@ -9,7 +9,7 @@ from torch import nn
 from recipe_components.building import BuiltModel
 from recipe_components.execution.sequential import SequentialExecutor
 from recipe_components.traits import PIPELINE_SCHEDULES
-from recipe_engine import Executor, Mesh, Objective
+from recipe_engine import Executor, Mesh, Objective, Void
 
 
 def executor_for_layout(
@@ -32,3 +32,12 @@ def executor_for_layout(
 
 
 vars(executor_for_layout)["provides"] = (PIPELINE_SCHEDULES,)
+
+
+vars(executor_for_layout)["void_options"] = (
+    Void(
+        "split_on_out_of_memory",
+        when=lambda options, recipe: recipe.axis_sizes["pp_size"] > 1,
+        reason="under distributed.pp_size, since a pipeline splits no micro-batch. Remove it.",
+    ),
+)

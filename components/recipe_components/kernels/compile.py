@@ -9,7 +9,7 @@ from torch import nn
 from recipe_components.models.blocks import find_blocks
 from recipe_components.models.recompute import Recomputed
 from recipe_components.traits import COMPILED, RECOMPUTED
-from recipe_engine import BaseRecipe, Callback, OptionError, Purpose, Recipe, Stage, TrainingError, Transform
+from recipe_engine import BaseRecipe, Callback, OptionError, Purpose, Recipe, Stage, TrainingError, Transform, Void
 from recipe_engine.errors import first_line, suggest
 
 
@@ -24,6 +24,13 @@ class Compile(Transform, Callback):
     stage = Stage.COMPILE
     purposes = (Purpose.TRAIN,)
     provides = (COMPILED,)
+    void_options = (
+        Void(
+            "mode",
+            when=lambda options, recipe: options["backend"] != "inductor",
+            reason="unless backend is inductor. Remove it.",
+        ),
+    )
 
     def __init__(
         self, backend: str = "inductor", mode: Literal["default", "max-autotune-no-cudagraphs"] = "default"

@@ -19,7 +19,7 @@ from recipe_components.kernels.rope import fused_rope
 from recipe_components.models.heap import treat_freed_memory
 from recipe_components.models.recompute import Recomputed
 from recipe_components.traits import COMPILED, QUANTIZED, RECOMPUTED, SWAPPED
-from recipe_engine import BaseRecipe, Callback, Mesh, Purpose, Recipe, Stage, Transform
+from recipe_engine import BaseRecipe, Callback, Mesh, Purpose, Recipe, Stage, Transform, Void
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +41,23 @@ class Kernels(Transform, Callback):
 
     stage = Stage.COMPILE
     purposes = (Purpose.TRAIN, Purpose.MEASURE)
+    void_options = (
+        Void(
+            "lean_layers",
+            when=lambda options, recipe: recipe.provides(COMPILED),
+            reason="on compiled blocks, which never have them. Remove it.",
+        ),
+        Void(
+            "keep_freed_memory",
+            when=lambda options, recipe: recipe.options_of(SWAPPED).get("memory"),
+            reason="under swap.memory, which always hands freed memory back. Remove it.",
+        ),
+        Void(
+            "keep_freed_memory",
+            when=lambda options, recipe: recipe.device not in ("auto", "cpu"),
+            reason="unless the device is a CPU. Remove it.",
+        ),
+    )
 
     def __init__(
         self,

@@ -10,7 +10,7 @@ from torch import nn
 
 from recipe_components.models.configs import NAME, new_config, read_config, read_pretrained
 from recipe_components.models.gguf_base import gguf_path, is_gguf
-from recipe_components.models.hub import fetch, hub_errors, weight_files
+from recipe_components.models.hub import VOID_REVISION, fetch, hub_errors, weight_files
 from recipe_components.models.identity import identify_model
 from recipe_components.models.info import context_in
 from recipe_components.models.kept_base import BlankWeights, KeptBase, do_without_base
@@ -41,6 +41,7 @@ class CausalLM:
 
     free_on_resume = ("cache_dir",)
     auto_class = "AutoModelForCausalLM"
+    void_options = (VOID_REVISION,)
 
     def __init__(
         self,

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from recipe_engine import OptionError
+from recipe_engine import OptionError, Void
 from recipe_engine.errors import first_line
 
 log = logging.getLogger(__name__)
@@ -141,3 +141,11 @@ def _is_known_absent(name: str, filename: str, hub_options: Mapping[str, Any]) -
     path = Path(hub_options.get("subfolder") or "", filename).as_posix()
     cached = try_to_load_from_cache(name, path, hub_options.get("cache_dir"), hub_options.get("revision"))
     return cached is _CACHED_NO_EXIST
+
+
+def _names_no_hub_model(options: Mapping[str, Any], recipe: object) -> bool:
+    name = options["pretrained_model_name_or_path"] or options.get("config")
+    return not isinstance(name, str) or Path(name).exists()
+
+
+VOID_REVISION = Void("revision", when=_names_no_hub_model, reason="on a model that is not from the hub. Remove it.")

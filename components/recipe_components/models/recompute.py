@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from recipe_components.models.blocks import find_blocks, outermost
 from recipe_components.models.names import select
-from recipe_components.traits import RECOMPUTED
-from recipe_engine import Purpose, Stage, Transform
+from recipe_components.traits import RECOMPUTED, SWAPPED
+from recipe_engine import Purpose, Stage, Transform, Void
 
 _is_paused = ContextVar("is_recomputation_paused", default=False)
 
@@ -29,6 +29,15 @@ class ActivationCheckpointing(Transform):
     stage = Stage.RECOMPUTE
     purposes = (Purpose.TRAIN, Purpose.MEASURE)
     provides = (RECOMPUTED,)
+    void_options = (
+        Void(
+            "every",
+            when=lambda options, recipe: (
+                recipe.options_of(SWAPPED).get("offload_activations") and not options["modules"]
+            ),
+            reason="under swap.offload_activations, which recomputes every block. Remove one of the two.",
+        ),
+    )
 
     def __init__(
         self, every: PositiveInt = 1, modules: Annotated[list[str], Field(min_length=1)] | None = None

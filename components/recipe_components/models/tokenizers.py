@@ -7,7 +7,8 @@ from recipe_components.models.chat_templates import set_chat_template
 from recipe_components.models.gguf_base import is_gguf, open_gguf
 from recipe_components.models.hub import fetch, hub_errors
 from recipe_components.models.new_tokens import add_to_tokenizer
-from recipe_engine import OptionError, Recipe
+from recipe_components.traits import DENOISER, SEES_IMAGES
+from recipe_engine import OptionError, Recipe, Void
 from recipe_engine.config.values import NameOrPath
 
 _NAME = "pretrained_model_name_or_path"
@@ -92,3 +93,18 @@ def ByteTokenizer(chat_template: NameOrPath = "chatml", add_tokens: list[str] | 
     core.add_special_tokens(pieces[:3])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<|endoftext|>", eos_token="<|im_end|>")
     return _with_tokens(set_chat_template(tokenizer, chat_template), add_tokens)
+
+
+vars(Tokenizer)["void_options"] = (
+    Void(
+        "cache_dir",
+        "trust_remote_code",
+        when=lambda options, recipe: recipe.provides(SEES_IMAGES) or recipe.provides(DENOISER),
+        reason="when the tokenizer comes with the model's processor. Set it under `model`.",
+    ),
+    Void(
+        "revision",
+        when=lambda options, recipe: options[_NAME] and Path(options[_NAME]).exists(),
+        reason="on a tokenizer that is not from the hub. Remove it.",
+    ),
+)

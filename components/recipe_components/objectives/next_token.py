@@ -22,7 +22,7 @@ from recipe_components.lm.context import own_share
 from recipe_components.objectives.origins import counts_in, origins_in
 from recipe_components.objectives.routing import Routing, examples_in
 from recipe_components.traits import LOSS_WEIGHTS, SHARED_TOKENS
-from recipe_engine import Mesh, Recipe
+from recipe_engine import Mesh, Recipe, Void
 
 
 class NextToken:
@@ -46,6 +46,19 @@ class NextToken:
 
     provides = (SHARED_TOKENS, LOSS_WEIGHTS)
     free_on_resume = ("attention_per_example", "share_prefixes", "chunked_logits")
+    void_options = (
+        Void(
+            "share_prefixes",
+            when=lambda options, recipe: not options["attention_per_example"],
+            reason="without attention_per_example. Remove it.",
+        ),
+        Void(
+            "attention_per_example",
+            "share_prefixes",
+            when=lambda options, recipe: recipe.specs["model"].options.get("attn_implementation"),
+            reason="when model.attn_implementation is named. Remove one of the two.",
+        ),
+    )
 
     def __init__(
         self,

@@ -11,6 +11,7 @@ from torch import Tensor
 from recipe_components.optim.base import Group, Share
 from recipe_components.optim.orthonormal import Orthonormal, shape_as_matrices
 from recipe_components.optim.owners import Solved
+from recipe_components.optim.void import void_in_every_group
 from recipe_components.parallel.gradient_sum import GradientSum
 from recipe_components.parallel.wire import BYTES_SENT, wire_among_replicas
 from recipe_engine import Mesh
@@ -41,6 +42,24 @@ class Dion(Orthonormal):
 
     dense_results = 2
     free_on_resume = ("replicate_mesh_grad_sync",)
+    void_options = (
+        void_in_every_group(
+            "rank_fraction",
+            "rank_multiple_of",
+            when=lambda group: group["simple_rank"],
+            reason="when simple_rank is set. Remove one of the two.",
+        ),
+        void_in_every_group(
+            "cqr_warmup_steps",
+            when=lambda group: group["qr_method"] != "cqr",
+            reason="unless qr_method is cqr. Set that, or remove this.",
+        ),
+        void_in_every_group(
+            "rcqr_oversample",
+            when=lambda group: group["qr_method"] == "qr",
+            reason="when qr_method is qr, which takes no sketch. Remove it.",
+        ),
+    )
 
     def __init__(
         self,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from recipe_components.optim.adaptive import Adaptive, bumped, take_in
 from recipe_components.optim.base import Group, Share
+from recipe_components.optim.void import void_in_every_group
 from recipe_components.optim.whole import Whole
 from recipe_engine import OptionError, Recipe
 from recipe_engine.mesh import local_part
@@ -38,6 +39,34 @@ class GenericOptim(Adaptive):
         lr_bump: How far it rises in a step.
         lr_decrease_factor: How many bumps it falls by when the sign turns.
     """
+
+    void_options = (
+        void_in_every_group(
+            "rank",
+            "proj_type",
+            "update_proj_gap",
+            when=lambda group: group["momentum_type"] != "sm",
+            reason="unless momentum_type is sm. Set that, or remove this.",
+        ),
+        void_in_every_group(
+            "correct_dim",
+            when=lambda group: group["second_moment_type"] != "sn",
+            reason="unless second_moment_type is sn. Set that, or remove this.",
+        ),
+        void_in_every_group(
+            "eps",
+            when=lambda group: group["second_moment_type"] == "none",
+            reason="when second_moment_type is none. Remove it.",
+        ),
+        void_in_every_group(
+            "min_lr",
+            "max_lr",
+            "lr_bump",
+            "lr_decrease_factor",
+            when=lambda group: not group["automagic"],
+            reason="without automagic. Set that too, or remove this.",
+        ),
+    )
 
     def __init__(
         self,

@@ -12,6 +12,7 @@ from recipe_components.optim.base import Group, Share
 from recipe_components.optim.orthogonalizers import Orthogonalizer, orthogonalized
 from recipe_components.optim.orthonormal import Orthonormal
 from recipe_components.optim.owners import Solved
+from recipe_components.optim.void import void_in_every_group
 
 Precision = Literal["auto", "half", "float32"]
 
@@ -26,6 +27,12 @@ class Muon(Orthonormal):
         precision: That of its arithmetic. By default 16 bits on a GPU, and fp32 on a CPU, where that is mostly faster.
         options: Those of `Orthonormal`.
     """
+
+    void_options = (
+        void_in_every_group(
+            "nesterov", when=lambda group: not group["momentum"], reason="when momentum is 0. Set that, or remove this."
+        ),
+    )
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from torch.optim import Adam, AdamW
 from recipe_components.models.parts import select_in
 from recipe_components.optim.wrapping import innermost
 from recipe_components.traits import ADAPTER, GROUPS_BY_ADAPTER
-from recipe_engine import Mesh, OptionError, Recipe
+from recipe_engine import Mesh, OptionError, Recipe, Void
 from recipe_engine.config.signatures import signature_of
 from recipe_engine.config.spec import Spec
 from recipe_engine.errors import suggest
@@ -27,6 +27,13 @@ class ParamGroups:
     """
 
     provides = (GROUPS_BY_ADAPTER,)
+    void_options = (
+        Void(
+            "decay_norms_and_biases",
+            when=lambda options, recipe: _never_decays(recipe),
+            reason="when the optimizer's weight_decay is 0. Set that, or remove this.",
+        ),
+    )
 
     def __init__(
         self,
@@ -121,3 +128,8 @@ def _suits_fused(optimizer: Spec, group: Mapping[str, Any]) -> bool:
 def _patterns(group: Mapping[str, Any]) -> list[str]:
     patterns = group.get("patterns") or []
     return [str(pattern) for pattern in (patterns if isinstance(patterns, list) else [patterns])]
+
+
+def _never_decays(recipe: Recipe) -> bool:
+    settings = innermost(recipe.specs["optimizer"]).settings
+    return settings.get("scalar_weight_decay", settings.get("weight_decay")) == 0

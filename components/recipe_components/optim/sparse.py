@@ -10,6 +10,7 @@ from torch import Tensor
 from recipe_components.optim.base import Group, Share, UpdateRule
 from recipe_components.optim.chunks import Chunks
 from recipe_components.optim.messages import MessageForm
+from recipe_components.optim.void import void_in_every_group
 from recipe_components.parallel.wire import BYTES_SENT, wire_among_replicas
 from recipe_engine import Mesh
 from recipe_engine.config.traits import OWN_SYNC, SPLIT_MODEL
@@ -39,6 +40,17 @@ class SparseLoCo(UpdateRule):
 
     provides = (OWN_SYNC,)
     conflicts: ClassVar = {SPLIT_MODEL: "it cuts its tiles from whole weights. Use dp_replicate_size."}
+    void_options = (
+        void_in_every_group(
+            "nesterov", when=lambda group: not group["momentum"], reason="when momentum is 0. Set that, or remove this."
+        ),
+        void_in_every_group(
+            "quantization_bins",
+            "quantization_range",
+            when=lambda group: not group["use_quantization"],
+            reason="without use_quantization. Set that too, or remove this.",
+        ),
+    )
 
     def __init__(
         self,

@@ -16,7 +16,7 @@ from recipe_components.parallel.gradient_sum import GradientSum
 from recipe_components.parallel.overlap import OverlappedSum
 from recipe_components.parallel.stages import Stages
 from recipe_components.parallel.wire import BYTES_SENT, Wire
-from recipe_engine import BaseRecipe, Callback, Mesh, OptionError, Purpose, Recipe, Stage, Transform
+from recipe_engine import BaseRecipe, Callback, Mesh, OptionError, Purpose, Recipe, Stage, Transform, Void
 from recipe_engine.mesh import DATA, local_part
 
 if TYPE_CHECKING:
@@ -52,6 +52,16 @@ class Distributed(Transform, Callback):
 
     stage = Stage.PARTITION
     purposes = (Purpose.TRAIN, Purpose.MEASURE)
+    void_options = (
+        Void(
+            "reshard_after_forward",
+            "mixed_precision",
+            "cpu_offload",
+            "defer_gradient_sync",
+            when=lambda options, recipe: recipe.axis_sizes["dp_shard_size"] == 1,
+            reason="while dp_shard_size is 1. Shard the model over several ranks, or remove this.",
+        ),
+    )
 
     def __init__(
         self,

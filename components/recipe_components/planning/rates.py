@@ -2,13 +2,14 @@
 
 import platform
 import re
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import date
 from pathlib import Path
 
 import torch
 from pydantic import BaseModel, Field, PositiveFloat, ValidationError
 
+from recipe_components.caches.claims import Claims, mark_used
 from recipe_components.kernels.kernels import threads_within_quota
 from recipe_engine.files import cache_folder, write_atomically
 
@@ -35,12 +36,15 @@ class Rates(BaseModel):
 
     def keep(self, device: torch.device) -> None:
         (path := _path(device)).parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, self.model_dump_json(indent=1))
+        with closing(Claims(path.parent)) as claims:
+            claims.add(path.stem)
+            write_atomically(path, self.model_dump_json(indent=1))
 
     @classmethod
     def kept_for(cls, device: torch.device) -> "Rates | None":
+        mark_used(path := _path(device))
         try:
-            return cls.model_validate_json(_path(device).read_bytes())
+            return cls.model_validate_json(path.read_bytes())
         except (OSError, ValidationError):  # For a damaged file, as for none, the remedy is to measure again.
             return None
 

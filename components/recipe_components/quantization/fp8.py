@@ -16,7 +16,7 @@ from recipe_components.models.parts import parts_of
 from recipe_components.models.placement import keep_trainable_in_fp32
 from recipe_components.quantization.layers import conflicts_of, layers_by_block
 from recipe_components.traits import ADAPTER, FLOAT8
-from recipe_engine import BaseRecipe, Callback, Mesh, OptionError, Purpose, Recipe, Stage, Transform
+from recipe_engine import BaseRecipe, Callback, Mesh, OptionError, Purpose, Recipe, Stage, Transform, Void
 from recipe_engine.errors import some
 from recipe_engine.extras import import_extra
 
@@ -44,6 +44,17 @@ class FP8(Transform, Callback):
     conflicts: ClassVar = conflicts_of(FLOAT8)
     extra_by_module: ClassVar = {"torchao": "quantization"}
     free_on_resume = ("emulate", "fsdp_all_gather")
+    void_options = (
+        Void(
+            "fsdp_all_gather",
+            when=lambda options, recipe: (
+                options["recipe_name"] != "tensorwise"
+                or recipe.axis_sizes["dp_shard_size"] == 1
+                or recipe.provides(ADAPTER)
+            ),
+            reason="except in full fine-tuning under `tensorwise` and distributed.dp_shard_size. Remove it.",
+        ),
+    )
 
     def __init__(
         self,

@@ -5,12 +5,14 @@ import logging
 import os
 import uuid
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import xxhash
 from torch import Tensor, nn
 
+from recipe_components.caches.claims import Claims, claim_while_open, mark_used
 from recipe_components.models.blocks import weight_counts
 from recipe_components.models.heap import trim_heap
 from recipe_components.models.packed_layers import QuantizedLinear as QuantizedLinear
@@ -21,7 +23,7 @@ from recipe_components.quantization.packing import Packing
 from recipe_components.storage.safetensors_files import index_safetensors, write_safetensors
 from recipe_components.storage.tensor_files import StoredTensor, TensorFile, bytes_of
 from recipe_components.traits import ADAPTER, COMPILED, QUANTIZED, SWAPPED
-from recipe_engine import Mesh, OptionError, Recipe, RecipeError, Stage, Transform
+from recipe_engine import Mesh, OptionError, Recipe, RecipeError, Stage, Transform, Void
 from recipe_engine.config.traits import SPLIT_MODEL
 from recipe_engine.extras import import_extra
 from recipe_engine.files import cache_folder, sync
@@ -47,6 +49,13 @@ class BitsAndBytes(Transform):
     }
     extra_by_module: ClassVar = {"bitsandbytes": "quantization"}
     free_on_resume = ("cache_dir",)
+    void_options = (
+        Void(
+            "double_quant",
+            when=lambda options, recipe: options["quant_type"] == "int8",
+            reason="on int8, since it is for the scales of 4-bit weights. Remove it.",
+        ),
+    )
 
     def __init__(
         self,
@@ -107,21 +116,24 @@ class BitsAndBytes(Transform):
         sources = [(key, _identity(weights, name)) for key, name in keys.items()]
         digest = hashlib.sha256(repr((self.packing, self.library_version, sources)).encode()).hexdigest()
         path = self.folder / f"{digest[:32]}.safetensors"
-        try:
-            return index_safetensors(path)
-        except RecipeError:  # It is not there yet, or is damaged.
-            packed = {key: self.packing.pack(weights.read(name).to(device)).cpu() for key, name in keys.items()}
-        # A name of its own, because other ranks or runs may be writing the same block.
-        draft = path.with_name(f".{uuid.uuid4().hex}")
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            write_safetensors(packed, draft)
-            sync(draft)
-            draft.replace(path)
-        except OSError as error:
-            raise OptionError("cache_dir", f"({self.folder}) cannot be written: {error}. Name another.") from error
-        trim_heap()
-        return index_safetensors(path)
+        with closing(Claims(self.folder)) as claims:
+            claims.add(path.stem)
+            try:
+                return _opened(path)
+            except RecipeError:  # It is not there yet, or is damaged.
+                packed = {key: self.packing.pack(weights.read(name).to(device)).cpu() for key, name in keys.items()}
+            # A name of its own, because other ranks or runs may be writing the same block.
+            claims.add(draft_name := uuid.uuid4().hex)
+            draft = path.with_name(f".{draft_name}")
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                write_safetensors(packed, draft)
+                sync(draft)
+                draft.replace(path)
+            except OSError as error:
+                raise OptionError("cache_dir", f"({self.folder}) cannot be written: {error}. Name another.") from error
+            trim_heap()
+            return _opened(path)
 
     @staticmethod
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
@@ -133,6 +145,15 @@ class BitsAndBytes(Transform):
             yield OptionError("", "has layers that are not made to be compiled. Use --compile null.")
         if recipe.options_of(SWAPPED).get("storage_dtype"):
             yield OptionError("", "leaves swap.storage_dtype nothing to round. Remove that.")
+
+
+def _opened(path: Path) -> dict[str, StoredTensor]:
+    """Open an entry of the cache. It is not pruned while any of its tensors can still be read."""
+    tensors = index_safetensors(path)
+    for file in {stored.file for stored in tensors.values() if isinstance(stored.file, TensorFile)}:
+        claim_while_open(file.file)
+    mark_used(path)
+    return tensors
 
 
 def _identity(weights: Weights, name: str) -> object:

@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 from torch.optim import Optimizer
 
-from recipe_engine import BaseRecipe, Callback, OptionError, Recipe
+from recipe_engine import BaseRecipe, Callback, OptionError, Recipe, Void
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +47,14 @@ class LRSchedule(Callback):
         wd_incr_steps: How many steps that takes. By default, all.
         wd_incr_style: Its shape. Linear by default.
     """
+
+    void_options = (
+        Void(
+            "init_lr",
+            when=lambda options, recipe: not (options["lr_warmup_steps"] or options["lr_warmup_ratio"]),
+            reason="without a warmup. Set lr_warmup_steps, or remove this.",
+        ),
+    )
 
     def __init__(
         self,

@@ -27,6 +27,7 @@ from recipe_components.swap.plan import Plan, described, for_inference
 from recipe_components.swap.store import Store, size_text
 from recipe_components.swap.trimmer import HeapTrimmer
 from recipe_components.swap.updates import StoredUpdates, state_per_weight, updates_each_alone
+from recipe_components.swap.void import VOID_OPTIONS
 from recipe_components.swap.window import Usage, Window
 from recipe_components.traits import COMPILED, FROZEN, SWAPPED
 from recipe_engine import BaseRecipe, Callback, Mesh, OptionError, Purpose, Recipe, Stage, Transform
@@ -69,6 +70,7 @@ class LayerSwap(Transform, Callback):
     conflicts: ClassVar = {
         SPLIT_MODEL: "it swaps whole blocks of a whole model. Use dp_replicate_size, or --swap null."
     }
+    void_options = VOID_OPTIONS
 
     def __init__(
         self,

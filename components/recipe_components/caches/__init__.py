@@ -1,0 +1,1 @@
+"""What the caches hold, who is using it, and pruning. Nothing here imports torch."""
