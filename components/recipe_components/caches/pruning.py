@@ -50,3 +50,13 @@ def remove(entry: Entry) -> None:
         raise RecipeError(f"{error.filename} cannot be removed: {error.strerror}. Check who owns it.") from error
     with suppress(OSError):
         entry.path.rmdir()
+
+
+def remove_emptied(folder: CacheFolder, removed: Iterable[Entry]) -> None:
+    """Remove the subfolders that pruning has left empty, unless a run may be about to write in them."""
+    parents = {file.parent for entry in removed for file in entry.files}
+    parents.update(folder.root.glob("[0-9a-f][0-9a-f]") if folder.is_usual else ())
+    for parent in () if folder.claimed else parents:
+        if parent.parent == folder.root:
+            with suppress(OSError):
+                parent.rmdir()

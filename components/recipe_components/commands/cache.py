@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from recipe_components.caches.entries import CACHES, CacheFolder, Entry
-from recipe_components.caches.pruning import chosen, held_still, remove
+from recipe_components.caches.pruning import chosen, held_still, remove, remove_emptied
 from recipe_engine import RecipeError
 from recipe_engine.cli.arguments import Parser
 from recipe_engine.errors import printable, suggest
@@ -52,8 +52,11 @@ def execute(arguments: Namespace) -> None:
     with held_still(folders):
         entries = [entry for folder in folders for _, _, own in _by_cache(folder, names) for entry in own]
         removed = chosen(entries, arguments.older_than, arguments.max_size)
-        for entry in () if arguments.dry_run else removed:
-            remove(entry)
+        if not arguments.dry_run:
+            for entry in removed:
+                remove(entry)
+            for folder in folders:
+                remove_emptied(folder, removed)
     _show_pruned(arguments, entries, removed)
 
 

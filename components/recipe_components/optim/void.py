@@ -11,6 +11,6 @@ def void_in_every_group(*options: str, when: Callable[[Mapping[str, Any]], objec
 
     def holds(own: Mapping[str, Any], recipe: Recipe) -> bool:
         named = recipe.specs["param_groups"].options.values() if "param_groups" in recipe.specs else ()
-        return all(when({**own, **group}) for group in ({}, *named) if isinstance(group, dict))
+        return bool(when(own)) and all(when({**own, **group}) for group in named if isinstance(group, dict))
 
     return Void(*options, when=holds, reason=reason)

@@ -100,7 +100,7 @@ def test_each_cache_is_shown_is_safe_while_a_run_uses_it_and_is_pruned_afterward
     cache("prune", "diffusion")
     assert [path.parent.name for path in files_in(root)] == ["rates"]
     cache("prune", "--all")
-    assert not files_in(root)
+    assert not list(root.glob("*/*"))
 
 
 def test_age_and_size_count_from_the_last_use_and_looking_is_no_use(tokenized, cache):
