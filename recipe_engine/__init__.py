@@ -3,32 +3,31 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from recipe_engine.abilities import Sample
-from recipe_engine.declarations import ContextLength
-from recipe_engine.errors import NoEffect, OptionError, RecipeError, TrainingError
-from recipe_engine.metrics import Metrics
-from recipe_engine.protocols import (
-    ENDLESS,
-    Batch,
-    Callback,
-    Executor,
-    Filler,
-    Loader,
-    Logger,
-    Objective,
-    Purpose,
-    Span,
-    Stage,
-    Transform,
-)
-from recipe_engine.void import Void
-
 if TYPE_CHECKING:
+    from recipe_engine.abilities import Sample
     from recipe_engine.config.loading import load_recipe
     from recipe_engine.config.spec import Recipe
+    from recipe_engine.declarations import ContextLength
+    from recipe_engine.errors import NoEffect, OptionError, RecipeError, TrainingError
     from recipe_engine.launch import run
     from recipe_engine.mesh import Mesh
+    from recipe_engine.metrics import Metrics
+    from recipe_engine.protocols import (
+        ENDLESS,
+        Batch,
+        Callback,
+        Executor,
+        Filler,
+        Loader,
+        Logger,
+        Objective,
+        Purpose,
+        Span,
+        Stage,
+        Transform,
+    )
     from recipe_engine.recipe import BaseRecipe
+    from recipe_engine.void import Void
 
 __all__ = [
     "ENDLESS",
@@ -58,11 +57,17 @@ __all__ = [
     "run",
 ]
 
-# Imported on first use, so that `recipe-run --help` does not wait for torch.
+# Imported on first use, so that `recipe-run --help` does not wait for torch, and Ctrl-C is taken care of at once.
 _HOMES = {
+    **dict.fromkeys(__all__, "protocols"),
+    **dict.fromkeys(("NoEffect", "OptionError", "RecipeError", "TrainingError"), "errors"),
     "BaseRecipe": "recipe",
+    "ContextLength": "declarations",
     "Mesh": "mesh",
+    "Metrics": "metrics",
     "Recipe": "config.spec",
+    "Sample": "abilities",
+    "Void": "void",
     "load_recipe": "config.loading",
     "run": "launch",
 }

@@ -75,7 +75,7 @@ class _Composer(yaml.SafeLoader):
         super().__init__(text)
         self.origin, self.size, self.depth = origin, Size(), 0
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         if index is not None or not isinstance(parent, yaml.MappingNode):  # Otherwise it is a key.
             self.size.add("", self.depth, self.origin(self.peek_event().start_mark.line))
         check_depth(self.depth, self.origin(self.line))

@@ -11,8 +11,10 @@ from recipe_components.export.base_files import BASE_CARD
 from recipe_components.export.loading_lines import Usage
 from recipe_components.export.trained import Trained
 from recipe_components.report.reading import lines_of
+from recipe_engine.config.saved import masked, read_saved
 from recipe_engine.config.secrets import without_secrets
 from recipe_engine.config.slots import slot_at
+from recipe_engine.run_records import recipe_as_run
 
 # These say where and how the run was kept, and nothing of what it learned.
 _OF_THE_MACHINE = ("output_dir", "import_paths", "loggers", "checkpoint")
@@ -98,8 +100,8 @@ def _metrics(trained: Trained) -> list[str]:
 
 
 def _recipe(run: Path) -> dict[str, Any]:
-    """Read the saved recipe, in which environment variables already stand for the secrets."""
-    document = yaml.safe_load((run / "recipe.yaml").read_bytes())
+    """Read the recipe as it was run. An earlier release may have left secrets in it."""
+    document = masked(read_saved(recipe_as_run(run)))
     own = {key: node for key, node in document.items() if key not in _OF_THE_MACHINE and not _is_usual(key, node)}
     return _public(own)
 
