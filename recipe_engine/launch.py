@@ -1,6 +1,7 @@
 """From a checked recipe to a finished run."""
 
 import logging
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -12,7 +13,15 @@ from recipe_engine.assemble import Assembler
 from recipe_engine.config.loading import check_recipe, python_overrides
 from recipe_engine.config.spec import Recipe
 from recipe_engine.config.tree import Findings
-from recipe_engine.errors import RecipeError, Signalled, TrainingError, file_problem, first_line
+from recipe_engine.errors import (
+    MORE_DETAIL,
+    RecipeError,
+    Signalled,
+    TrainingError,
+    file_problem,
+    first_line,
+    is_contact_lost,
+)
 from recipe_engine.job import Job
 from recipe_engine.job_variables import rank_count
 from recipe_engine.mesh import Mesh, mesh_for
@@ -90,7 +99,7 @@ def _train(parts: Assembler, folder: RunFolder, job: Job) -> None:
     folder.check_goes_on(loop.step, loop.step_scheduler.total_steps)
     folder.start(parts.mesh, loop.step)
     try:
-        with memory_explained(parts.recipe), _file_problems_as(TrainingError):
+        with _settings_blamed(parts), memory_explained(parts.recipe), _file_problems_as(TrainingError):
             loop.train()
     except BaseException as error:
         with suppress(OSError):  # A full disk must not hide the error that it has caused.
@@ -116,6 +125,21 @@ def _file_problems_as(kind: type[RecipeError | TrainingError]) -> Iterator[None]
         if problem := file_problem(error):
             raise kind(problem) from error
         raise
+
+
+@contextmanager
+def _settings_blamed(parts: Assembler) -> Iterator[None]:
+    """torch's optimizers and schedulers find fault with some of their arguments only when they step."""
+    try:
+        yield
+    except (AssertionError, ArithmeticError, RuntimeError, ValueError) as error:
+        frame = list(traceback.walk_tb(error.__traceback__))[-1][0]
+        module = frame.f_globals.get("__name__", "")
+        path = "lr_scheduler" if module == "torch.optim.lr_scheduler" else "optimizer"
+        if not module.startswith("torch.optim.") or is_contact_lost(error):
+            raise
+        complaint = f"failed in a step: {first_line(error)}. Check its options. {MORE_DETAIL}"
+        raise TrainingError(str(parts.refusal(path, complaint))) from error
 
 
 def _reason(error: BaseException, job: Job) -> str:

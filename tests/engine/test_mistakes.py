@@ -32,6 +32,18 @@ def test_what_a_library_refuses_names_the_slot_and_the_cause(cli, words, place, 
     assert "Traceback" not in result.err and not any(Path().glob("outputs/*/*"))
 
 
+@pytest.mark.parametrize(
+    ("words", "slot"),
+    [
+        ("optimizer.capturable=true", "optimizer"),
+        ("lr_scheduler._target_=torch.optim.lr_scheduler.StepLR lr_scheduler.step_size=0", "lr_scheduler"),
+    ],
+)
+def test_a_setting_that_torch_finds_fault_with_only_in_a_step_names_its_slot(cli, recipe, words, slot):
+    result = cli(recipe, *words.split(), "device=cpu")
+    assert result.status == 1 and f": {slot} failed in a step" in result.err
+
+
 @pytest.mark.parametrize("method", ["__init__", "on_start"])
 def test_any_error_of_a_component_that_is_being_set_up_has_its_line_and_a_traceback_on_request(cli, recipe, method):
     Path(f"fails{method}.py").write_text(FAILING.format(method))
