@@ -1,5 +1,6 @@
 """Lets a run outlive its terminal, or the reader of its output, for as long as it needs to save."""
 
+import errno
 import os
 import signal
 import sys
@@ -42,7 +43,8 @@ class _Forgiving:
         except OSError as error:
             if isinstance(error, BrokenPipeError):
                 _closed_pipes.append(self._stream)
-            silence(self._stream)
+            if error.errno in (errno.EPIPE, errno.EIO):  # A full disk may have room again.
+                silence(self._stream)
 
 
 def silence(stream: TextIO) -> None:
