@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from recipe_components.data import image_rows, messages, reply_marks, shapes
-from recipe_components.data.examples import BadRow
+from recipe_components.data.examples import MAX_NESTING, BadRow
 from recipe_components.data.json_files import json_rows
 from recipe_components.data.text_files import read_lines
 from recipe_engine import RecipeError
@@ -76,7 +76,7 @@ def read(data: bytes, folder: Path) -> None:
 
 def _stock_rows(data: bytes, reader: shapes.ShapeReader) -> str | None:
     """Return the rows of an array, or of a row to each line, as JSON. None if the file is neither."""
-    if data.count(b"[") + data.count(b"{") > 200:  # How deep the json module goes depends on who calls it.
+    if data.count(b"[") + data.count(b"{") > MAX_NESTING:
         return None
     rows: Any
     with suppress(ValueError):

@@ -14,7 +14,9 @@ from recipe_components.models import ByteTokenizer
 
 WORDS = [b"null", b"true", b"NaN", b"[]", b"{}", b'""', b'"\\ud800"', b"1e999", b"<think>", b"</think>", b"\n\n"]
 
-_CONTROL = re.compile(r"<[|\uff5c][\w/▁]+[|\uff5c]?>|<\w+\|>|<(?:start|end)_of_\w+>|</?(?:assistant|s)>|\[/?[A-Z_]{4,}\]")
+_CONTROL = re.compile(
+    r"<[|\uff5c][\w/▁]+[|\uff5c]?>|<\w+\|>|<(?:start|end)_of_\w+>|</?(?:assistant|s)>|\[/?[A-Z_]{4,}\]"
+)
 _REPLIES = (with_reasoning(ANSWERING, REASONING), calling(1) | ANSWERING, calling(2))
 
 

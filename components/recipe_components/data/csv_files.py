@@ -53,13 +53,21 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _records(lines: Iterator[str], name: str, first: int, separator: str, is_spaced: bool) -> Iterator[Record]:
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True)
-    line = first
+    line, size = first, 0
+
+    def within_limit(text: str) -> str:
+        """The csv module limits only a cell, and would take each piece of a long line for a row."""
+        nonlocal size
+        if (size := size + len(text)) > MAX_ROW_CHARACTERS:
+            raise csv.Error(f"over the limit of {MAX_ROW_CHARACTERS:,} characters")
+        return text
+
+    reader = csv.reader(map(within_limit, lines), delimiter=separator, skipinitialspace=is_spaced, strict=True)
     try:
         for cells in reader:
             if "".join(cells).strip():
                 yield Record(line, cells)
-            line = first + reader.line_num
+            line, size = first + reader.line_num, 0
     except csv.Error as error:
         raise RecipeError(
             f"{name}:{line}: a quote in this row is not closed, or the row is too long ({error}). {QUOTING_REMEDY}"

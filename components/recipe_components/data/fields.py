@@ -49,7 +49,7 @@ def as_text(value: Any, what: str) -> str:
 
 
 def check_nesting(row: Any) -> None:
-    level = [row]
+    level = [row] if isinstance(row, dict | list) else []
     for _ in range(MAX_NESTING):
         items = (item for value in level for item in (value.values() if isinstance(value, dict) else value))
         if not (level := [item for item in items if isinstance(item, dict | list)]):

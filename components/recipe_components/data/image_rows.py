@@ -15,7 +15,7 @@ IMAGE_FIELDS = ("images", "image", "image_path", "file_name")
 _PLACEHOLDER = "<image>"
 _IMAGE_TYPES = ("image", "image_url", "input_image")
 # A placeholder, or the number of an image that a content part has named.
-_PLACES = re.compile(rf"{_PLACEHOLDER}|{MARK}(\d+){MARK}|{MARK}")
+_PLACES = re.compile(rf"{_PLACEHOLDER}|{MARK}(\d{{1,9}}){MARK}|{MARK}")
 
 
 class Parted(NamedTuple):

@@ -7,10 +7,11 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from recipe_components.data.examples import MAX_ROW_CHARACTERS, BadRow, too_deep, too_large
-from recipe_components.data.fields import WrittenNumber
+from recipe_components.data.examples import MAX_NESTING, MAX_ROW_CHARACTERS, BadRow, too_deep, too_large
+from recipe_components.data.fields import WrittenNumber, check_nesting
 from recipe_components.data.text_files import numbered, plain_name
 from recipe_engine import RecipeError
+from recipe_engine.errors import some
 
 _SPACE = re.compile(r"\s*")
 _READ_AHEAD = 2**16
@@ -27,11 +28,23 @@ _DECODER = json.JSONDecoder(parse_float=_written_number, strict=False)
 
 def parse_json(text: str, what: str = "this") -> Any:
     try:
-        return _DECODER.decode(text)
+        value = _DECODER.decode(text)
     except RecursionError as error:
         raise too_deep() from error
     except ValueError as error:
         raise BadRow(f"{what} is not valid JSON: {_cause(error)}.") from error
+    if text.count("[") + text.count("{") > MAX_NESTING and isinstance(value := _unless_too_deep(value), BadRow):
+        raise value
+    return value
+
+
+def _unless_too_deep(value: Any) -> Any:
+    """The json module reads deeper values than can be pickled for a worker, or rendered by a template."""
+    try:
+        check_nesting(value)
+    except BadRow as error:
+        return error
+    return value
 
 
 def _cause(error: ValueError) -> str:
@@ -54,7 +67,7 @@ def json_rows(
     lines = itertools.chain(itertools.repeat("\n", blanks), [first], lines)
     if field is None and _has_a_row_per_line(first.strip(), name, is_row):
         return _line_rows(lines)
-    return _Document(lines, name, is_row, field).rows()
+    return ((line, _unless_too_deep(row)) for line, row in _Document(lines, name, is_row, field).rows())
 
 
 def _has_a_row_per_line(first: str, name: str, is_row: Callable[[Any], bool]) -> bool:
@@ -86,6 +99,7 @@ class _Document:
         self.field = field
         self.buffer = ""
         self.position = 0
+        self.characters_read = 0
         self.line = 1
 
     def rows(self) -> Iterator[tuple[int, Any]]:
@@ -102,14 +116,15 @@ class _Document:
             yield self.line, self._value()
 
     def _object(self) -> Iterator[tuple[int, Any]]:
-        """The rows of the one list that it holds, or else the object itself."""
+        """The rows of the one list that it holds, or else the object itself. No more than a row's worth is kept."""
         line, held, source = self.line, dict[str, Any](), None
+        limit = self.characters_read + MAX_ROW_CHARACTERS
         for _ in self._members("{}"):
-            key = self._value()
+            key, kept = self._value(), held if self.characters_read <= limit else {}
             if not isinstance(key, str) or not self._take(":"):
                 raise self._refusal("expected a quoted name and a colon")
             if self._peek() != "[":
-                held[key] = self._value()
+                kept[key] = self._value()
                 continue
             items = self._items()
             first = list(itertools.islice(items, 1))
@@ -120,10 +135,14 @@ class _Document:
                 source = key
                 yield from itertools.chain(first, items)
             else:
-                held[key] = [item for _, item in itertools.chain(first, items) if self.field is None]
+                others = (item for _, item in itertools.chain(first, items))
+                kept[key] = [item for item in others if self.field is None and self.characters_read <= limit]
         if source is None and self.field:
-            raise RecipeError(f"{self.name}:{line}: there is no list named {self.field}, only {', '.join(held)}.")
-        if source is None:
+            raise RecipeError(f"{self.name}:{line}: there is no list named {self.field}, only {some(held, 12)}.")
+        if source is None and self.characters_read > limit:
+            remedy = "" if self.is_row(held) else f" It has {some(held)}. If one lists the rows, name it in `field`."
+            yield line, BadRow(f"{too_large()}{remedy}")
+        elif source is None:
             yield line, held
 
     def _members(self, brackets: str) -> Iterator[None]:
@@ -165,11 +184,12 @@ class _Document:
 
     def _take(self, character: str) -> bool:
         is_there = self._peek() == character
-        self.position += is_there
+        self._advance(self.position + is_there)
         return is_there
 
     def _advance(self, position: int) -> None:
         self.line += self.buffer.count("\n", self.position, position)
+        self.characters_read += position - self.position
         self.position = position
 
     def _read_more(self) -> bool:

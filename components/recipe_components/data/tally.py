@@ -13,6 +13,7 @@ from recipe_components.data.shapes import Conversation, ReadRow
 from recipe_engine.errors import some
 
 MOST_BAD_ROWS_SHOWN = 10
+_LONGEST_CAUSE = 1000
 
 _WARNINGS = {
     "truncated": "cut to max_length",
@@ -78,6 +79,8 @@ class Tally:
 
     def note_bad(self, row: Row, cause: str) -> None:
         self.count("bad")
+        if len(cause) > _LONGEST_CAUSE:  # It quotes the row, and its remedy is at the end.
+            cause = f"{cause[: _LONGEST_CAUSE // 2]} [...] {cause[-_LONGEST_CAUSE // 2 :]}"
         self.bad_rows.append((row.file, row.line, cause))
 
     def note_row(self, row: Row, read: ReadRow, encoded: EncodedRow, events: set[str]) -> None:

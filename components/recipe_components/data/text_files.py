@@ -8,6 +8,7 @@ import re
 import sys
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Annotated, Any
 
 from pydantic import AfterValidator
@@ -26,14 +27,17 @@ COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd")
 _ZSTD_START = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
 # A byte order mark tells the encoding for certain, so it wins over the one that a recipe names for other files.
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
+# Python counts these as text encodings, though no file is saved in them.
+_NOT_FOR_FILES = ("idna", "punycode", "raw-unicode-escape", "unicode-escape", "undefined")
 _NOT_TEXT = re.compile("[\udc80-\udcff]")
 
 
 def _known_encoding(name: str) -> str:
-    try:
-        return codecs.lookup(name).name
-    except LookupError as error:
-        raise ValueError("must be an encoding, such as utf-8 or cp1252") from error
+    with suppress(LookupError, ValueError):
+        io.TextIOWrapper(io.BytesIO(), name)  # Unlike the lookup, it refuses codecs such as hex and rot13.
+        if (known := codecs.lookup(name).name) not in _NOT_FOR_FILES:
+            return known
+    raise ValueError("must be a text encoding, such as utf-8 or cp1252")
 
 
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
@@ -60,7 +64,8 @@ def read_lines(raw: Any, name: str, encoding: str | None) -> Iterator[str]:
     try:
         stream = _decompressed(raw)
         found = json.detect_encoding(stream.peek(4)[:4])
-        chosen = found if encoding is None or found in _MARKED else encoding
+        # With no mark, `utf-16` does not say which byte comes first, and what was found does.
+        chosen = found if encoding is None or found in _MARKED or found.startswith(f"{encoding}-") else encoding
         text = io.TextIOWrapper(stream, chosen, errors="surrogateescape")
         while line := text.readline(MAX_ROW_CHARACTERS + 1):
             if not line.isascii() and _NOT_TEXT.search(line):

@@ -1,5 +1,6 @@
 """Files of tokens that other tools have written, mapped into memory."""
 
+import math
 import struct
 from dataclasses import dataclass
 from functools import cached_property
@@ -57,6 +58,8 @@ def open_shard(path: Path) -> Shard:
         size, expected = path.stat().st_size, shard.offset + shard.count * shard.dtype.itemsize
     except OSError as error:
         raise RecipeError(f"{error.filename or path} cannot be read: {error.strerror}.") from error
+    if shard.count < 0:
+        raise RecipeError(f"{path} is damaged: its header gives a negative number of tokens. Copy it again.")
     if size != expected:
         fault = "is cut short" if size < expected else "is too long"
         raise RecipeError(
@@ -71,12 +74,14 @@ def _from_array(path: Path) -> Shard:
             is_old = np.lib.format.read_magic(file) == (1, 0)
             read = np.lib.format.read_array_header_1_0 if is_old else np.lib.format.read_array_header_2_0
             shape, is_by_column, dtype = read(file)
-        except ValueError as error:
+        except OSError:
+            raise
+        except Exception as error:  # NumPy reads the header as Python, and lets the errors of that through.
             raise RecipeError(f"{path} is not a NumPy array: {first_line(error)}. Write it with numpy.save.") from error
         if dtype.kind not in "iu" or (is_by_column and len(shape) > 1):
             found = "an array in column order" if dtype.kind in "iu" else f"{dtype} values"
             raise RecipeError(f"{path} holds {found}. Save the tokens as whole numbers, one after another.")
-        return Shard(path, dtype, file.tell(), int(np.prod(shape)))
+        return Shard(path, dtype, file.tell(), math.prod(shape))
 
 
 def _from_header(path: Path) -> Shard:

@@ -28,6 +28,7 @@ _TYPES = {
 # llama.cpp knows a Gemma of 27B by its depth, and scales its attention otherwise.
 _DEPTH_OF_27B = {"gemma2": 46, "gemma3_text": 62}
 _USUAL_YARN = {"beta_fast": 32, "beta_slow": 1, "attn_factor": 1, "ext_factor": 1, "log_multiplier": 0}
+_WHOLE_NUMBERS = ("_length", "_count", "_count_kv", "_window", "_pattern")
 _SAFETENSORS = "Name the model's safetensors checkpoint instead."
 
 
@@ -41,14 +42,24 @@ class _Keys:
         }
 
     def number(self, key: str, default: Any = None) -> Any:
+        """Return a number that is not negative. One with no default must be positive."""
         value = self.values.get(key, default)
-        if isinstance(value, list):
-            if len(set(value)) != 1:
+        if isinstance(value, list) and value:
+            if any(own != value[0] for own in value[1:]):
                 raise _unlike(f"{key} differs from block to block")
             value = value[0]
-        if not isinstance(value, int | float) or (default is None and value <= 0):
-            raise refusal(f"a GGUF file that has no usable {self.prefix}{key}", AGAIN)
+        kind = int if key.endswith(_WHOLE_NUMBERS) else int | float
+        if not isinstance(value, kind) or not 0 <= value < math.inf or (default is None and not value):
+            raise self.unusable(key)
         return value
+
+    def positive(self, key: str, default: float) -> Any:
+        if not (value := self.number(key, default)):
+            raise self.unusable(key)
+        return value
+
+    def unusable(self, key: str) -> OptionError:
+        return refusal(f"a GGUF file that has no usable {self.prefix}{key}", AGAIN)
 
 
 def _unlike(setting: str) -> OptionError:
@@ -68,11 +79,13 @@ def config_of(metadata: Metadata, entries: Mapping[str, Entry]) -> dict[str, Any
     keys = _Keys(metadata, architecture)
     kind = "mixtral" if architecture == "llama" and keys.number("expert_count", 0) else _TYPES[architecture]
     width, heads = keys.number("embedding_length"), keys.number("attention.head_count")
-    head_size = keys.number("attention.key_length", width // heads)
+    head_size = keys.positive("attention.key_length", width // heads)
     if keys.number("attention.value_length", head_size) != head_size:
         raise _unlike("keys and values differ in length")
     if not keys.number("attention.causal", True):
         raise _unlike("attention is not causal")
+    if keys.number("block_count") > len(entries):  # Or millions of blocks would be built before one is missed.
+        raise keys.unusable("block_count")
     config = {
         "model_type": kind,
         "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind]],
@@ -81,7 +94,7 @@ def config_of(metadata: Metadata, entries: Mapping[str, Entry]) -> dict[str, Any
         "hidden_size": width,
         "num_hidden_layers": keys.number("block_count"),
         "num_attention_heads": heads,
-        "num_key_value_heads": keys.number("attention.head_count_kv", heads),
+        "num_key_value_heads": keys.positive("attention.head_count_kv", heads),
         "head_dim": head_size,
         "max_position_embeddings": keys.number("context_length"),
         "tie_word_embeddings": "output.weight" not in entries,
@@ -158,7 +171,7 @@ def _of_gemma(keys: _Keys, config: Mapping[str, Any]) -> dict[str, Any]:
         "final_logit_softcapping": keys.number("final_logit_softcapping", 30.0 if is_second else 0) or None,
     }
     if not is_second:
-        local = {"rope_type": "default", "rope_theta": keys.number("rope.freq_base_swa", 10_000.0)}
+        local = {"rope_type": "default", "rope_theta": keys.positive("rope.freq_base_swa", 10_000.0)}
         return own | {"rope_parameters": {"full_attention": rope, "sliding_attention": local}}
     if keys.number("rope.freq_base_swa", rope["rope_theta"]) != rope["rope_theta"]:
         raise _unlike("sliding blocks have a RoPE of their own")
@@ -170,8 +183,8 @@ def _original_length(keys: _Keys) -> int:
 
 
 def _rope(keys: _Keys, entries: Mapping[str, Entry], kind: str, head_size: int) -> dict[str, Any]:
-    rope = {"rope_type": "default", "rope_theta": keys.number("rope.freq_base", 10_000.0)}
-    turned = keys.number("rope.dimension_count", head_size)
+    rope = {"rope_type": "default", "rope_theta": keys.positive("rope.freq_base", 10_000.0)}
+    turned = keys.positive("rope.dimension_count", head_size)
     if kind in ("phi", "phi3"):
         share = turned / head_size  # transformers multiplies it back and rounds down.
         rope["partial_rotary_factor"] = share if int(share * head_size) == turned else math.nextafter(share, 1)
@@ -182,7 +195,7 @@ def _rope(keys: _Keys, entries: Mapping[str, Entry], kind: str, head_size: int) 
     is_scaled, gain = scaling not in ("none", "longrope") and factor != 1, keys.number("rope.scaling.attn_factor", 1.0)
     length, original = keys.number("context_length"), _original_length(keys)
     tables = {name: entries[name].stored.read().float() for name in entries if name.startswith("rope_")}
-    if any(table.shape != (turned // 2,) or not (table > 0).all() for table in tables.values()):
+    if any(table.shape != (turned // 2,) or not table.log().isfinite().all() for table in tables.values()):
         raise refusal("a GGUF file whose RoPE factors do not fit its heads", AGAIN)
     longrope = {"rope_type": "longrope", "factor": max(length / original, 1.0), "attention_factor": gain}
     longrope["original_max_position_embeddings"] = original

@@ -2,10 +2,11 @@
 
 import math
 import os
+import re
 import struct
 from io import FileIO
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -19,6 +20,19 @@ AGAIN = "Download or copy it again."
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _FLOAT32, _STRING, _ARRAY = 6, 8, 9
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+# Far above real files. A damaged length must not have us read the weights as a list.
+_LARGEST_HEADER, _LONGEST_LIST = 2**27, 2**22
+_MOST_DIMENSIONS = 8
+# The types of the keys that all architectures share.
+_KEY_TYPES: dict[str, Any] = {
+    r"general\.(architecture|type)|tokenizer\.(chat_template(\..*)?|ggml\.(model|pre))": str,
+    r"general\.alignment|split\.(tensors\.)?count": int,
+    r"tokenizer\.ggml\.(bos|eos|eot|eom|unknown|padding)_token_id": int,
+    r"tokenizer\.ggml\.add_(bos_token|eos_token|space_prefix)": bool,
+    r"tokenizer\.ggml\.(tokens|merges)": list[str],
+    r"tokenizer\.ggml\.(token_type|eos_token_ids)": list[int],
+    r"tokenizer\.ggml\.scores": list[int | float],
+}
 
 
 class Entry(NamedTuple):
@@ -55,15 +69,15 @@ def read_header(path: Path) -> tuple[Metadata, dict[str, Entry]]:
 class _Parser:
     def __init__(self, file: BinaryIO, path: Path) -> None:
         self.file, self.path, self.size = file, path, os.fstat(file.fileno()).st_size
+        self.header_size = 0
 
     def header(self) -> tuple[Metadata, dict[str, Entry]]:
-        tensors, keys = self.numbers("Q", 2)
+        tensors, keys = self.count("Q"), self.count("Q")
         metadata = {self.text(): self.value(*self.numbers("I")) for _ in range(keys)}
-        table: list[Any] = [
-            (self.text(), self.numbers("Q", *self.numbers("I"))[::-1], *self.numbers("I"), *self.numbers("Q"))
-            for _ in range(tensors)
-        ]
-        start = self.file.tell() + -self.file.tell() % metadata.get("general.alignment", 32)
+        if wrong := [key for key, value in metadata.items() if not _has_its_type(key, value)]:
+            raise refusal(f"a GGUF model whose file {self.path} has a {wrong[0]} of the wrong type", AGAIN)
+        table: list[Any] = [(self.text(), self.shape(), *self.numbers("I"), *self.numbers("Q")) for _ in range(tensors)]
+        start = self.file.tell() + -self.file.tell() % max(metadata.get("general.alignment", 32), 0)
         medium = TensorFile(FileIO(self.path), str(self.path))
         return metadata, {name: self.entry(medium, start + at, kind, shape) for name, shape, kind, at in table}
 
@@ -84,11 +98,19 @@ class _Parser:
             raise EOFError
         return Entry(kind.name, shape, stored)
 
+    def shape(self) -> tuple[int, ...]:
+        return self.numbers("Q", self.count("I", _MOST_DIMENSIONS))[::-1] or (1,)
+
+    def count(self, code: str, limit: int = _LONGEST_LIST) -> int:
+        if (count := self.numbers(code)[0]) > limit:
+            raise ValueError
+        return count
+
     def value(self, kind: int) -> Any:
         if kind == _STRING:
             return self.text()
         if kind == _ARRAY:
-            (inner,), (count,) = self.numbers("I"), self.numbers("Q")
+            (inner,), count = self.numbers("I"), self.count("Q")
             return list(
                 self.numbers(_NUMBERS[inner], count) if inner in _NUMBERS else (self.value(inner) for _ in range(count))
             )
@@ -103,7 +125,16 @@ class _Parser:
         return self.read(int.from_bytes(self.read(8), "little")).decode(errors="replace")
 
     def read(self, count: int) -> bytes:
-        # A damaged length must not become a request for more memory than there is.
-        if count > self.size or len(data := self.file.read(count)) < count:
+        self.header_size += count
+        if self.header_size > _LARGEST_HEADER:
+            raise EOFError if count > self.size else ValueError
+        if len(data := self.file.read(count)) < count:
             raise EOFError
         return data
+
+
+def _has_its_type(key: str, value: Any) -> bool:
+    kind = next((kind for pattern, kind in _KEY_TYPES.items() if re.fullmatch(pattern, key)), object)
+    if members := get_args(kind):
+        return isinstance(value, list) and all(isinstance(item, members) for item in value[:1])  # All are of one type.
+    return isinstance(value, kind)

@@ -58,7 +58,7 @@ def checkpoint_tensors(entries: Mapping[str, Entry], config: Mapping[str, Any]) 
     kind = config["model_type"]
     modules = _ENDS | _MODULES[kind]
     for name, entry in _unfused(entries, config):
-        found = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)", name)
+        found = re.fullmatch(r"(?:blk\.(\d{1,9})\.)?(\w+)\.(weight|bias)", name)
         block, module, role = found.groups() if found else (None, "", "")
         is_placed = module in _ENDS if block is None else int(block) < config["num_hidden_layers"]
         if module not in modules or not is_placed or (role == "bias" and module not in _BIASES.get(kind, ())):
@@ -86,6 +86,8 @@ def _unfused(entries: Mapping[str, Entry], config: Mapping[str, Any]) -> Iterato
     for name, entry in entries.items():
         if ".attn_qkv." in name and config["model_type"] == "phi":
             queries, keys = (config["head_dim"] * config[f"num_{own}_heads"] for own in ("attention", "key_value"))
+            if entry.shape[0] != queries + 2 * keys:
+                raise refusal(f"a GGUF file in which {name} does not consist of whole heads", AGAIN)
             edges = {"q": (0, queries), "k": (queries, queries + keys), "v": (queries + keys, entry.shape[0])}
             for own, (start, stop) in edges.items():
                 rows = entry.stored.rows(start, stop)

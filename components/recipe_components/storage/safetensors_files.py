@@ -1,9 +1,11 @@
 """The safetensors format, piece by piece. Its library tells no offsets, and writes only tensors that are in memory."""
 
 import json
+import math
 from collections.abc import Mapping
 from io import FileIO
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +28,7 @@ _DTYPES = {
 }
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _LARGEST_HEADER = 100_000_000
+_MOST_DIMENSIONS = 64
 
 
 def index_safetensors(path: Path) -> dict[str, StoredTensor]:
@@ -33,20 +36,35 @@ def index_safetensors(path: Path) -> dict[str, StoredTensor]:
     try:
         file = TensorFile(FileIO(path), str(path))
         header_size = int.from_bytes(file.file.read(8), "little")
-        header = json.loads(file.file.read(min(header_size, _LARGEST_HEADER)))
+        if header_size > _LARGEST_HEADER:
+            raise ValueError("the header is over the format's limit")
+        header = json.loads(file.file.read(header_size))
         header.pop("__metadata__", None)
-        tensors = {
-            key: StoredTensor(file, 8 + header_size + at["data_offsets"][0], _DTYPES[at["dtype"]], tuple(at["shape"]))
-            for key, at in header.items()
-        }
+        tensors = {key: _stored(file, 8 + header_size, entry) for key, entry in header.items()}
+        end = 8 + header_size
+        for offset, size in sorted((tensor.offset, tensor.nbytes) for tensor in tensors.values()):
+            if offset < end:
+                raise ValueError("two tensors overlap")
+            end = offset + size
     except OSError as error:
         raise RecipeError(f"{path} cannot be read: {error.strerror}. Download or copy the model again.") from error
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise RecipeError(f"{path} is not a readable safetensors file. Download or copy it again.") from error
-    size = path.stat().st_size
-    if any(tensor.offset + tensor.nbytes > size for tensor in tensors.values()):
+    if end > path.stat().st_size:
         raise RecipeError(f"{path} is cut short. Download or copy it again.")
     return tensors
+
+
+def _stored(file: TensorFile, first_offset: int, entry: Mapping[str, Any]) -> StoredTensor:
+    """The header has no checksum, so a changed digit shows only in sizes that do not agree."""
+    (start, stop), shape = entry["data_offsets"], tuple(entry["shape"])
+    if len(shape) > _MOST_DIMENSIONS or not all(type(number) is int and number >= 0 for number in (start, *shape)):
+        raise ValueError("a size is no whole number")
+    tensor = StoredTensor(file, first_offset + start, _DTYPES[entry["dtype"]], shape)
+    # Even an empty tensor has strides, which must fit in torch's integers.
+    if start + tensor.nbytes != stop or math.prod(filter(None, shape)) >= 2**60:
+        raise ValueError("a shape does not fit its bytes")
+    return tensor
 
 
 def write_safetensors(

@@ -1,5 +1,6 @@
 import functools
 import json
+import struct
 import subprocess
 from pathlib import Path
 
@@ -189,6 +190,17 @@ def test_a_split_model_is_read_from_any_of_its_files():
         ({"tokenizer.ggml.pre": "falcon"}, {}, "splits a text as falcon.*tokenizer.pretrained_model_name_or_path"),
         ({"tokenizer.ggml.model": "t5"}, {}, "of the kind t5"),
         ({"tokenizer.ggml.model": "llama"}, {}, "no scores"),
+        ({"llama.block_count": 2**31}, {}, "no usable llama.block_count"),
+        ({"llama.block_count": 2.5}, {}, "no usable llama.block_count"),
+        ({"llama.attention.key_length": 0}, {}, "no usable llama.attention.key_length"),
+        ({"llama.attention.head_count_kv": 0}, {}, "no usable llama.attention.head_count_kv"),
+        ({"llama.attention.head_count_kv": [[2]]}, {}, "no usable llama.attention.head_count_kv"),
+        ({"llama.rope.freq_base": float("nan")}, {}, "no usable llama.rope.freq_base"),
+        ({"llama.rope.scaling.factor": -2.0}, {}, "no usable llama.rope.scaling.factor"),
+        ({"split.count": "2"}, {}, "a split.count of the wrong type"),
+        ({"tokenizer.ggml.tokens": [1, 2]}, {}, "a tokenizer.ggml.tokens of the wrong type"),
+        ({"tokenizer.ggml.merges": 3}, {}, "a tokenizer.ggml.merges of the wrong type"),
+        ({"tokenizer.ggml.bos_token_id": 1.0}, {}, "a tokenizer.ggml.bos_token_id of the wrong type"),
     ],
 )
 def test_a_file_that_cannot_be_followed_is_refused_with_its_reason(keys, tensors, reason):
@@ -209,3 +221,14 @@ def test_a_damaged_file_is_refused():
             path.write_bytes(version)
             with pytest.raises(OptionError, match=reason):
                 GGUFFile(path)
+
+
+@pytest.mark.parametrize(
+    "value", [struct.pack("<IQ", 8, 2**29), struct.pack("<IIQ", 9, 0, 2**26)], ids=["text", "list"]
+)
+def test_a_damaged_length_in_a_large_file_does_not_have_its_weights_read(value):
+    with Path("a.gguf").open("wb") as file:
+        file.write(b"GGUF" + struct.pack("<IQQQ", 3, 0, 1, 1) + b"a" + value)
+        file.truncate(2**30)
+    with pytest.raises(OptionError, match="is damaged"):
+        GGUFFile("a.gguf")
