@@ -1,7 +1,7 @@
 """How processor time and peak memory grow from a usual size to ten times that: rows, row length, steps, checkpoints.
 
 Each size has a process of its own, which trains a tiny model, resumes the run for one more step, and writes its report.
-It first does all that at the smallest size, and what that costs is taken out. A ratio up to 10 is in proportion.
+Each stage is first done at the smallest size, and what that costs is taken out. A ratio up to 10 is in proportion.
 """
 
 import argparse
@@ -84,34 +84,38 @@ CASES: dict[str, tuple[Callable[[int], Overrides], int]] = {
 }
 
 
-def run_through(case: str, size: int) -> dict[str, float]:
-    """Return the processor's seconds for each stage, and the process's peak so far."""
+def seconds_in(folder: Path, work: Callable[[], object]) -> float:
+    with chdir(folder):
+        started = process_time()
+        work()
+        return process_time() - started
+
+
+def peak_mib() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def added_cost(case: str, size: int, scratch: Path) -> dict[str, float]:
+    """Return the seconds of each stage, and the peak of training and resuming, beyond those of the smallest size."""
+    import torch
+
     import recipe_engine
     from recipe_components.report.page import write_report
 
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        overrides = TINY | CASES[case][0](size)
-        further = overrides | {"step_scheduler.max_steps": overrides.get("step_scheduler.max_steps", 2) + 1}
-        stages = {
-            "Training": partial(recipe_engine.run, "smoke/full", overrides),
-            "Resume": partial(recipe_engine.run, "smoke/full", further),
-            "Report": partial(write_report, [Path("run")], Path("report.html")),
-        }
-        costs = {}
-        for name, stage in stages.items():
-            started = process_time()
-            stage()
-            costs[name] = process_time() - started
-    unit = 2**20 if sys.platform == "darwin" else 2**10
-    return costs | {"Peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit}
-
-
-def added_cost(case: str, size: int) -> dict[str, float]:
-    import torch
-
     torch.set_num_threads(1)  # Threads that wait for work would count as time.
     logging.disable(logging.WARNING)
-    _, fixed, measured = (run_through(case, own) for own in (2, 2, size))  # The first pays for the imports.
+    folders, costs = [Path(tempfile.mkdtemp(dir=scratch)) for _ in range(3)], []
+    for folder, own in zip(folders, (2, 2, size), strict=True):  # The first pays for the imports.
+        with chdir(folder):
+            overrides = TINY | CASES[case][0](own)
+        further = overrides | {"step_scheduler.max_steps": overrides.get("step_scheduler.max_steps", 2) + 1}
+        training, resume = (partial(recipe_engine.run, "smoke/full", settings) for settings in (overrides, further))
+        costs.append(
+            {"Training": seconds_in(folder, training), "Resume": seconds_in(folder, resume), "Peak": peak_mib()}
+        )
+    for folder, cost in zip(folders, costs, strict=True):  # Last, since its fixed peak would hide a small run's.
+        cost["Report"] = seconds_in(folder, partial(write_report, [Path("run")], Path("report.html")))
+    _, fixed, measured = costs
     return {name: max(cost - fixed[name], 0) for name, cost in measured.items()}
 
 
@@ -126,7 +130,8 @@ def main() -> None:
     parser.add_argument("--one-size", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.one_size:
-        print(json.dumps(added_cost(*arguments.cases, arguments.one_size)))
+        with tempfile.TemporaryDirectory() as scratch:
+            print(json.dumps(added_cost(arguments.cases[0], arguments.one_size, Path(scratch))))
         return
     table = []
     for case in arguments.cases:

@@ -87,6 +87,7 @@ def read(data: bytes, folder: Path) -> None:
     if kind == 2:
         data = len(data).to_bytes(8, "little") + data + bytes(range(10))
     path = folder / ("a.gguf", "a.safetensors", "a.safetensors", "a.npy", "a.bin", "b.idx")[kind]
+    path.unlink(missing_ok=True)  # Writing over a file would wait for the disk.
     path.write_bytes(data)
     if kind == 0:
         file = GGUFFile(path)
@@ -97,7 +98,8 @@ def read(data: bytes, folder: Path) -> None:
     elif kind < 3:
         _check_safetensors(path, data)
     else:
-        (folder / "b.bin").write_bytes(bytes(10))
+        if not (folder / "b.bin").exists():
+            (folder / "b.bin").write_bytes(bytes(10))
         shard = open_shard(path if kind < 5 else folder / "b.bin")
         assert shard.count == 0 or len(shard.read(0, shard.count)) == shard.count
 

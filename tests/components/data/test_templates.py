@@ -1,11 +1,14 @@
 """Every chat template that comes with trl, read in place, and the bundled ones, under the rule for conversations."""
 
 import functools
+import json
 import random
+import tracemalloc
 from collections import Counter
 
 import pytest
 
+from recipe_components.data.chat.checks import has_words
 from recipe_components.data.chat.parsing import ReplyParser
 from recipe_components.data.chat.renderer import Renderer
 from recipe_components.data.chat.template import ChatTemplate
@@ -113,6 +116,37 @@ def test_a_reply_that_is_read_back_gives_the_next_prompt_of_the_row_that_it_was_
     assert compared >= 2
     code = 'Try [print(city="Oslo")] or {"city": 3}, and mail to=me.'
     assert parser.parse(code, "") == ({"role": "assistant", "content": code}, [])
+
+
+@pytest.mark.parametrize("name", ["glm4moe", "lfm2_2_5"])
+def test_a_call_that_runs_on_into_one_endless_word_keeps_its_name(name):
+    """A search that began again at each letter would take hours."""
+    renderer = Renderer(ChatTemplate(tokenizer_for(EVERY[name]), {}))
+    request, reply, *_ = ShapeReader({}, {}).read(conversation("user", CALL)).content.messages
+    (turn,) = renderer.render([request, reply], [1], None).turns
+    parsed = ReplyParser(renderer).parse(f"{turn.completion.removesuffix(turn.stop)} {'a' * 10**6}", turn.prompt)
+    assert parsed.called == [reply["tool_calls"][0]["function"]["name"]]
+
+
+@pytest.mark.parametrize("is_ascii", [True, False])
+@pytest.mark.parametrize("gap", [1, 63, 64, 65, 5000])
+def test_words_are_found_in_order_however_far_apart_and_however_escaped(gap, is_ascii):
+    words = ["один", "two", "三"]
+    written = json.dumps(("-" * gap).join(words), ensure_ascii=is_ascii)
+    assert has_words(written, " ".join(words))
+    assert not has_words(written, " ".join(reversed(words))) and not has_words(written, " ".join([*words, "four"]))
+
+
+def test_a_long_conversation_is_not_held_once_for_each_reply():
+    renderer = Renderer(ChatTemplate(tokenizer_for(EVERY["chatml"]), {}))
+    messages = chat(*(f"{number} {'x' * 5000}" for number in range(100)))
+    tracemalloc.start()
+    try:
+        (text,) = renderer.render(messages, range(1, 100, 2), None).texts
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert len(text.spans) == 50 and peak < 15 * len(text.text)  # All the prompts together are 25 times as long.
 
 
 def taught(name, messages, **options):

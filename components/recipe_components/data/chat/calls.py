@@ -14,6 +14,8 @@ _DECODER = json.JSONDecoder(strict=False)
 # An object as in JSON, but with bare keys and a token in place of each quote.
 _OWN_QUOTES = re.compile(rf"\{{{KEY}:(\S+?){mark('value0')}\1\}}")
 _WORD = r"[\w.-]+"
+# Without it, a search would read the rest of a long word again from each of its letters.
+_WORD_START = r"(?<![\w.-])"
 
 
 class FoundCall(NamedTuple):
@@ -40,7 +42,8 @@ class CallForm:
         as_json = re.search(rf'\{{\s*"{KEY}"\s*:', after)
         bare = written(_calling_with({})).partition(_NAME)[2]
         middle = after[: as_json.start()] if as_json else shared_start(after, bare)
-        self.head = re.compile(rf"{_loosely(anchor)}\s*(?P<name>{_WORD})\s*{_loosely(middle)}\s*" if found else "(?!)")
+        lead = rf"{_loosely(anchor)}\s*" if anchor.strip() else _WORD_START
+        self.head = re.compile(rf"{lead}(?P<name>{_WORD})\s*{_loosely(middle)}\s*" if found else "(?!)")
         self.pair = None if as_json or not found else _pair_pattern(written)
         self.quote = quoted[1] if (quoted := _OWN_QUOTES.search(after)) else None
 
@@ -75,7 +78,8 @@ def _pair_pattern(written: Callable[[Message], str]) -> re.Pattern[str]:
     _, opening, between, _, end = ANY_MARK.split(f"{KEY}{texts}{KEY * 4}")[:5]
     before_number = written(_calling_with({KEY: 7007})).rpartition(KEY)[2].partition("7007")[0]
     opening, closing = re.escape(opening), re.escape(shared_start(between, end).rstrip())
-    return re.compile(rf"(?P<key>{_WORD})(?:{opening}(?P<text>.*?){closing}|{re.escape(before_number)})", re.DOTALL)
+    value = rf"{opening}(?P<text>.*?){closing}|{re.escape(before_number)}"
+    return re.compile(rf"{_WORD_START}(?P<key>{_WORD})(?:{value})", re.DOTALL)
 
 
 def _calling_with(arguments: dict[str, Any]) -> Message:

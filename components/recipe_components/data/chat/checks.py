@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ def check_marked_prompt(prompt: str, context: Sequence[Message], tools: Tools) -
 
 def check_marked_reply(completion: str, words: Words, call_count: int, stops: Sequence[str], number: int) -> None:
     """Check what the model is to write for a reply whose words are marks. `stops` would each end it."""
-    found = ANY_MARK.findall(completion)
+    found = Counter(ANY_MARK.findall(completion))
     names, values = ([mark(f"{part}{call}") for call in range(call_count)] for part in ("name", "value"))
     once = [*filter(None, words), *values]
     if not {*names, *values} <= {*found}:
@@ -39,7 +40,7 @@ def check_marked_reply(completion: str, words: Words, call_count: int, stops: Se
         raise BadRow(
             f"the chat template leaves out the text beside the call in message {number}. Remove it. {OTHER_TEMPLATE}"
         )
-    if any(found.count(word) != 1 for word in once):
+    if any(found[word] != 1 for word in once):
         fault = "repeats" if {*once} <= {*found} else "drops or rewrites"
         raise BadRow(f"the chat template {fault} the reply in message {number}. {OTHER_TEMPLATE}")
     if {*found} - {TEXT, REASONING, KEY, *names, *values}:
@@ -70,11 +71,20 @@ def has_words(written: str, text: str) -> bool:
         return True
     place = 0
     for word in re.findall(r"\w+", text):
-        found = [at for form in (word, json.dumps(word)[1:-1]) if (at := written.find(form, place)) >= 0]
-        if not found:
+        if (found := _first_of({word, json.dumps(word)[1:-1]}, written, place)) is None:
             return False
-        place = min(found) + len(word)
+        place = found + len(word)
     return True
+
+
+def _first_of(forms: set[str], text: str, start: int) -> int | None:
+    """Look nearby first, or each word would have the whole text searched for the form that it is not written in."""
+    reach = 64
+    while not (found := [at for form in forms if (at := text.find(form, start, start + reach + len(form))) >= 0]):
+        if start + reach >= len(text):
+            return None
+        reach *= 4
+    return min(found)
 
 
 def _texts_in(function: dict[str, Any]) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """From a conversation to the texts that it is trained as, and to the prompt that it gives in use."""
 
+import itertools
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -16,6 +17,7 @@ class Rendered(NamedTuple):
 
     Attributes:
         message_counts: How many of the conversation's first messages each text holds.
+        turns: Only the last has its `prompt` and `whole`, or a long conversation would be held once for each reply.
         header: What a prompt has after the words of a request.
         switch: The template variable that was set for this conversation, so that the model may reason.
     """
@@ -56,11 +58,13 @@ class Renderer:
             switch, renderer = self._switched
             return renderer.render(messages, labelled, tools)._replace(switch=switch)
         messages = self._as_read(messages)
-        turns = self.turns.of(messages, labelled, tools)
+        turns = self.turns.last_first(messages, labelled, tools)
+        last, kept = next(turns), list[Turn]()
         ends_in_label = labelled[-1] == len(messages) - 1
-        texts = [MarkedText(turns[-1].whole if ends_in_label else self.template.render(messages, tools), [])]
+        texts = [MarkedText(last.whole if ends_in_label else self.template.render(messages, tools), [])]
         counts = [len(messages)]
-        for turn in reversed(turns):
+        for turn in itertools.chain([last], turns):
+            kept.insert(0, turn._replace(prompt="", whole="") if kept else turn)
             later = texts[0]
             end = _end_within(later.text, turn)
             if end is None or (later.spans and end > later.spans[0][0]):
@@ -69,7 +73,7 @@ class Renderer:
                 end = len(texts[0].text)
             texts[0].spans.insert(0, (len(turn.prompt), end))
         used = len(texts) if texts[-1].spans else -1
-        return Rendered(texts[:used], counts[:used], turns, self.header)
+        return Rendered(texts[:used], counts[:used], kept, self.header)
 
     def whole(self, messages: Sequence[Message], tools: Tools) -> MarkedText:
         return MarkedText(self.template.render(self._as_read(messages), tools), [])

@@ -1,7 +1,7 @@
 """Each reply as the model meets it in use: a prompt, and the text that it is to write after that."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from recipe_components.data.chat.checks import check_marked_prompt, check_marked_reply, check_reply, has_words
@@ -67,14 +67,15 @@ class Turns:
         self.template, self.reasoning, self.endings = template, ReasoningForm(template), Endings(template)
         self.plans: dict[str, list[_Plan]] = {}
 
-    def of(self, messages: Sequence[Message], labelled: Sequence[int], tools: Tools) -> list[Turn]:
-        """Return the turns of the replies at `labelled`. The messages must have been through `reasoning.as_read`."""
+    def last_first(self, messages: Sequence[Message], labelled: Sequence[int], tools: Tools) -> Iterator[Turn]:
+        """Yield the turns of the replies at `labelled`. The messages must have been through `reasoning.as_read`."""
         marked = [self._marked(message, index) for index, message in enumerate(messages)]
         if (key := repr((marked, labelled, bool(tools)))) not in self.plans:
             if len(self.plans) >= _MOST_PLANS:
                 self.plans.clear()
             self.plans[key] = [self._plan(marked, index, TOOLS if tools else None) for index in labelled]
-        return [self._turn(messages, index, tools, plan) for index, plan in zip(labelled, self.plans[key], strict=True)]
+        for index, plan in zip(reversed(labelled), reversed(self.plans[key]), strict=True):
+            yield self._turn(messages, index, tools, plan)
 
     def check_prompt(self, messages: Sequence[Message], tools: Tools) -> None:
         marked, tools = [self._marked(message, index) for index, message in enumerate(messages)], tools and TOOLS
