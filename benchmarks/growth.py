@@ -141,7 +141,6 @@ def main() -> None:
         peak = growth(usual.pop("Peak"), tenfold["Peak"], LEAST_MIB, 0)
         times = {f"{stage}, s": growth(usual[stage], tenfold[stage], LEAST_SECONDS, 2) for stage in usual}
         table.append({"Size": f"{sizes[0]:,} → {sizes[1]:,} {case}", **times, "Peak, MiB": peak})
-        print(table[-1], file=sys.stderr)
     print_table(table)
 
 

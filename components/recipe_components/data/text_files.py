@@ -37,7 +37,7 @@ def _known_encoding(name: str) -> str:
         io.TextIOWrapper(io.BytesIO(), name)  # Unlike the lookup, it refuses codecs such as hex and rot13.
         if (known := codecs.lookup(name).name) not in _NOT_FOR_FILES:
             return known
-    raise ValueError("must be a text encoding, such as utf-8 or cp1252")
+    raise ValueError("must be an encoding of text, such as utf-8 or cp1252")
 
 
 Encoding = Annotated[str, AfterValidator(_known_encoding)]

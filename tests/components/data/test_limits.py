@@ -22,7 +22,7 @@ def test_a_codec_that_no_text_file_is_saved_in_is_refused_with_its_line(cli, nam
     for command in ("check", "data", "train"):
         result = cli(command, "my.yaml")
         assert result.status == 2
-        assert "my.yaml:3: dataset.encoding must be a text encoding, such as utf-8 or cp1252" in result.err
+        assert "my.yaml:3: dataset.encoding must be an encoding of text, such as utf-8 or cp1252" in result.err
 
 
 @pytest.mark.parametrize("order", ["le", "be"])
