@@ -34,7 +34,7 @@ def _parts(architecture):
         own._set_model_specific_special_tokens(tokens)
         return own
 
-    if architecture == "idefics3":
+    if architecture in ("idefics3", "smolvlm"):
         sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
         pixels = transformers.Idefics3ImageProcessorPil(**sizes)
         processor = transformers.Idefics3Processor(pixels, tokenizer(image_token="<image>"), 4, template)

@@ -14,6 +14,7 @@ from recipe_components.building.built_model import BuiltModel, Source
 from recipe_components.building.fake_tensors import fake_like
 from recipe_components.building.vocabulary import check_vocabulary, warn_of_untrained_stops
 from recipe_components.models.info import DeferredModelInfo, ModelInfo
+from recipe_components.models.mixed_precision import allow_mixed_types
 from recipe_components.models.names import stock_name
 from recipe_components.models.placement import (
     is_offloaded,
@@ -115,6 +116,8 @@ class _Builder:
 
     def build(self, transforms: dict[str, Any]) -> BuiltModel:
         self.transforms = transforms
+        if self.mesh.dtype is not torch.float32:  # First, so that it also holds in a module that is recomputed.
+            allow_mixed_types(self.module)
         if self.weights and self.source.pretrained and (kind := self.source.pretrained.quantization):
             packing = PackedBase(self.weights, kind, self.parts.recipe, transforms.values())
             self.transforms = {"model": packing} | transforms

@@ -42,3 +42,8 @@ def test_a_model_that_sees_images_has_the_gradients_of_the_cpu(train, seeing, ar
 @pytest.mark.parametrize("architecture", ["mixtral", "deepseek_v3", "gemma2", "bloom"])
 def test_other_architectures_wait_no_more(train, architecture):
     assert_few_waits(train(architecture, device="cuda", **COUNTING | {"precision": "bf16"}))
+
+
+def test_frozen_norms_beside_trained_weights_wait_no_more(train):
+    frozen = {"precision": "bf16", "transforms__freeze__patterns": ["ln_1", "ln_2.bias"]}
+    assert_few_waits(train("gpt2", device="cuda", **COUNTING | frozen))

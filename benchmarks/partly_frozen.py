@@ -1,0 +1,168 @@
+"""Trains each model type in 16 bits with some kinds of weight frozen, so that fp32 weights work beside 16-bit ones.
+
+The gradients must be those of stock transformers in fp32, but for rounding, and the same under swap, bit for bit.
+The result must then generate, and be exported.
+"""
+
+import argparse
+import contextlib
+import io
+import json
+import logging
+import multiprocessing
+import random
+import re
+import tempfile
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from tiny_models import logits_of, model_types, own_class, save_tiny
+
+import recipe_engine
+from recipe_components.checkpoint import export_checkpoint
+from recipe_engine import BaseRecipe, Callback, RecipeError
+from recipe_engine.cli import main as command_line
+from recipe_engine.errors import first_line
+
+Gradients = dict[str, torch.Tensor]
+_ROWS = [[5, 9, 70, 33, 120, 8, 41], [5, 9, 200, 17]]
+TOLERANCES = {"bf16": 0.1, "fp16": 0.02}
+
+
+class Rows(list):
+    def __init__(self) -> None:
+        super().__init__({"input_ids": row} for row in _ROWS)
+
+
+class Witness(Callback):
+    """Keeps the step's gradients."""
+
+    gradients: Gradients
+
+    def after_backward(self, run: BaseRecipe) -> None:
+        named = run.model.named_parameters()
+        Witness.gradients = {name: own.grad.detach().clone() for name, own in named if own.grad is not None}
+
+
+def stock_gradients(model_type: str, base: Path) -> Gradients:
+    model = own_class(model_type).from_pretrained(base)
+    logits = torch.cat([logits_of(model, torch.tensor([row]))[0, :-1] for row in _ROWS])
+    F.cross_entropy(logits, torch.tensor([token for row in _ROWS for token in row[1:]])).backward()
+    return {name: own.grad for name, own in model.named_parameters() if own.grad is not None and own.grad.any()}
+
+
+def splits(names: list[str], each_kind: bool) -> Iterator[list[str]]:
+    """Yield the names to freeze. A kind of weight is the same one in every block."""
+    kind_of = {name: re.sub(r"\.\d+\.", ".", name) for name in names}
+    kinds = sorted(set(kind_of.values()))
+    for chosen in [[kind] for kind in kinds] if each_kind else [random.Random(0).sample(kinds, len(kinds) // 2)]:
+        yield [name for name in names if kind_of[name] in chosen]
+        yield [name for name in names if kind_of[name] not in chosen]
+
+
+def gradients_from(base: Path, folder: Path, **settings: Any) -> Gradients:
+    recipe = {
+        "device": "cpu",
+        "output_dir": str(folder),
+        "model": {"pretrained_model_name_or_path": str(base)},
+        "tokenizer": {"_target_": "recipe_components.models.ByteTokenizer"},
+        "dataset": {"_target_": f"{__name__}.Rows"},
+        "optimizer": {"lr": 0.001},
+        "clip_grad_norm": None,
+        "step_scheduler": {"global_batch_size": 2, "local_batch_size": 2, "max_steps": 1},
+        "loggers": {"console": None},
+        "callbacks": {"witness": {"_target_": f"{__name__}.Witness"}},
+    }
+    (path := folder.with_suffix(".yaml")).write_text(json.dumps(recipe | settings))
+    recipe_engine.run(path)
+    return Witness.gradients
+
+
+def gap(found: Gradients, expected: Gradients) -> float:
+    """Return the distance between the gradients, all in one vector, as a share of the expected one's length."""
+    errors = [(found.get(name, 0) - own).norm() for name, own in expected.items()]
+    return float(torch.stack(errors).norm() / torch.stack([own.norm() for own in expected.values()]).norm())
+
+
+def check(model_type: str, base: Path, folder: Path, each_kind: bool = False) -> dict[str, float]:
+    """Return the largest gap in each precision."""
+    expected, gaps = stock_gradients(model_type, base), dict.fromkeys(TOLERANCES, 0.0)
+    for number, frozen in enumerate(splits(list(expected), each_kind)):
+        for precision in TOLERANCES:
+            settings = {"precision": precision, "transforms": {"freeze": {"patterns": frozen}}}
+            found = gradients_from(base, run := folder / f"{precision}_{number}", **settings)
+            assert all(own.dtype is torch.float32 for own in found.values()) and found.keys().isdisjoint(frozen)
+            trained = {name: own for name, own in expected.items() if name not in frozen}
+            gaps[precision] = max(gap(found, trained), gaps[precision])
+            if number < 2 and precision == list(TOLERANCES)[number]:
+                swapped = gradients_from(base, folder / f"swapped_{number}", **settings, swap={"prefetch": 1})
+                torch.testing.assert_close(swapped, found, rtol=0, atol=0)
+                _use(run, _stock_generates(model_type, base))
+    return gaps
+
+
+def _stock_generates(model_type: str, base: Path) -> bool:
+    """A tiny hybrid may have been left with no attention layer, which its KV cache needs."""
+    with contextlib.suppress(Exception):
+        own_class(model_type).from_pretrained(base).generate(torch.tensor(_ROWS[:1]), max_new_tokens=2)
+        return True
+    return False
+
+
+def _use(run: Path, generates: bool) -> None:
+    export_checkpoint(run, run / "exported")
+    if not generates:
+        return
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(said := io.StringIO()):
+        assert not command_line(["generate", str(run), "--prompt", "Hi", "--max-new-tokens", "2"]), said.getvalue()
+
+
+def _judged(arguments: argparse.Namespace, model_type: str) -> tuple[str, str]:
+    with tempfile.TemporaryDirectory() as folder:
+        base = (arguments.bases or Path(folder)) / model_type
+        try:
+            if not base.exists():
+                save_tiny(model_type, base)
+        except Exception as error:
+            return "not run", first_line(error)
+        try:
+            gaps = check(model_type, base, Path(folder), arguments.each_kind)
+        except Exception as error:
+            outcome = "refused" if isinstance(error, RecipeError) else "wrong"
+            if len(arguments.types) == 1:
+                raise
+            return outcome, f"{type(error).__name__}: {first_line(error)}"
+    is_close = all(gaps[name] <= tolerance for name, tolerance in TOLERANCES.items())
+    return "right" if is_close else "far", ", ".join(f"{name} {own:.3f}" for name, own in gaps.items())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*", help="by default, all")
+    parser.add_argument("--bases", type=Path, help="a folder that keeps the tiny checkpoints under their types' names")
+    parser.add_argument("--each-kind", action="store_true", help="freeze each kind alone, and train it alone")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    transformers.logging.disable_progress_bar()
+    _judged(argparse.Namespace(bases=None, each_kind=False, types=[]), "llama")  # So that no process imports anew.
+    found: dict[str, list[str]] = {}
+    types = arguments.types or model_types()
+    # A process for each, since a model whose settings were shrunk blindly may take any memory.
+    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+        for name, (outcome, reason) in zip(types, pool.imap(partial(_judged, arguments), types), strict=True):
+            found.setdefault(outcome, []).append(name)
+            print(f"{name}: {outcome}. {reason}", flush=True)
+    for outcome, names in found.items():
+        print(f"| {outcome} | {len(names)} | {', '.join(names)} |")
+
+
+if __name__ == "__main__":
+    main()
