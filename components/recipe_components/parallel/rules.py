@@ -30,6 +30,10 @@ def problems_with(options: Mapping[str, Any], recipe: Recipe) -> Iterator[Option
     for axis, slot, trait in (("pp_size", "executor", PIPELINE_SCHEDULES), ("cp_size", "objective", SHARED_TOKENS)):
         if sizes[axis] > 1 and slot in specs and trait not in specs[slot].traits:
             yield OptionError(axis, f"needs an {slot} that provides `{trait}`. Use the default {slot}.")
+    if sizes["cp_size"] > 1 and recipe.options_of(SHARED_TOKENS).get("attention_per_example") is False:
+        yield OptionError("cp_size", "needs attention within each example. Remove objective.attention_per_example.")
+    if sizes["cp_size"] > 1 and "model" in specs and specs["model"].options.get("attn_implementation"):
+        yield OptionError("cp_size", "needs attention within each example. Remove model.attn_implementation.")
     peft = recipe.options_of(ADAPTER)
     for axis in ("dp_shard_size", "tp_size", "ep_size"):
         if sizes[axis] > 1 and "optimizer" in specs and (kind := specs["optimizer"].kind) in _NEED_WHOLE_WEIGHTS:

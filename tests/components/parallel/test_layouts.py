@@ -36,6 +36,8 @@ def test_left_over_ranks_go_to_data_parallelism(cli, words, layout):
         ("distributed.sequence_parallel=true", "no effect without tp_size"),
         ("distributed.pp_size=2 distributed.pp_split=[1,1,2]", "lists 3 stages"),
         ("distributed.pp_size=2 executor._target_=recipe_components.execution.SequentialExecutor", "needs an executor"),
+        ("distributed.cp_size=2 objective.attention_per_example=false", "Remove objective.attention_per_example"),
+        ("distributed.cp_size=2 model.attn_implementation=eager", "Remove model.attn_implementation"),
         ("distributed.tp_size=2 compile=true", "Use --compile null"),
         ("distributed.tp_size=2 peft.use_dora=true", "DoRA"),
         ("--nproc-per-node 2 optimizer._target_=torch.optim.Adafactor", "Adafactor needs them whole"),
