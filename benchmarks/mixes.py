@@ -117,7 +117,11 @@ class Bench:
         assert found.keys() == twin.keys(), "it has other tensors than its plain twin"
         moved = {name: (twin[name] - start[name]).norm() for name in twin}
         assert any(moved.values()), "its plain twin learns nothing"
-        return float(torch.stack([(found[name] - twin[name]).norm() / (moved[name] + 1e-30) for name in twin]).max())
+        # A weight that is kept in bf16 may land on the next value, which can be further than it has moved.
+        is_narrow = (mix["optimizer"], mix["precision"]) == ("kahan", "bf16") and mix["adapter"] in ("none", "frozen")
+        spacing = torch.finfo(torch.bfloat16).eps if is_narrow else 0
+        apart = {name: ((found[name] - own).abs() - spacing * own.abs()).relu().norm() for name, own in twin.items()}
+        return float(torch.stack([apart[name] / (moved[name] + 1e-30) for name in twin]).max())
 
     def planted_gap(self, mix: Mix) -> float:
         """Return the gap of a plain twin that has lost one of its examples."""

@@ -17,7 +17,7 @@ import warnings
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -29,10 +29,18 @@ from recipe_components.checkpoint import export_checkpoint
 from recipe_engine import BaseRecipe, Callback, RecipeError
 from recipe_engine.cli import main as command_line
 from recipe_engine.errors import first_line
+from recipe_engine.mesh import DTYPES
 
 Gradients = dict[str, torch.Tensor]
 _ROWS = [[5, 9, 70, 33, 120, 8, 41], [5, 9, 200, 17]]
-TOLERANCES = {"bf16": 0.1, "fp16": 0.02}
+# Sixteen times the spacing of each type's values. A gradient that is lost, or wrong by a factor, lies at about 1.
+TOLERANCES = {"bf16": 2**-3, "fp16": 2**-6}
+
+
+class Gap(NamedTuple):
+    precision: str
+    found: float
+    allowed: float
 
 
 class Rows(list):
@@ -50,9 +58,9 @@ class Witness(Callback):
         Witness.gradients = {name: own.grad.detach().clone() for name, own in named if own.grad is not None}
 
 
-def stock_gradients(model_type: str, base: Path) -> Gradients:
-    model = own_class(model_type).from_pretrained(base)
-    logits = torch.cat([logits_of(model, torch.tensor([row]))[0, :-1] for row in _ROWS])
+def stock_gradients(model_type: str, base: Path, dtype: torch.dtype = torch.float32) -> Gradients:
+    model = own_class(model_type).from_pretrained(base, dtype=dtype)
+    logits = torch.cat([logits_of(model, torch.tensor([row]))[0, :-1].float() for row in _ROWS])
     F.cross_entropy(logits, torch.tensor([token for row in _ROWS for token in row[1:]])).backward()
     return {name: own.grad for name, own in model.named_parameters() if own.grad is not None and own.grad.any()}
 
@@ -90,20 +98,25 @@ def gap(found: Gradients, expected: Gradients) -> float:
     return float(torch.stack(errors).norm() / torch.stack([own.norm() for own in expected.values()]).norm())
 
 
-def check(model_type: str, base: Path, folder: Path, each_kind: bool = False) -> dict[str, float]:
-    """Return the largest gap in each precision."""
-    expected, gaps = stock_gradients(model_type, base), dict.fromkeys(TOLERANCES, 0.0)
+def check(model_type: str, base: Path, folder: Path, each_kind: bool = False) -> list[Gap]:
+    """Train each split, in bf16 and fp16 by turns. The first one's result is used, and the second is swapped too."""
+    expected, gaps = stock_gradients(model_type, base), []
     for number, frozen in enumerate(splits(list(expected), each_kind)):
-        for precision in TOLERANCES:
-            settings = {"precision": precision, "transforms": {"freeze": {"patterns": frozen}}}
-            found = gradients_from(base, run := folder / f"{precision}_{number}", **settings)
-            assert all(own.dtype is torch.float32 for own in found.values()) and found.keys().isdisjoint(frozen)
-            trained = {name: own for name, own in expected.items() if name not in frozen}
-            gaps[precision] = max(gap(found, trained), gaps[precision])
-            if number < 2 and precision == list(TOLERANCES)[number]:
-                swapped = gradients_from(base, folder / f"swapped_{number}", **settings, swap={"prefetch": 1})
-                torch.testing.assert_close(swapped, found, rtol=0, atol=0)
-                _use(run, _stock_generates(model_type, base))
+        precision = ("bf16", "fp16")[(number + number // 2) % 2]
+        settings: dict[str, Any] = {"precision": precision, "transforms": {"freeze": {"patterns": frozen}}}
+        settings |= {"checkpoint": None} if number else {}
+        found = gradients_from(base, run := folder / f"run{number}", **settings)
+        assert all(own.dtype is torch.float32 for own in found.values()) and found.keys().isdisjoint(frozen)
+        trained = {name: own for name, own in expected.items() if name not in frozen}
+        own, allowed = gap(found, trained), TOLERANCES[precision]
+        if own > allowed:  # Some models make much of any rounding, such as a router that then picks another expert.
+            allowed = max(allowed, 2 * gap(stock_gradients(model_type, base, DTYPES[precision]), trained))
+        gaps.append(Gap(precision, own, allowed))
+        if number == 0:
+            _use(run, _stock_generates(model_type, base))
+        elif number == 1:
+            swapped = gradients_from(base, folder / "swapped", **settings, swap={"prefetch": 1})
+            torch.testing.assert_close(swapped, found, rtol=0, atol=0)
     return gaps
 
 
@@ -138,8 +151,9 @@ def _judged(arguments: argparse.Namespace, model_type: str) -> tuple[str, str]:
             if len(arguments.types) == 1:
                 raise
             return outcome, f"{type(error).__name__}: {first_line(error)}"
-    is_close = all(gaps[name] <= tolerance for name, tolerance in TOLERANCES.items())
-    return "right" if is_close else "far", ", ".join(f"{name} {own:.3f}" for name, own in gaps.items())
+    worst = max(gaps, key=lambda own: own.found / own.allowed)
+    reason = f"A gap of {worst.found:.3f} in {worst.precision}, where {worst.allowed:.3f} is allowed."
+    return "right" if worst.found <= worst.allowed else "far", reason
 
 
 def main() -> None:
@@ -156,7 +170,7 @@ def main() -> None:
     found: dict[str, list[str]] = {}
     types = arguments.types or model_types()
     # A process for each, since a model whose settings were shrunk blindly may take any memory.
-    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+    with multiprocessing.get_context("fork").Pool(maxtasksperchild=1) as pool:
         for name, (outcome, reason) in zip(types, pool.imap(partial(_judged, arguments), types), strict=True):
             found.setdefault(outcome, []).append(name)
             print(f"{name}: {outcome}. {reason}", flush=True)

@@ -48,6 +48,11 @@ def _differs_from_input(module: nn.Module, inputs: Iterable[Any]) -> bool:
     return _differ([*inputs, *module.parameters(recurse=False), *module.buffers(recurse=False)])
 
 
+def _has_fp32_bias(module: nn.Module, inputs: Iterable[Any]) -> bool:
+    """The first DeBERTa adds a bias to its queries itself, which makes them wider than their scores."""
+    return any(own.dtype is torch.float32 for own in module.parameters(recurse=False))
+
+
 def _tower_differs_from_embedding(module: Any, inputs: Iterable[Any]) -> bool:
     return _differ([next(module.parameters()), *module.get_input_embeddings().parameters()])
 
@@ -55,6 +60,7 @@ def _tower_differs_from_embedding(module: Any, inputs: Iterable[Any]) -> bool:
 # Each of these takes one tensor's type for another's. The function tells from a call's inputs whether they may differ.
 _IN_OWN_CODE: dict[str, Callable[[Any, Iterable[Any]], bool]] = {
     **dict.fromkeys(("DbrxExperts", "DogeAttention", "XmodOutput"), lambda module, inputs: True),
+    "DisentangledSelfAttention": _has_fp32_bias,
     "SmolVLMModel": _tower_differs_from_embedding,
 }
 

@@ -18,6 +18,11 @@ from tests.helpers import assert_identical, gradients_of
 from tests.parts import Recorder
 from tests.vision import stock_inputs
 
+CLASSIFY = {f"model.config.{name}_dropout_prob": 0.0 for name in ("hidden", "attention_probs")} | {
+    "transforms.freeze.patterns": ["layer.0"],
+    "step_scheduler.max_steps": 2,
+    "callbacks.recorder._target_": "tests.parts.Recorder",
+}
 NORMS = {
     "layer": lambda: nn.LayerNorm(4),
     "group": lambda: nn.GroupNorm(2, 4),
@@ -27,10 +32,7 @@ NORMS = {
 
 def test_a_trained_embedding_may_feed_a_frozen_block_of_a_classifier(cli):
     def run(folder, **more):
-        settings = {"transforms.freeze.patterns": ["layer.0"], "callbacks.recorder._target_": "tests.parts.Recorder"}
-        still = {f"model.config.{name}_dropout_prob": 0 for name in ("hidden", "attention_probs")}
-        short = {"step_scheduler.max_steps": 2, "output_dir": folder}
-        recipe_engine.run("smoke/classify", settings | still | short | more)
+        recipe_engine.run("smoke/classify", CLASSIFY | {"output_dir": folder} | more)
         return Recorder.latest
 
     ours = run("ours", precision="bf16")
@@ -56,6 +58,15 @@ def test_either_half_of_the_weights_gets_the_gradients_of_stock_fp32_also_when_s
         found = gradients_from(base, Path(f"run{number}"), **settings)
         assert gap(found, {name: own for name, own in expected.items() if name not in frozen}) < TOLERANCES[precision]
     assert_identical(gradients_from(base, Path("swapped"), **settings, swap={"offload_activations": True}), found)
+
+
+def test_deberta_trains_the_bias_that_widens_its_queries():
+    def gradients(precision):
+        model = {"model.config.model_type": "deberta", "model.config.pooler_hidden_size": 32, "precision": precision}
+        recipe_engine.run("smoke/classify", CLASSIFY | model | {"output_dir": precision})
+        return Recorder.latest.gradients[0]
+
+    assert gap(gradients("bf16"), gradients("fp32")) < TOLERANCES["bf16"]
 
 
 @pytest.mark.parametrize("frozen", ["vision_tower", "language_model"])
