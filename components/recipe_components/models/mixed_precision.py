@@ -73,7 +73,7 @@ class _Casting(TorchFunctionMode):
         if func in _WRITES and _differ([args[0], args[-1]]):
             return func(*args[:-1], args[-1].to(args[0].dtype), **kwargs)
         if func is Tensor.masked_fill and isinstance(args[-1], float) and args[-1] == _LOWEST:
-            return func(*args[:-1], torch.finfo(args[0].dtype).min)
+            return args[0].masked_fill(args[1], torch.finfo(args[0].dtype).min)
         return func(*args, **kwargs)
 
 
