@@ -18,13 +18,13 @@ _DISTINCT = 8
 def find_secrets(typed: Node, resolved: Node) -> dict[str, str]:
     """Find each secret, with the environment variable that it came from or that a saved recipe will ask for."""
     secrets: dict[str, str] = {}
+    named: dict[str, str] = {}
     for key, node in typed.walk():
         for variable in re.findall(r"\$\{oc\.env:\s*['\"]?(\w+)", node.value) if isinstance(node.value, str) else ():
-            is_secret = (
-                _SECRET_VARIABLE.search(variable) or is_secret_name(key[-1]) or variable.startswith("RECIPE_RUN_")
-            )
-            if is_secret and os.environ.get(variable):
-                secrets[os.environ[variable]] = variable
+            if value := os.environ.get(variable):
+                named[value] = variable
+                if _SECRET_VARIABLE.search(variable) or is_secret_name(key[-1]) or variable.startswith("RECIPE_RUN_"):
+                    secrets[value] = variable
     texts = "\n".join(node.value for _, node in resolved.walk() if isinstance(node.value, str))
     for value, variable in _ambient().items():  # A shell may have put one into any value.
         if len(value) >= SHORTEST_TOKEN and not value.startswith("/") and value in texts:
@@ -34,7 +34,7 @@ def find_secrets(typed: Node, resolved: Node) -> dict[str, str]:
         if secret not in secrets:
             stem = re.sub(r"\W", "_", "_".join(("recipe_run", *filter(None, key))), flags=re.ASCII).upper()
             names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(len(taken) + 1)))
-            secrets[secret] = next(name for name in names if name not in taken)
+            secrets[secret] = named.get(secret) or next(name for name in names if name not in taken)
             taken.add(secrets[secret])
     return secrets
 

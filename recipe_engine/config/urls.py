@@ -1,6 +1,7 @@
 """Where the URLs in a text hold a password, a token or a signature."""
 
 import re
+import string
 from collections.abc import Iterator
 from typing import NamedTuple
 from urllib.parse import quote, unquote_plus, urlsplit
@@ -16,6 +17,9 @@ SECRET_NAME = re.compile(
 _SECRET_PARAMETER = re.compile(r"(^|_)(sig|signature|hmac|key|jwt)$|token$", re.IGNORECASE)
 # A shorter name with no password is taken for a user's, and a longer one for a token.
 SHORTEST_TOKEN = 16
+# A text that begins with a URL may have spaces in its password. Anywhere else, a space ends a URL.
+_WORD = re.compile(r"^[\w+.-]+://[^\s/:]*:(?!\d+[\s/])[^@\n]*@\S*|\S+")
+_SCHEME_LETTERS = f"{string.ascii_letters}{string.digits}+-."
 
 
 class Found(NamedTuple):
@@ -33,7 +37,7 @@ def is_secret_name(name: str) -> bool:
 def secrets_in_urls(text: str) -> list[Found]:
     """Find them in order. URLs may stand among other words, or be chained with `::` as fsspec does."""
     found: list[Found] = []
-    for word in re.finditer(r"\S+", text) if "://" in text else ():
+    for word in _WORD.finditer(text) if "://" in text else ():
         # The secrets of one URL end where the next begins.
         starts = [mark.end() for mark in re.finditer("://", word[0])]
         for start, stop in zip(starts, [*starts[1:], len(word[0])], strict=False):
@@ -45,9 +49,6 @@ def secrets_in_urls(text: str) -> list[Found]:
     return found
 
 
-_SCHEME_LETTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789+-."
-
-
 def _secrets_after_scheme(url: str, is_web: bool) -> Iterator[Found]:
     login = _login_of(url)
     user, colon, password = login.partition(":")
@@ -55,9 +56,10 @@ def _secrets_after_scheme(url: str, is_web: bool) -> Iterator[Found]:
         yield Found(len(user) + len(colon), len(login))
     elif is_web and len(user) >= SHORTEST_TOKEN and "@" not in user:
         yield Found(0, len(user))
-    parts = urlsplit("/" + url[len(login) :].replace("/", "_"))  # As a path, since a host may be one that it refuses.
-    at = len(login) + len(parts.path)
-    for pair in re.split("[&;#?]", url[at:]):
+    # Not parse_qsl, which tells no places. A database's URL has its parameters after `;`, and a nested one after `&`.
+    host_and_path, *pairs = re.split("[?#&;]", url[len(login) :])
+    at = len(login) + len(host_and_path) + 1
+    for pair in pairs:
         name, _, value = pair.partition("=")
         name = re.sub(r"\W", "_", unquote_plus(name))
         is_secret = is_secret_name(name) or _SECRET_PARAMETER.search(name)

@@ -28,6 +28,9 @@ HOLDING_SECRETS = [
     "https://b.example/a?X-Amz-Credential=hush1&X-Amz-Signature=hush2&X-Amz-Security-Token=hush3",
     "https://host.example/a#access_token=hush",
     "https://host.example/a?next=https%3A%2F%2Fme%3Ahush%40other.example",
+    "ftp://me:my hush phrase@host/a",
+    "jdbc:sqlserver://host;user=me;password=hush",
+    "https://host.example/a?next=https://other.example&sig=hush",
     "zip://a.jsonl::ftp://me:hush@host/a.zip",
     "curl https://me:hush1@a.example and then https://b.example?api-key=hush2",
     {"auth": ["ann", "hush"]},
@@ -130,6 +133,11 @@ def test_a_run_that_an_earlier_release_saved_with_its_secret_resumes_and_does_no
 def test_a_token_that_the_shell_has_put_in_is_saved_as_its_own_variable(monkeypatch):
     monkeypatch.setenv("CHAT_TOKEN", "expanded-by-a-shell")
     assert "hooks/${oc.env:CHAT_TOKEN}" in to_yaml(recipe_holding("https://a.example/hooks/expanded-by-a-shell"))
+
+
+def test_a_password_from_a_variable_of_any_name_is_saved_as_that_variable(monkeypatch):
+    monkeypatch.setenv("MINE", "hush")
+    assert "ftp://me:${oc.env:MINE}@host" in to_yaml(recipe_holding("ftp://me:${oc.env:MINE}@host"))
 
 
 def test_a_message_shows_no_password(cli):
