@@ -36,11 +36,12 @@ class Job:
     def first_failure(self, error: BaseException) -> Failure:
         """Report this rank's error. Returns the one that was reported first, which may be it."""
         is_plain = isinstance(error, RecipeError | TrainingError)
-        text = str(error) if is_plain else f"{type(error).__name__}: {first_line(error)}"
+        message = vars(error).get("message_for_user")
+        text = str(error) if is_plain else message or f"{type(error).__name__}: {first_line(error)}"
         if is_contact_lost(error):
             minutes = self.ranks.timeout.total_seconds() / 60
             text = f"Another rank has died, or has been silent for distributed.timeout_minutes ({minutes:g}): {text}"
-        own = Failure(rank(), node(), text, status=2 if isinstance(error, RecipeError) else 1)
+        own = Failure(rank(), node(), text, status=2 if message or isinstance(error, RecipeError) else 1)
         if not is_plain:  # Closing the groups would wait for ranks that are stuck in an exchange with this one.
             atexit.unregister(_disconnect)
         if self.store:

@@ -12,13 +12,13 @@ from recipe_engine.errors import RecipeError
 
 FORMAT_VERSION = 1
 # Users edit recipe.yaml, so an edit can only be told by a copy that they leave alone.
-RECIPE_AS_RUN = ".recipe_as_run.yaml"
+RECIPE_AS_RUN = "recipe_as_run.yaml"
 _IN_MANIFESTS = ("step", "bases", "precision", "distributed", "data_version", "model_version", "prompt_style")
 
 
 def is_run(folder: Path) -> bool:
-    has_recipe = (folder / RECIPE_AS_RUN).is_file() and (folder / "recipe.yaml").is_file()
-    return (folder / "summary.json").is_file() or has_recipe or bool(_in_checkpoints(folder, "manifest.json"))
+    has_record = any((folder / name).is_file() for name in ("summary.json", RECIPE_AS_RUN))
+    return has_record or bool(_in_checkpoints(folder, "manifest.json"))
 
 
 def recipe_as_run(folder: Path) -> Path:
@@ -43,7 +43,7 @@ def read_summary(folder: Path) -> dict[str, Any] | None:
             hashes = {"dataset": manifest.get("data_hash")}
             known = {key: manifest[key] for key in _IN_MANIFESTS if key in manifest}
             return {"status": "stopped", "best_validation": None, "data_hashes": hashes, **known}
-    return {} if (folder / RECIPE_AS_RUN).is_file() and (folder / "recipe.yaml").is_file() else None
+    return {} if (folder / RECIPE_AS_RUN).is_file() else None
 
 
 def logs_in(folder: Path, patterns: Sequence[str] = ("training", "validation*")) -> list[Path]:

@@ -40,7 +40,7 @@ def run_command(words: list[str], interrupts: Interrupts) -> int:
             raise
         if failure := getattr(error, "first_failure", None):
             leave_failed_job(error, failure, shows_traceback)
-        problem = file_problem(error)
+        problem = vars(error).get("message_for_user") or file_problem(error)
         if not (problem or isinstance(error, RecipeError | TrainingError)):
             raise
         with suppress(OSError):

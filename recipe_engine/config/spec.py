@@ -10,7 +10,7 @@ from typing import Any
 from recipe_engine.bindings import from_components
 from recipe_engine.config.axes import AXES
 from recipe_engine.config.signatures import Signature, class_made_by, signature_of
-from recipe_engine.config.targets import raised_at
+from recipe_engine.config.targets import is_from_users_code, raised_at
 from recipe_engine.config.traits import HOLDS_OUT, SPLIT_MODEL
 from recipe_engine.config.tree import Node
 from recipe_engine.declarations import TargetInfo
@@ -125,7 +125,12 @@ class Spec:
             else:
                 cause = f"failed with {type(error).__name__}: {first_line(error)} ({raised_at(error)})."
             complaint = f"failed: {problem}" if (problem := file_problem(error)) else f"{cause} {MORE_DETAIL}"
-            raise RecipeError(self.place(OptionError("", complaint))) from error
+            message = self.place(OptionError("", complaint))
+            if isinstance(error, ValueError) or not is_from_users_code(error):
+                raise RecipeError(message) from error
+            # The user's program may be waiting to catch it, so only the command line makes a message of it.
+            vars(error).setdefault("message_for_user", message)
+            raise
 
     def place(self, error: OptionError) -> str:
         key = tuple(error.option.split("."))

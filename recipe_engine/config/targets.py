@@ -109,6 +109,14 @@ def raised_at(error: BaseException) -> str:
     return f"{frame.filename}:{frame.lineno}"
 
 
+def is_from_users_code(error: BaseException) -> bool:
+    """Tell whether it was raised outside Python's own modules, the installed libraries and ours."""
+    frame = list(traceback.walk_tb(error.__traceback__))[-1][0]
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    is_installed = {"site-packages", "dist-packages"} & set(Path(frame.f_code.co_filename).parts)
+    return not (is_installed or package in (*sys.stdlib_module_names, "recipe_engine", "recipe_components"))
+
+
 def _import_failure(source: str, error: Exception) -> RecipeError:
     if isinstance(error, ModuleNotFoundError) and error.name:
         return RecipeError(f"{source} was found, but it needs {error.name}, which is not installed. Install that.")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from recipe_engine import load_recipe
+from recipe_engine import load_recipe, run
 from tests.helpers import ROOT, read_jsonl, write_jsonl
 
 FAILING = "from recipe_engine import Callback\nclass Fails(Callback):\n    def {}(self, *run):\n        {{}}['key']\n"
@@ -52,6 +52,8 @@ def test_any_error_of_a_component_that_is_being_set_up_has_its_line_and_a_traceb
     assert plain.status == detailed.status == 2 and "Traceback" not in plain.err
     assert "my.yaml:3: callbacks.x failed with KeyError: 'key'" in plain.err and "--traceback" in plain.err
     assert f'fails{method}.py", line 4, in {method}' in detailed.err
+    with pytest.raises(KeyError):  # As a program that was written against release 0.1.0 expects.
+        run("my.yaml")
 
 
 def test_an_empty_recipe_of_a_run_is_refused(cli, train):

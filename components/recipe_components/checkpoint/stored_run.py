@@ -22,7 +22,7 @@ from recipe_engine.config.slots import GROUPS, SLOTS
 from recipe_engine.config.tree import Findings
 from recipe_engine.declarations import BaseIdentity
 from recipe_engine.errors import first_line, some
-from recipe_engine.run_records import read_summary, recipe_as_run
+from recipe_engine.run_records import is_run, read_summary, recipe_as_run
 from recipe_engine.same_base import (
     WITHOUT_BASE,
     do_without_base,
@@ -55,7 +55,7 @@ class StoredRun:
         self.named_checkpoint = source if source.parent.name == "checkpoints" else None
         self.folder = source.parent.parent if self.named_checkpoint else source
         self.summary = read_summary(self.folder) or {}
-        if not (self.summary and (self.folder / "recipe.yaml").is_file()):
+        if not (is_run(self.folder) and (self.folder / "recipe.yaml").is_file()):
             raise RecipeError(f"{path} is not a run's folder, or a checkpoint in one. Name the run's output_dir.")
         self.store, self.result = CheckpointStore(self.folder), self.folder / "model"
         self.recipe = self.recipe_with({})
@@ -122,7 +122,7 @@ class StoredRun:
             raise RecipeError(
                 "--step best: no checkpoint is of a validated step. In a new run, set checkpoint.keep_best."
             )
-        path, best = next(iter(ranked)), self.summary["best_validation"]
+        path, best = next(iter(ranked)), self.summary.get("best_validation")
         if score == Score() and best and best["step"] != step_of(path.name):
             log.warning(f"Step {best['step']} validated best, but has no checkpoint here. The best that has is used.")
         return path

@@ -67,7 +67,7 @@ class Reference:
             models.processor,
             run.recipe,
             run.folder,
-            (step_of(self.checkpoint.name) if self.checkpoint else None) or run.summary["step"],
+            (step_of(self.checkpoint.name) if self.checkpoint else None) or run.summary.get("step", 0),
             run.stop_tokens(self.checkpoint),
             run.summary.get("prompt_style", {}),
             models.base_identity,

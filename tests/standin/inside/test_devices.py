@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from recipe_engine import RecipeError
 from tests import standin
 from tests.standin import waits
 from tests.standin.runs import assert_few_waits, only_on, smoke
@@ -37,7 +38,7 @@ def test_an_item_in_a_loop_is_caught_with_its_line(tmp_path):
 
 @only_on("cuda-no-bf16")
 def test_bf16_is_caught_on_a_device_that_lacks_it(tmp_path):
-    with pytest.raises(RuntimeError, match="no BFloat16"):
+    with pytest.raises(RecipeError, match="no BFloat16"):
         smoke("pretrain", tmp_path / "ours", precision="bf16")
 
 
