@@ -19,7 +19,7 @@ from recipe_engine.config.spec import Recipe
 from recipe_engine.config.writer import to_yaml
 from recipe_engine.declarations import DatasetInfo
 from recipe_engine.errors import RecipeError
-from recipe_engine.files import write_atomically
+from recipe_engine.files import keep_aside, write_atomically
 from recipe_engine.folder_lock import locked_folder, require_shared
 from recipe_engine.job_variables import local_rank_count, rank_count
 from recipe_engine.mesh import Mesh
@@ -155,8 +155,16 @@ class RunFolder:
             "format_version": FORMAT_VERSION,
         }
         self._write()
-        for name in ("recipe.yaml", RECIPE_AS_RUN) if self.is_writer else ():
-            write_atomically(self.path / name, to_yaml(self.recipe))
+        if self.is_writer:
+            self._write_recipe(to_yaml(self.recipe))
+
+    def _write_recipe(self, text: str) -> None:
+        own, copy = self.path / "recipe.yaml", self.path / RECIPE_AS_RUN
+        is_passed_over = own.is_file() and copy.is_file() and own != self.recipe.path.resolve()
+        if is_passed_over and own.read_bytes() not in (b"", copy.read_bytes(), text.encode()):
+            keep_aside(own, own, f"was edited, but the run goes on with {self.recipe.path} instead")
+        for path in (own, copy):
+            write_atomically(path, text)
 
     def end(self, status: str, reason: str, resume_overrides: Sequence[str] = ()) -> None:
         can_resume = status != "finished" and "checkpoint" in self.recipe.specs

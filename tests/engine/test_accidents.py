@@ -56,6 +56,13 @@ def test_an_edit_to_a_runs_own_recipe_counts_as_an_override_would(train, cli, ha
     assert "already finished" in cli("run/recipe.yaml").err
 
 
+def test_an_edit_that_the_original_command_passes_over_is_reported_and_kept(train, caplog):
+    train(**STOPPED)
+    edit_recipe("optimizer", lr=0.5)
+    assert train(output_dir="run").training[-1]["lr"] == 0.01 and "recipe.yaml was edited, but" in caplog.text
+    assert "lr: 0.5" in Path("run/recipe.yaml.kept").read_text()
+
+
 def test_an_edited_output_dir_starts_a_run_there(train, cli):
     train(output_dir="run")
     edit_recipe(None, output_dir="other")
