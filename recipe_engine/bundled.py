@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from recipe_engine.errors import RecipeError, suggest
+from recipe_engine.files import with_home
 
 
 def bundled_root() -> Path:
@@ -22,7 +23,7 @@ def recipe_name(typed: str | Path) -> str:
 
 def find_recipe(typed: str | Path, start: Path = Path()) -> Path:
     """The file as typed, from `start`, or else the bundled recipe of that name."""
-    path = start / Path(typed).expanduser()
+    path = start / with_home(typed)
     if path.is_file():
         return path
     bundled = bundled_recipes()

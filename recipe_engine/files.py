@@ -15,6 +15,18 @@ log = logging.getLogger(__name__)
 Retire = Callable[[Path, Path], None]
 
 
+def with_home(path: str | Path) -> Path:
+    """Expand `~` and `~user`. As in a shell, a name that is no user's stays as it is, where pathlib would raise."""
+    return Path(os.path.expanduser(path) if can_name_a_file(path) else path)  # noqa: PTH111
+
+
+def can_name_a_file(path: str | Path) -> bool:
+    try:
+        return b"\0" not in os.fsencode(path)
+    except UnicodeEncodeError:
+        return False
+
+
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -13,6 +13,7 @@ from pathlib import Path
 from recipe_engine.config.changes import START_ANEW
 from recipe_engine.config.spec import Recipe
 from recipe_engine.errors import RecipeError
+from recipe_engine.files import with_home
 from recipe_engine.job_variables import local_rank_count
 from recipe_engine.ranks import Ranks
 
@@ -34,7 +35,7 @@ os.register_at_fork(after_in_child=_drop_inherited_locks)
 def locked_folder(recipe: Recipe) -> Iterator[Path]:
     """A folder that stays empty is removed again."""
     try:
-        path = recipe.output_dir.expanduser().resolve() if recipe.output_dir else _new_folder(recipe.path.stem)
+        path = with_home(recipe.output_dir).resolve() if recipe.output_dir else _new_folder(recipe.path.stem)
         is_ours_to_remove = recipe.output_dir is None or not path.exists()
         path.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(path, os.O_RDONLY)

@@ -26,6 +26,7 @@ from recipe_engine.config.tree import Findings, Node, from_python
 from recipe_engine.config.values import ValueReader
 from recipe_engine.errors import NoEffect, OptionError, RecipeError, suggest
 from recipe_engine.extras import first_missing, missing_extra
+from recipe_engine.files import with_home
 from recipe_engine.run_records import is_run, recipe_as_run
 
 log = logging.getLogger(__name__)
@@ -88,7 +89,7 @@ def _check(
     nemo = from_components("nemo")
     root = nemo.translated(typed, path, findings, rank_count) if nemo.is_nemo(typed) else interpolate(typed, findings)
     scalars = _read_scalars(root, findings)
-    extra_folders = [Path(folder).expanduser().resolve() for folder in scalars.pop("import_paths")]
+    extra_folders = [with_home(folder).resolve() for folder in scalars.pop("import_paths")]
     checker = Checker([Path.cwd(), *folders, *extra_folders], findings)
     specs, turned_off, faulty = _check_slots(root, checker, findings)
     import_paths = list(dict.fromkeys([*checker.importer.used_folders, *extra_folders]))

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from recipe_engine.errors import RecipeError, first_line, suggest
+from recipe_engine.files import with_home
 
 
 class Importer:
@@ -67,7 +68,7 @@ class Importer:
 
     def _find(self, *names: str) -> Path | None:
         for folder in self.folders:
-            for path in (folder / Path(name).expanduser() for name in names):
+            for path in (folder / with_home(name) for name in names):
                 if path.exists():
                     self.used_folders += [] if folder in self.used_folders else [folder]
                     return path.resolve()

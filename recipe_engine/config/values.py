@@ -15,6 +15,7 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 from recipe_engine.config.tree import NULLS, Findings, Node
 from recipe_engine.errors import suggest
+from recipe_engine.files import can_name_a_file, with_home
 
 _MUST_EXIST, _MAY_EXIST = "a path or a pattern that must exist", "a path if it exists, else a name"
 
@@ -93,9 +94,14 @@ class ValueReader:
         return value
 
     def _locate(self, node: Node, text: str, path: str, choices: list[Any]) -> str:
-        if _MUST_EXIST not in choices and _MAY_EXIST not in choices:
+        may_exist = _MUST_EXIST in choices or _MAY_EXIST in choices
+        if (may_exist or Path in choices) and not can_name_a_file(text):
+            remedy = "Write a path with backslashes in single quotes."
+            self.findings.refuse(node, f"{path} has a character that no file's name can have: {text!r}. {remedy}")
             return text
-        typed = Path(text).expanduser()
+        if not may_exist:
+            return text
+        typed = with_home(text)
         for folder in self.folders if text else ():
             with suppress(OSError):  # Text that is no path may be too long for one.
                 if (folder / typed).exists():

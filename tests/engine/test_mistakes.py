@@ -135,3 +135,27 @@ def test_a_new_recipe_with_only_its_data_changed_validates_on_the_users_own_rows
     assert cli("llama_sft.yaml", *tiny, "step_scheduler.max_steps=4", "output_dir=run").status == 0
     assert read_jsonl("run/validation.jsonl")[0]["num_label_tokens"] == 2 * len("abc|")
     assert "say nothing of your data" in cli("check", "llama_sft", "dataset.path=mine.jsonl").err
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["check ~nobodys.yaml", "smoke/full dataset.path=~nobodys/rows.jsonl", "export ~nobodys/run --to out"],
+)
+def test_a_tilde_before_no_users_name_is_a_missing_file(cli, words):
+    result = cli(*words.split())
+    assert result.status == 2 and "~nobodys" in result.err and "Traceback" not in result.err
+
+
+def test_a_file_whose_name_begins_with_a_tilde_is_found(recipe):
+    rows = write_jsonl(Path("~nobodys.jsonl"), [{"question": "Why?", "answer": "So."}])
+    assert str(rows.resolve()) in str(load_recipe(recipe, {"dataset.path": rows.name}).specs["dataset"].options["path"])
+
+
+@pytest.mark.parametrize(
+    "key", ["output_dir: {}", "import_paths: [{}]", "dataset: {{path: {}}}", "swap: {{working_dir: {}}}"]
+)
+@pytest.mark.parametrize("path", [r'"~a\0"', r'"\ud800"'])
+def test_a_path_that_no_file_can_have_is_refused_at_its_line(cli, key, path):
+    Path("my.yaml").write_text(f"_base_: smoke/full\n{key.format(path)}\n")
+    result = cli("check", "my.yaml")
+    assert result.status == 2 and "my.yaml:2" in result.err and "no file's name can have" in result.err

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from recipe_engine import BaseRecipe, Callback, Void
+from recipe_engine.files import with_home
 
 
 class StopFile(Callback):
@@ -14,7 +15,7 @@ class StopFile(Callback):
     """
 
     def __init__(self, output_dir: Path, path: Path = Path("STOP")) -> None:
-        self.path = (output_dir / path.expanduser()).resolve()
+        self.path = (output_dir / with_home(path)).resolve()
 
     def after_step(self, run: BaseRecipe) -> None:
         if self.path.exists():
@@ -39,7 +40,7 @@ class SaveFile(Callback):
     )
 
     def __init__(self, output_dir: Path, path: Path = Path("SAVE")) -> None:
-        self.path = output_dir / path.expanduser()
+        self.path = output_dir / with_home(path)
 
     def after_step(self, run: BaseRecipe) -> None:
         if self.path.exists():

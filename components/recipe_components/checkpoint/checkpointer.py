@@ -28,7 +28,7 @@ from recipe_engine import BaseRecipe, Callback, Mesh, OptionError, Recipe
 from recipe_engine.config.values import NameOrPath
 from recipe_engine.declarations import SchedulerInfo
 from recipe_engine.errors import NoEffect
-from recipe_engine.files import sync
+from recipe_engine.files import sync, with_home
 from recipe_engine.run_records import logs_in
 
 log = logging.getLogger(__name__)
@@ -138,7 +138,7 @@ class Checkpointer(Callback):
                 path = remote.download_newest(names, self.incoming)
             place = remote.place_of(path.name) if path else remote.label
         else:
-            path = checkpoint_in(Path(source).expanduser())
+            path = checkpoint_in(with_home(source))
             place = path or source
         if path is None:
             remedy = "Name a run's folder, or one of its checkpoints/step_... folders."

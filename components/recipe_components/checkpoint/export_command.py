@@ -13,6 +13,7 @@ from recipe_components.export.quantizations import K_TYPES, QUANTIZATIONS
 from recipe_components.export.trained import Trained
 from recipe_engine import Purpose, Recipe, RecipeError
 from recipe_engine.assemble import Assembler
+from recipe_engine.files import with_home
 from recipe_engine.mesh import DTYPES, choose_mesh
 
 
@@ -42,7 +43,7 @@ def export_checkpoint(
         accept_changed_base: Go on with the base model as it is now, though the run was trained on another.
     """
     _check_format(format, quantize, dtype, with_base)
-    stored, target = StoredRun(run, accept_changed_base), Path(to).expanduser().resolve()
+    stored, target = StoredRun(run, accept_changed_base), with_home(to).resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise RecipeError(f"--to: {to} exists and is not an empty folder, so it is left alone. Name a new one.")
     checkpoint = stored.checkpoint(None if step is None else str(step))

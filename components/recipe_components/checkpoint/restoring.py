@@ -33,6 +33,7 @@ from recipe_engine.config.changes import (
     refuse_unsafe,
 )
 from recipe_engine.errors import some
+from recipe_engine.files import with_home
 from recipe_engine.run_records import recipe_as_run
 from recipe_engine.same_base import ACCEPT_CHANGED_BASE, refuse_other_bases
 from recipe_engine.same_data import refuse_other_data, with_data_freed
@@ -53,7 +54,7 @@ def starting_point(options: Mapping[str, Any]) -> tuple[dict[str, Any], object] 
         if not (source := options.get(option)):
             continue
         if option == "restore_from" and "://" not in source:
-            place = Path(source).expanduser()
+            place = with_home(source)
             saved = CheckpointStore(place.parent if place.name == "checkpoints" else place).saved()
             return next(filter(None, map(read_manifest, [place, *reversed(saved)])), {}), place
         with suppress(OptionError):  # The checkpointer reports it.

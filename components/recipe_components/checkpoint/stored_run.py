@@ -22,6 +22,7 @@ from recipe_engine.config.slots import GROUPS, SLOTS
 from recipe_engine.config.tree import Findings
 from recipe_engine.declarations import BaseIdentity
 from recipe_engine.errors import first_line, some
+from recipe_engine.files import with_home
 from recipe_engine.run_records import is_run, read_summary, recipe_as_run
 from recipe_engine.same_base import (
     WITHOUT_BASE,
@@ -51,7 +52,7 @@ class StoredRun:
 
     def __init__(self, path: str | Path, accept_changed_base: bool = False) -> None:
         self.accept_changed_base = accept_changed_base
-        self.typed, source = path, Path(path).expanduser().resolve()
+        self.typed, source = path, with_home(path).resolve()
         self.named_checkpoint = source if source.parent.name == "checkpoints" else None
         self.folder = source.parent.parent if self.named_checkpoint else source
         self.summary = read_summary(self.folder) or {}

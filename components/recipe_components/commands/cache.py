@@ -22,7 +22,7 @@ from recipe_components.caches.pruning import chosen, held_still, remove, remove_
 from recipe_engine import RecipeError
 from recipe_engine.cli.arguments import Parser
 from recipe_engine.errors import printable, suggest
-from recipe_engine.files import cache_folder
+from recipe_engine.files import cache_folder, with_home
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _PRUNING_FLAGS = ("older_than", "max_size", "all", "dry_run")
@@ -76,7 +76,7 @@ def _check(arguments: Namespace, names: Sequence[str], prunes: bool) -> None:
 
 
 def _folders(named: Sequence[Path], names: Sequence[str]) -> list[CacheFolder]:
-    roots = [path.expanduser().absolute() for path in named]
+    roots = [with_home(path).absolute() for path in named]
     for root in (root for root in roots if not root.is_dir()):
         raise RecipeError(f"--cache-dir: {root} is not a folder. Name the cache_dir of a recipe that has run.")
     distinct = {root.resolve(): root for root in roots or map(cache_folder, names)}

@@ -14,6 +14,7 @@ from recipe_components.export.quantizations import QUANTIZATIONS
 from recipe_engine import RecipeError
 from recipe_engine.cli.arguments import Parser
 from recipe_engine.cli.messages import adopt_library_loggers
+from recipe_engine.files import with_home
 
 log = logging.getLogger(__name__)
 
@@ -59,4 +60,4 @@ def execute(arguments: Namespace) -> None:
     except NotVerifiable:
         log.info("It is not verified, since only transformers models can be.")
     if repository:
-        print(f"It is uploaded to {repository.push(arguments.to.expanduser())}")
+        print(f"It is uploaded to {repository.push(with_home(arguments.to))}")

@@ -26,7 +26,7 @@ from recipe_components.data.tally import MOST_BAD_ROWS_SHOWN, Tally
 from recipe_components.data.token_store import Chunk, is_whole, write_store
 from recipe_engine import OptionError, RecipeError
 from recipe_engine.errors import some
-from recipe_engine.files import cache_folder, move_over, published_folder
+from recipe_engine.files import cache_folder, move_over, published_folder, with_home
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ def refuse_bad_rows(tally: Tally, names: Sequence[str], on_bad_row: str) -> None
 
 class TokenCache:
     def __init__(self, root: Path | None, rebuild: bool, workers: int | None) -> None:
-        self.root = (root or cache_folder("data")).expanduser()
+        self.root = with_home(root or cache_folder("data"))
         self.rebuild = rebuild
         self.workers = workers
         self.claims = Claims(self.root)

@@ -20,7 +20,7 @@ from recipe_components.caches.claims import Claims, mark_used
 from recipe_components.data.file_rows import hash_file
 from recipe_components.storage.safetensors_files import index_safetensors, write_safetensors
 from recipe_engine import OptionError, RecipeError
-from recipe_engine.files import cache_folder, sync
+from recipe_engine.files import cache_folder, sync, with_home
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class LatentCache:
     """What it has been asked about, or has written, is not pruned while it lives."""
 
     def __init__(self, root: Path | None) -> None:
-        self.root = (root or cache_folder("diffusion")).expanduser().absolute()
+        self.root = with_home(root or cache_folder("diffusion")).absolute()
         self.claims = Claims(self.root)
 
     @contextmanager

@@ -16,6 +16,7 @@ from torch import Tensor
 from recipe_components import trials
 from recipe_engine.config.targets import raised_at
 from recipe_engine.errors import first_line, printable
+from recipe_engine.files import with_home
 
 # It returns a few words on what it found.
 Check = Callable[[], str]
@@ -75,7 +76,7 @@ def anonymous(text: str) -> str:
     for name, value in os.environ.items():
         if re.search("TOKEN|KEY|SECRET|PASSWORD", name) and len(value) >= 8:
             text = text.replace(value, "<secret>")
-    text = text.replace(os.path.expanduser("~").rstrip("/") or "~", "~")  # noqa: PTH111  (Path's raises with no home.)
+    text = text.replace(str(with_home("~")).rstrip("/") or "~", "~")
     text = re.sub(r"(?<![\w.])~?/(?:[^\s/'\"]+/)+", ".../", text)
     names = {socket.gethostname(): "<host>"}
     with suppress(KeyError, OSError):  # A container's user may have no name.

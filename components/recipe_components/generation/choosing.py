@@ -21,6 +21,7 @@ from recipe_components.generation.streaming import free_bytes
 from recipe_components.models.gguf_base import is_gguf
 from recipe_components.traits import CLASSIFIER, DENOISER
 from recipe_engine import Mesh, RecipeError
+from recipe_engine.files import with_home
 from recipe_engine.mesh import choose_mesh
 from recipe_engine.run_records import is_run
 
@@ -60,7 +61,7 @@ class Opened:
 
 def open_model(choice: Choice, stack: ExitStack) -> Opened:
     """Open a run, an export or any other model. It can be used until `stack` is closed."""
-    named = choice.run.expanduser().resolve()
+    named = with_home(choice.run).resolve()
     if named.name == "model" and is_run(named.parent):
         return _open_run(StoredRun(named.parent, choice.accept_changed_base), choice, stack)
     if is_run(named) or named.parent.name == "checkpoints":

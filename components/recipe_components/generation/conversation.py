@@ -25,6 +25,7 @@ from recipe_components.kernels.kernels import threads_within_quota
 from recipe_components.lm import GenerationSettings
 from recipe_engine import RecipeError, TrainingError
 from recipe_engine.errors import first_line, printable
+from recipe_engine.files import with_home
 from recipe_engine.out_of_memory import is_out_of_memory
 from recipe_engine.rng import Generators
 
@@ -55,7 +56,7 @@ def generate(request: Request) -> None:
         models = open_model(request, stack)
         stack.enter_context(Generators(models.mesh.device).preserved())
         _check(request, models)
-        images = [read_image(path.expanduser()) for path in request.image]
+        images = [read_image(with_home(path)) for path in request.image]
         if models.is_classifier:
             model = models.trained()
             for prompt in _prompts(request, "Type a text to label"):
@@ -79,7 +80,7 @@ def _converse(request: Request, models: Opened, images: Sequence[Any]) -> None:
     for flag, value in {"system": request.system, "tools": request.tools}.items():
         if value is not None and prompter.is_plain:
             raise RecipeError(f"--{flag} has no place in plain text, which is what this model is given. Leave it out.")
-    tools = read_tools_file(request.tools.expanduser()) if request.tools else None
+    tools = read_tools_file(with_home(request.tools)) if request.tools else None
     given: Iterable[Given] = _prompts(request, "Type a text to continue" if prompter.is_plain else "Type a message")
     if request.row is not None:
         given = [_row(request.row)]

@@ -10,6 +10,7 @@ from pydantic import Field, PositiveInt
 
 from recipe_components.loggers.tracker import Tracker, default_name
 from recipe_engine import OptionError, Recipe
+from recipe_engine.files import with_home
 
 Name = Annotated[str, Field(min_length=1)]
 
@@ -126,4 +127,4 @@ class TensorBoard(Tracker):
     def __init__(
         self, recipe: Recipe, output_dir: Path, log_dir: Path = Path("tensorboard"), every: PositiveInt = 1
     ) -> None:
-        super().__init__(recipe, output_dir, every, (log_dir,), {"log_dir": output_dir / log_dir.expanduser()}, {})
+        super().__init__(recipe, output_dir, every, (log_dir,), {"log_dir": output_dir / with_home(log_dir)}, {})

@@ -26,7 +26,7 @@ from recipe_components.traits import ADAPTER, COMPILED, QUANTIZED, SWAPPED
 from recipe_engine import Mesh, OptionError, Recipe, RecipeError, Stage, Transform, Void
 from recipe_engine.config.traits import SPLIT_MODEL
 from recipe_engine.extras import import_extra
-from recipe_engine.files import cache_folder, sync
+from recipe_engine.files import cache_folder, sync, with_home
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ class BitsAndBytes(Transform):
         self.packing = Packing(quant_type, double_quant and quant_type != "int8")
         self.trained_whole = recipe.options_of(ADAPTER).get("modules_to_save") or ()
         self.packs_experts = recipe.model_version > 1
-        self.folder = (cache_dir or cache_folder("quantized")).expanduser()
+        self.folder = with_home(cache_dir or cache_folder("quantized"))
 
     def apply(self, model: nn.Module) -> nn.Module:
         whole, blocks = sum(weight_counts(model).values()), self._weights_in(model)

@@ -32,6 +32,7 @@ from recipe_components.swap.window import Usage, Window
 from recipe_components.traits import COMPILED, FROZEN, SWAPPED
 from recipe_engine import BaseRecipe, Callback, Mesh, OptionError, Purpose, Recipe, Stage, Transform
 from recipe_engine.config.traits import SPLIT_MODEL
+from recipe_engine.files import with_home
 from recipe_engine.mesh import DTYPES
 
 log = logging.getLogger(__name__)
@@ -99,7 +100,7 @@ class LayerSwap(Transform, Callback):
         self.is_store_chosen = store is not None
         self.patterns = blocks
         self.bus = Bus(backend_for(mesh.device, nvtx), mesh.device)
-        self.store = Store(store or "disk", (working_dir or output_dir).expanduser(), self.bus)
+        self.store = Store(store or "disk", with_home(working_dir or output_dir), self.bus)
         lossy = _STORAGE_DTYPES[storage_dtype] if storage_dtype else None
         # The compiler cannot see through a weight that is cast at each use.
         may_widen = not recipe.provides(COMPILED)

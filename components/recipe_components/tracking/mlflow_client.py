@@ -12,6 +12,7 @@ from mlflow.entities import Metric, Param, RunTag
 
 from recipe_components.tracking.client import Client, Handle, Row, Start, Status
 from recipe_engine.config.dotted import dotted
+from recipe_engine.files import with_home
 
 _SQLITE = "sqlite:///"
 _STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
@@ -32,7 +33,7 @@ class MLflowClient(Client):
         name, mark, query = self.uri.removeprefix(_SQLITE).partition("?")
         # A relative path would mean another store to a run that is resumed from another folder.
         is_known = handle and Path(handle["database"]).is_file()
-        database = Path(handle["database"] if handle and is_known else name).expanduser().resolve()
+        database = with_home(handle["database"] if handle and is_known else name).resolve()
         database.parent.mkdir(parents=True, exist_ok=True)
         # Runs that start together would all try to make its tables.
         with FileLock(database.with_name(f".{database.name}.lock")):

@@ -18,6 +18,7 @@ from recipe_components.traits import SWAPPED
 from recipe_components.verification.findings import Findings
 from recipe_components.verification.reference import Reference
 from recipe_engine import Mesh, RecipeError
+from recipe_engine.files import with_home
 from recipe_engine.mesh import choose_mesh
 from recipe_engine.rng import Generators
 
@@ -51,7 +52,7 @@ def verify(
         memory: The most bytes that the process is to take. By default the run's `swap.memory`, or all that is free.
         is_frugal: Without `memory`, swap any but a small model.
     """
-    stored, path, findings = StoredRun(run, accept_changed_base), Path(folder).expanduser(), findings or Findings()
+    stored, path, findings = StoredRun(run, accept_changed_base), with_home(folder), findings or Findings()
     path, files = (path.parent, [path]) if path.is_file() else (path, sorted(path.glob("*.gguf")))
     if not (kind := stored.recipe.specs["model"].kind) or not issubclass(kind, CausalLM):
         raise NotVerifiable(f"{run} has no transformers model, so its result cannot be verified. Load it to try it.")
