@@ -95,6 +95,17 @@ class ObjectiveInfo(Declarations):
     keeps_examples_apart: bool = False
 
 
+class CallbackInfo(Declarations):
+    """What a callback may declare.
+
+    Attributes:
+        surrounds_groups: Its `around_microbatch` may go once around several micro-batches, which under swap go
+            through each block together. Otherwise they go one at a time. It is asked at each step.
+    """
+
+    surrounds_groups: bool = False
+
+
 class DatasetInfo(Declarations):
     """What a data set may have besides `__len__` and `__getitem__`.
 

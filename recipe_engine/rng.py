@@ -17,6 +17,12 @@ def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little") >> 1
 
 
+def fingerprint(state: dict[str, Any]) -> int:
+    """A number that tells one `Generators.state_dict` from another."""
+    of_torch = [own.numpy().tobytes() for own in state.values() if isinstance(own, torch.Tensor)]
+    return derive_seed(state["python"], state["numpy"][1].tobytes(), state["numpy"][2:], of_torch)
+
+
 def permutation(count: int, *seed_parts: object) -> np.ndarray:
     # NumPy promises that this older generator never changes, so a run resumes on the same order after an upgrade.
     return np.random.RandomState(derive_seed(*seed_parts) % 2**32).permutation(count)

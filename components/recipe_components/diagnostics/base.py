@@ -23,6 +23,8 @@ class Diagnostic(Callback):
     """
 
     name: ClassVar[str]
+    # Whether `watching` may go once around several micro-batches.
+    watches_groups: ClassVar = False
     void_options = (
         Void(
             "steps",
@@ -74,6 +76,10 @@ class Diagnostic(Callback):
         self.is_due = self.acts_at(run.step)
         if self.is_due:
             self.begin(run)
+
+    @property
+    def surrounds_groups(self) -> bool:
+        return self.watches_groups or not self.is_due or type(self).watching is Diagnostic.watching
 
     def around_microbatch(self, run: BaseRecipe, is_last: bool) -> AbstractContextManager[Any]:
         return self.watching(run) if self.is_due else nullcontext()

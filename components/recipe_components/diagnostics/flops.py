@@ -80,6 +80,7 @@ class Flops(Diagnostic):
     """
 
     name = "flops"
+    watches_groups = True
 
     def __init__(self, model: Any, peak_tflops: PositiveFloat | None = None, **options: Any) -> None:
         super().__init__(**options)

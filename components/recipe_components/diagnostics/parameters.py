@@ -33,6 +33,7 @@ class ParameterStats(Diagnostic):
     """
 
     name = "parameters"
+    watches_groups = True
 
     def __init__(
         self, model: nn.Module, patterns: Annotated[list[str], Field(min_length=1)] | None = None, **options: Any

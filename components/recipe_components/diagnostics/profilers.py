@@ -42,6 +42,7 @@ class Trace(_Marked):
     """
 
     name = "traces"
+    watches_groups = True
 
     def __init__(
         self, record_shapes: bool = False, profile_memory: bool = False, with_stack: bool = False, **options: Any
@@ -68,6 +69,7 @@ class NVTX(_Marked):
     """Ranges for Nsight Systems. With `nsys profile --capture-range=cudaProfilerApi`, only these steps are recorded."""
 
     name = "nvtx"
+    watches_groups = True
 
     def on_start(self, run: BaseRecipe) -> None:
         self.is_on = _has_nvtx(self.mesh.device)

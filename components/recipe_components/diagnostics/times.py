@@ -20,6 +20,7 @@ class StepTimes(Diagnostic):
     """
 
     name = "times"
+    watches_groups = True
 
     def begin(self, run: BaseRecipe) -> None:
         self.marks = {"data_s": self.clock()}

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from recipe_components.lm.blockwise_attention import Rule
 from recipe_components.lm.fused_attention import kernel_for
 from recipe_components.lm.layout import Layout
+from recipe_components.models.passes import keep_per_pass
 from recipe_components.parallel.collectives import gathered
 from recipe_engine.mesh import arithmetic_dtype
 
@@ -55,19 +56,25 @@ class _Switch:
 
     def __init__(self, configs: list[Any]) -> None:
         self.configs = configs
-        self.usual = self.before = [config._attn_implementation for config in configs]
+        self.usual = self.before = self.chosen
+        keep_per_pass(self, "chosen", "before")
+
+    @property
+    def chosen(self) -> list[str]:
+        return [config._attn_implementation for config in self.configs]
+
+    @chosen.setter
+    def chosen(self, names: list[str]) -> None:
+        for config, name in zip(self.configs, names, strict=True):
+            config._attn_implementation_internal = name
 
     def choose(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        self.before = [config._attn_implementation for config in self.configs]
-        self._set([_NAME] * len(self.configs) if "example_layout" in kwargs else self.usual)
+        self.before = self.chosen
+        self.chosen = [_NAME] * len(self.configs) if "example_layout" in kwargs else self.usual
 
     def put_back(self, module: nn.Module, args: Any, output: Any) -> None:
         if not torch.is_grad_enabled():
-            self._set(self.before)
-
-    def _set(self, names: list[str]) -> None:
-        for config, name in zip(self.configs, names, strict=True):
-            config._attn_implementation_internal = name
+            self.chosen = self.before
 
 
 def _describe_mask(config: Any, local_size: int | None = None, use_vmap: bool = False, **ignored: Any) -> _Mask:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from recipe_components.lm.batches import TokenBatch
 from recipe_components.lm.layout import Layout
 from recipe_components.models.blocks import find_blocks
+from recipe_components.models.passes import keep_per_pass
 from recipe_components.models.recompute import Recomputed
 from recipe_engine import OptionError
 
@@ -58,6 +59,7 @@ class Boundaries:
     def __init__(self, model: nn.Module) -> None:
         self.layout: Layout | None = None
         self.places: Places | None = None
+        keep_per_pass(self, "layout", "places")
         self.carriers: WeakSet[nn.Module] = WeakSet()
         model.register_forward_pre_hook(self._begin, with_kwargs=True)
         model.register_forward_hook(self._end, always_call=True)

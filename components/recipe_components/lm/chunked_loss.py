@@ -2,21 +2,26 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from recipe_components.lm.softmax import LogitTransform, TokenRows, softmax_for
+from recipe_components.models.passes import is_interleaved
 from recipe_components.models.placement import ReadByRows
+from recipe_components.models.row_gradient import RowGradient, takes_row_gradient
 from recipe_components.models.token_rows import rows_in
 from recipe_engine.mesh import arithmetic_dtype, sent_to
 
 # Whether the gradient is wanted for the hidden states, for the head's weight, for its bias and for its trained rows.
 Wanted = Sequence[bool]
+# When the gradient of the head's weight is made. To put it off costs its logits again, but micro-batches that go
+# together then need not each hold one, and swap never needs it whole.
+Timing = Literal["at once", "in backward", "by rows"]
 
 
 @dataclass(frozen=True)
@@ -77,12 +82,18 @@ def losses_from_states(
     inputs = hidden.to(arithmetic_dtype(hidden)), head.weight, head.bias, rows
     wanted = [torch.is_grad_enabled() and part is not None and part.requires_grad for part in inputs]
     with torch.autocast(hidden.device.type, enabled=False):
-        return TokenLosses(*_CrossEntropy.apply(*inputs, ids, targets, logit_transform, wanted))
+        return TokenLosses(*_CrossEntropy.apply(*inputs, ids, targets, logit_transform, wanted, _timing(head.weight)))
 
 
 def logprobs_from_states(hidden: Tensor, head: nn.Linear, tokens: Tensor, logit_transform: LogitTransform) -> Tensor:
     hidden = hidden.to(arithmetic_dtype(hidden))
-    return _LogProbs.apply(hidden, head.weight, head.bias, *_trained_rows(head), tokens, logit_transform)
+    return _LogProbs.apply(
+        hidden, head.weight, head.bias, *_trained_rows(head), tokens, logit_transform, _timing(head.weight)
+    )
+
+
+def _timing(weight: Tensor) -> Timing:
+    return "by rows" if takes_row_gradient(weight) else "in backward" if is_interleaved() else "at once"
 
 
 def _trained_rows(head: nn.Linear) -> tuple[Tensor | None, list[int]]:
@@ -106,7 +117,8 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
         """Take the arguments of `_through_tiles`."""
-        targets, (each, z_loss, ctx.gradients) = arguments[-3], _through_tiles(*arguments)
+        targets, (each, z_loss, ctx.gradients) = arguments[-4], _through_tiles(*arguments)
+        ctx.timing = arguments[-1]
         ctx.mark_non_differentiable(each, z_loss)
         return weighted_sum(each + z_loss, targets), each, z_loss
 
@@ -115,7 +127,15 @@ class _CrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, factor: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
         # Handed over, so that autograd can keep the head's gradient without copying it.
         gradients = vars(ctx).pop("gradients")
-        return *(None if part is None else part.mul_(factor) for part in gradients), None, None, None, None
+        return *(_scaled(part, factor, ctx.timing) for part in gradients), None, None, None, None, None
+
+
+def _scaled(gradient: Tensor | None, factor: Tensor, timing: Timing) -> Tensor | None:
+    if not isinstance(gradient, RowGradient):
+        return None if gradient is None else gradient.mul_(factor)
+    (term,) = gradient.terms
+    scaled = RowGradient(gradient.weight, [lambda span, matrix: term(span, matrix).mul_(factor)], gradient.tile_rows)
+    return scaled if timing == "by rows" else scaled.whole()
 
 
 class _LogProbs(torch.autograd.Function):
@@ -123,19 +143,28 @@ class _LogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, rows: Any, ids: Any, tokens: Tensor, transform: Any
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Any,
+        rows: Any,
+        ids: Any,
+        tokens: Tensor,
+        transform: Any,
+        timing: Timing,
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias, rows, tokens)
-        ctx.ids, ctx.transform = ids, transform
+        ctx.ids, ctx.transform, ctx.timing = ids, transform, timing if timing == "by rows" else "at once"
         with torch.autocast(hidden.device.type, enabled=False):
-            return -_through_tiles(hidden, weight, bias, rows, ids, Targets(tokens), transform, [False] * 4)[0]
+            return -_through_tiles(hidden, weight, bias, rows, ids, Targets(tokens), transform, [False] * 4, timing)[0]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, rows, tokens = ctx.saved_tensors
         targets, wanted = Targets(tokens, -gradient), ctx.needs_input_grad[:4]
-        return *_through_tiles(hidden, weight, bias, rows, ctx.ids, targets, ctx.transform, wanted)[2], None, None, None
+        *_, gradients = _through_tiles(hidden, weight, bias, rows, ctx.ids, targets, ctx.transform, wanted, ctx.timing)
+        return *gradients, None, None, None, None
 
 
 def _through_tiles(
@@ -147,10 +176,13 @@ def _through_tiles(
     targets: Targets,
     logit_transform: LogitTransform,
     wanted: Wanted,
+    timing: Timing,
 ) -> tuple[Tensor, Tensor, list[Tensor | None]]:
     """Return each token's cross-entropy and z-loss, and the wanted gradients of their weighted sum."""
     tiling = tiling_on(hidden.device)
     tiles = [slice(start, start + tiling.rows) for start in range(0, len(weight), tiling.rows)]
+    is_put_off = wanted[1] and timing != "at once"
+    wanted = [wanted[0], wanted[1] and not is_put_off, *wanted[2:]]
     gradients = to_hidden, to_weight, to_bias, to_rows = [
         torch.zeros(part.shape, device=hidden.device) if is_wanted else None
         for part, is_wanted in zip((hidden, weight, bias, rows), wanted, strict=True)
@@ -161,17 +193,29 @@ def _through_tiles(
     groups = [chunks] if is_streamed and tiling.spares_reads and chunks else [[chunk] for chunk in chunks]
     softmax = softmax_for(hidden, len(weight), logit_transform)
 
+    def in_use(tile: slice, own: Tensor) -> Tensor:
+        if tile.start in replaced:
+            numbers, places = replaced[tile.start]
+            own = own.to(hidden.dtype).index_copy(0, places, rows[numbers].to(hidden.dtype))
+        return own.to(hidden.dtype)
+
     def matrices(tiles: list[slice]) -> Iterator[tuple[slice, Tensor]]:
         found = weight.rows_in_turn(tiles) if isinstance(weight, ReadByRows) else (weight[tile] for tile in tiles)
-        for tile, own in zip(tiles, found, strict=True):
-            if tile.start in replaced:
-                numbers, places = replaced[tile.start]
-                own = own.to(hidden.dtype).index_copy(0, places, rows[numbers].to(hidden.dtype))
-            yield tile, own.to(hidden.dtype)
+        return ((tile, in_use(tile, own)) for tile, own in zip(tiles, found, strict=True))
 
     def logits_of(chunk: slice, tile: slice, matrix: Tensor) -> Tensor:
         return softmax.kept(F.linear(hidden[chunk], matrix, None if bias is None else bias[tile].to(hidden.dtype)))
 
+    @torch.no_grad()
+    def weight_rows(tile: slice, read: Callable[[], Tensor]) -> Tensor:
+        matrix = in_use(tile, read())
+        total = torch.zeros(matrix.shape, device=hidden.device)
+        for chunk in chunks:
+            to_logits = softmax.gradient(logits_of(chunk, tile, matrix), rows_by_start[chunk.start], tile.start)
+            _add_product(total, to_logits.to(hidden.dtype).T, hidden[chunk])
+        return total
+
+    rows_by_start: dict[int, TokenRows] = {}
     each, z_loss = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
     for group in groups:
         kept, scores = [], defaultdict(list)
@@ -180,7 +224,6 @@ def _through_tiles(
                 logits = logits_of(chunk, tile, matrix)
                 scores[chunk.start].append(softmax.scores(logits, targets.tokens[chunk], tile.start))
                 kept += [logits] if len(group) == 1 and any(wanted) else []
-        rows_by_start = {}
         for chunk in group:
             partial_sums, picked = (torch.cat(own, 1) for own in zip(*scores[chunk.start], strict=True))
             log_sum = partial_sums.logsumexp(1, keepdim=True)
@@ -205,6 +248,8 @@ def _through_tiles(
                 if to_rows is not None and tile.start in replaced:
                     numbers, places = replaced[tile.start]
                     to_rows[numbers] += to_logits[:, places].T @ hidden[chunk]
+    if is_put_off:
+        gradients[1] = RowGradient(weight, [weight_rows], tiling.rows)
     return each, z_loss, gradients
 
 

@@ -17,6 +17,7 @@ from recipe_components.lm.chunked_loss import (
 )
 from recipe_components.models.blocks import plain_head
 from recipe_components.models.info import head_of
+from recipe_components.models.passes import keep_per_pass
 
 # The keyword under which a model is given a `HeadRequest`.
 HEAD_REQUEST = "head_request"
@@ -55,6 +56,7 @@ class _Interception:
     def __init__(self, model: nn.Module) -> None:
         self.request: HeadRequest | None = None
         self.result: TokenLosses | PerToken | None = None
+        keep_per_pass(self, "request", "result")
         head = head_of(model)
         assert head
         # Beside a trained copy of the head stands the original, which serves while the adapter is off.

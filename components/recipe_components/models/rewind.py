@@ -16,8 +16,14 @@ class Rewind:
     def mark(self) -> None:
         self.buffers = {name: self.model.get_buffer(name).clone() for name in self.names}
 
-    @torch.no_grad()
+    def has_moved(self) -> bool:
+        return any(not torch.equal(self.model.get_buffer(name), before) for name, before in self.buffers.items())
+
     def to_mark(self) -> None:
         self.model.zero_grad()
+        self.restore_buffers()
+
+    @torch.no_grad()
+    def restore_buffers(self) -> None:
         for name, before in self.buffers.items():
             self.model.get_buffer(name).copy_(before)

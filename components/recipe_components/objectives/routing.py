@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from recipe_components.lm.layout import Arranged
 from recipe_components.models.info import ModelInfo
+from recipe_components.models.passes import keep_per_pass
 from recipe_components.models.routers import LOAD, bias_of, find_routers
 from recipe_engine import Mesh, OptionError, TrainingError
 
@@ -68,6 +69,7 @@ class Routing:
         self.group = mesh.group("cp") if mesh.size("cp") > 1 else None
         self.heard: dict[str, Any] = {}
         self.is_listening = False
+        keep_per_pass(self, "heard", "is_listening")
         for name, router in self.routers.items():
             router.register_forward_hook(torch.compiler.disable(partial(self._hear, name)))
         if self.routers:

@@ -51,6 +51,7 @@ class Distributed(Transform, Callback):
     """
 
     stage = Stage.PARTITION
+    surrounds_groups = True
     purposes = (Purpose.TRAIN, Purpose.MEASURE)
     void_options = (
         Void(

@@ -133,7 +133,7 @@ class _Estimate:
         return (4 * self.trained + 2 * self.state) / shards / self.rates.memory_bytes
 
     def _swapping(self) -> float:
-        if not (swap := self.dry_run.swap):
+        if not (swap := self.dry_run.swap) or not (plan := self.needs.memory.plan):
             return 0.0
         by_block, tables = choose_weights(self.dry_run.run.model, self.dry_run.blocks)
         swapped = [item for own in (*by_block, tables) for item in own.values()]
@@ -142,7 +142,8 @@ class _Estimate:
         moved = max(whole - self.needs.memory.parts.get("swapped weights", 0), 0)
         trained = sum(item.nbytes for item in swapped if item.requires_grad)
         # For both passes. A gradient leaves and comes back, as do the weight and its state for the update.
-        nbytes = self.micro_batches * 2 * (moved + trained)
+        groups = max(self.micro_batches / plan.together, self.needs.steps)
+        nbytes = groups * 2 * (moved + trained)
         nbytes += self.needs.steps * 2 * trained * (1 + self.state / max(self.trained, 1))
         is_cached = max(whole, self.needs.memory.in_store) < psutil.virtual_memory().available / 2
         from_disk = None if swap.store.kind == "host" or is_cached else self.rates.disk_read_bytes
@@ -152,11 +153,7 @@ class _Estimate:
 
     def _recomputed_share(self) -> float:
         """Under a budget, swap recomputes the blocks whose activations it has no room for."""
-        swap, share = self.dry_run.swap, self.dry_run.recomputed / len(self.dry_run.blocks)
-        if swap and swap.memory is not None:
-            room = self.needs.memory.parts["computing"] - max(self.footprint.in_block, self.footprint.in_loss)
-            share = max(share, min(1 - room / max(sum(self.footprint.saved), 1), 1))
-        return 1.0 if swap and swap.asked.offload_activations else share
+        return (self.needs.memory.plan or self.dry_run).recomputed / len(self.dry_run.blocks)
 
     def _validated_tokens(self) -> int:
         scheduler, loaders = self.dry_run.scheduler, self.dry_run.run.validation_dataloaders

@@ -10,11 +10,13 @@ from recipe_components.kernels.kernels import Kernels, heap_policy
 from recipe_components.optim.gradient_release import GradientRelease
 from recipe_components.planning.dry_run import DryRun
 from recipe_components.storage.bus import MOST_LEAVING
-from recipe_components.swap.budget import RESERVE_BYTES, passing_gradients, smallest_gib, usable_share
+from recipe_components.swap.budget import RESERVE_BYTES, hiding_tokens, smallest_gib, usable_share
 from recipe_components.swap.footprint import Footprint
+from recipe_components.swap.gradients import with_gradients
 from recipe_components.swap.layer_swap import LayerSwap
 from recipe_components.swap.offloading import choose_weights
-from recipe_components.swap.plan import Costs, Plan, best_within, leanest
+from recipe_components.swap.plan import Costs, Plan, best_within, leanest, with_spare_memory
+from recipe_components.swap.together import largest_groups
 from recipe_components.swap.updates import update_bytes
 from recipe_components.swap.window import slot_users
 
@@ -31,11 +33,13 @@ class Memory:
     Attributes:
         in_store: What swap keeps elsewhere, beyond the model's own files.
         least_budget_gib: Set if `swap.memory` will be refused.
+        plan: The settings that swap will choose.
     """
 
     parts: dict[str, int]
     in_store: int = 0
     least_budget_gib: float | None = None
+    plan: Plan | None = None
 
     @property
     def peak(self) -> int:
@@ -53,9 +57,9 @@ class MemoryModel:
         self.footprint = _of_one_rank(dry_run.footprint(in_full=True), dry_run)
         self.state_per_weight = dry_run.state_per_weight()
 
-    def estimate(self) -> Memory:
+    def estimate(self, available: int) -> Memory:
         swap = self.dry_run.swap
-        memory = self._swapped(swap) if swap else self._resident()
+        memory = self._swapped(swap, available) if swap else self._resident()
         memory.parts["further models"] = sum(map(_frozen_bytes, self.dry_run.frozen_models))
         kernels = self.dry_run.model.transform(Kernels)
         if heap_policy(self.dry_run.recipe, self.mesh, kernels.keep_freed_memory if kernels else None) == "keep":
@@ -78,7 +82,7 @@ class MemoryModel:
             parts["gathered weights"] = sum(self._bytes(item) * (1 + item.requires_grad) for item in gathered)
         return Memory(parts)
 
-    def _swapped(self, swap: LayerSwap) -> Memory:
+    def _swapped(self, swap: LayerSwap, available: int) -> Memory:
         dry_run, count = self.dry_run, len(self.in_blocks)
         by_block, tables = choose_weights(dry_run.run.model, dry_run.blocks)
         in_blocks = {name: item for own in by_block for name, item in own.items()}
@@ -96,12 +100,15 @@ class MemoryModel:
             fixed=sum(staying.values()) + scratch,
             blocks=[sum(slots[item] for item in own.values()) for own in by_block],
             embeddings=sum(_narrowest(item, found[item]) for item in tables.values() if not item.requires_grad),
-            gradients=passing_gradients(self.trained, {*in_blocks.values()}),
+            gradients=0,
             update=update_bytes(dry_run.run.optimizer, swapped),
             footprint=self.footprint,
             under_way=MOST_LEAVING if self.mesh.device.type == "cuda" else 0,
+            hiding_tokens=hiding_tokens(self.mesh.device),
         )
-        plan = replace(swap.asked, resident=swap.resident)
+        costs = with_gradients(costs, dry_run.run, self.mesh.device, [[*own.values()] for own in by_block], swapped)
+        in_step, validated = largest_groups(dry_run.run, self.mesh, swap.microbatches)
+        plan = replace(swap.asked, resident=swap.resident, together=in_step, validated_together=validated)
         plan = replace(plan, recomputed=count if plan.offload_activations else dry_run.recomputed)
         least = None
         if swap.memory is not None:  # The run will choose by its own, more cautious measure.
@@ -109,6 +116,8 @@ class MemoryModel:
             if (needed := cautious.peak(leanest(plan, cautious))) > swap.memory * share:
                 least = smallest_gib(needed, share)
             plan = best_within(round(swap.memory * share), plan, cautious)
+        else:
+            plan = with_spare_memory(available - costs.fixed, plan, costs)
         # The second copy of a table's gradient comes only at the backward pass's end, when nothing else is left.
         parts = replace(costs, gradients=costs.gradients // 2, update=max(costs.update, costs.gradients)).parts(plan)
         is_copied = swap.store.kind == "host" or swap.offloader.storage_dtype or not dry_run.model.source.file_dtype
@@ -117,11 +126,11 @@ class MemoryModel:
             for item in swapped
             if item.requires_grad or is_copied
         )
-        in_store += sum(self.footprint.inputs) * plan.offload_activations
+        in_store += sum(self.footprint.inputs) * self.footprint.load_of(plan.together) * plan.offload_activations
         own = {"swapped weights": parts["swapped weights"] + scratch, "computing": parts["computing"]}
         if swap.store.kind == "host" and self.mesh.device.type != "cuda":
             own["swap's store"] = round(in_store)
-        return Memory(staying | own, round(in_store), least)
+        return Memory(staying | own, round(in_store), least, plan)
 
     def _staying(self, parameters: set[Tensor]) -> dict[str, int]:
         trained = sum(map(self._own_bytes, parameters & self.trained))

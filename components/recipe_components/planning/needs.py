@@ -9,11 +9,11 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from recipe_components.callbacks.limits import cgroup_memory
 from recipe_components.planning.disk import Writing, writings
 from recipe_components.planning.dry_run import DryRun
 from recipe_components.planning.memory import Memory, MemoryModel
 from recipe_components.swap.budget import bytes_in_use
+from recipe_components.swap.together import free_on_host
 from recipe_engine import Mesh, Recipe
 
 # What CUDA takes for itself.
@@ -74,7 +74,7 @@ class Planner:
             self.program = bytes_in_use(self.mesh.device)
             self.available = self.available or self._free()
         model, scheduler = MemoryModel(dry_run, self.program), dry_run.run.step_scheduler
-        memory = model.estimate()
+        memory = model.estimate(self.available or 0)
         return Needs(
             steps=scheduler.total_steps,
             tokens=dry_run.tokens(),
@@ -88,7 +88,4 @@ class Planner:
     def _free(self) -> int:
         if self.mesh.device.type == "cuda":
             return torch.cuda.get_device_properties(self.mesh.device).total_memory - _CONTEXT_BYTES
-        free = min([psutil.virtual_memory().available, *(most - used for used, most in cgroup_memory())])
-        if self.mesh.device.type == "mps":  # It shares the host's memory, of which macOS lets it have only a part.
-            free = min(free, torch.mps.recommended_max_memory())
-        return (free + psutil.Process().memory_info().rss) // self.rank_count
+        return (free_on_host(self.mesh.device) + psutil.Process().memory_info().rss) // self.rank_count

@@ -3,16 +3,18 @@
 import logging
 import math
 import resource
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 
 import psutil
 import torch
 from torch import Tensor, nn
 
+from recipe_components.execution import SequentialExecutor
 from recipe_components.models.heap import trim_heap
 from recipe_components.models.placement import is_offloaded
 from recipe_components.storage.bus import MOST_LEAVING
 from recipe_components.swap.footprint import measure
+from recipe_components.swap.gradients import with_gradients
 from recipe_components.swap.placeholders import Source
 from recipe_components.swap.plan import Costs, Plan, best_within, leanest
 from recipe_components.swap.store import size_text
@@ -38,31 +40,12 @@ class Budget:
         self.share = usable_share(run.mesh.device)
         self.is_overrun_reported = False
 
-    def find_costs(self, blocks: Sequence[nn.Module], window: Window, tables: Sequence[Source]) -> Costs:
-        run = self.run
-        footprint = measure(run, blocks, [slot.buffer for slot in window.slots])
-        if not footprint.tokens:
+    def plan(self, asked: Plan, costs: Costs) -> Plan:
+        lean, tokens = leanest(asked, costs), costs.footprint.tokens
+        if not tokens:
             log.warning(
                 "swap: the examples' lengths are not known, so the plan is sized by the next micro-batch alone."
             )
-        trained = [parameter for parameter in run.model.parameters() if parameter.requires_grad]
-        staying = [parameter for parameter in trained if not is_offloaded(parameter)]
-        restored = [item for parameter in staying for item in run.optimizer.state.get(parameter, {}).values()]
-        to_come = sum(parameter.nbytes for parameter in staying) * (1 + state_per_weight(run.optimizer))
-        to_come -= sum(item.nbytes for item in restored if isinstance(item, Tensor))
-        in_blocks = {weight.parameter for block in window.blocks for weight in block.weights}
-        return Costs(
-            fixed=round(bytes_in_use(run.mesh.device) - window.nbytes + to_come + RESERVE_BYTES),
-            blocks=[block.nbytes for block in window.blocks],
-            embeddings=sum(table.stored.nbytes for table in tables),
-            gradients=passing_gradients(set(trained), in_blocks),
-            update=update_bytes(run.optimizer, set(trained) - set(staying)),
-            footprint=footprint,
-            under_way=MOST_LEAVING if window.backend.is_asynchronous else 0,
-        )
-
-    def plan(self, asked: Plan, costs: Costs) -> Plan:
-        lean, tokens = leanest(asked, costs), costs.footprint.tokens
         batch = f"a micro-batch of {tokens:,} tokens" if tokens else "the next micro-batch"
         if costs.peak(lean) > self.nbytes * self.share:
             smallest = smallest_gib(costs.peak(lean), self.share)
@@ -99,13 +82,36 @@ def smallest_gib(peak: int, share: float) -> float:
     return math.ceil((peak / share + _VARIATION_BYTES) / 2**30 * 100) / 100
 
 
-def passing_gradients(trained: Set[Tensor], in_blocks: Set[Tensor]) -> int:
-    """A head's gradient waits through the backward pass for that of the embedding that it is tied to."""
-    return sum(2 * max((item.nbytes for item in own), default=0) for own in (trained - in_blocks, trained & in_blocks))
-
-
 def _listed(costs: Costs, plan: Plan) -> str:
     return ", ".join(f"{size_text(nbytes)} for {name}" for name, nbytes in costs.parts(plan).items())
+
+
+def find_costs(run: BaseRecipe, blocks: Sequence[nn.Module], window: Window, tables: Sequence[Source]) -> Costs:
+    footprint = measure(run, blocks, [slot.buffer for slot in window.slots])
+    trained = [parameter for parameter in run.model.parameters() if parameter.requires_grad]
+    staying = [parameter for parameter in trained if not is_offloaded(parameter)]
+    restored = [item for parameter in staying for item in run.optimizer.state.get(parameter, {}).values()]
+    to_come = sum(parameter.nbytes for parameter in staying) * (1 + state_per_weight(run.optimizer))
+    to_come -= sum(item.nbytes for item in restored if isinstance(item, Tensor))
+    swapped = set[Tensor](trained).difference(staying)
+    costs = Costs(
+        fixed=round(bytes_in_use(run.mesh.device) - window.nbytes + to_come + RESERVE_BYTES),
+        blocks=[block.nbytes for block in window.blocks],
+        embeddings=sum(table.stored.nbytes for table in tables),
+        gradients=0,
+        update=update_bytes(run.optimizer, swapped),
+        footprint=footprint,
+        under_way=MOST_LEAVING if window.backend.is_asynchronous else 0,
+        hiding_tokens=hiding_tokens(run.mesh.device),
+    )
+    by_block = [[weight.parameter for weight in block.weights] for block in window.blocks]
+    by_rows = swapped if isinstance(run.executor, SequentialExecutor) else set()
+    return with_gradients(costs, run, run.mesh.device, by_block, by_rows)
+
+
+def hiding_tokens(device: torch.device) -> int:
+    """Reading hides behind computing from about 50 tokens on two cores and a disk, and 3,300 on a GPU and its bus."""
+    return 2048 if device.type == "cpu" else 16384
 
 
 def bytes_in_use(device: torch.device) -> int:

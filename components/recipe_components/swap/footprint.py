@@ -3,16 +3,19 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, nullcontext
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from recipe_components.execution.microbatch import prepare
+from recipe_components.execution.traces import leaving_no_trace
 from recipe_components.models.recompute import recomputation_paused
+from recipe_components.models.row_gradient import row_gradients_allowed
 from recipe_components.schedule import StepScheduler
 from recipe_engine import BaseRecipe, Batch, Span
 from recipe_engine.abilities import SizesMemory
@@ -23,6 +26,8 @@ from recipe_engine.protocols import Stateful
 _GRADIENTS_AT_ONCE = 3
 # Of an MLP. It stands in where blocks save nothing, because nothing in or before them is trained.
 _USUAL_WIDENING = 4
+# The embeddings, the states or their gradient, and of the last states a copy and a gradient that the head keeps.
+_STATES_WHILE_WAITING = 4
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,9 @@ class Footprint:
         in_block: What a block needs besides, while it runs.
         in_loss: The same for the head and the loss.
         in_validation: All that validation needs.
+        waiting: What it holds besides, while another of its group has its turn.
+        waiting_in_validation: The same of the largest micro-batch of validation.
+        running_shares: The running sum of the sizes of the run's micro-batches, each as a share of the largest.
     """
 
     tokens: int | None
@@ -45,15 +53,27 @@ class Footprint:
     in_block: int
     in_loss: int
     in_validation: int
+    waiting: int = 0
+    waiting_in_validation: int = 0
+    running_shares: np.ndarray = field(default_factory=lambda: np.zeros(0), compare=False)
+
+    def load_of(self, count: int) -> float:
+        """Return how many times the largest micro-batch the largest group of this many is."""
+        sums = self.running_shares
+        return max(float((sums[count:] - sums[:-count]).max()), 1) if 1 < count < len(sums) else count
 
 
 class _Extremes(NamedTuple):
-    """The longest example or pack and the largest micro-batch, each with its size. Those are 0 if not known."""
+    """The longest example or pack and the largest micro-batch, each with its size. Those are 0 if not known.
+
+    `sizes` has that of every micro-batch.
+    """
 
     longest: Span
     length: int
     largest: Span
     size: int
+    sizes: Sequence[int] = ()
 
 
 def measure(
@@ -91,6 +111,7 @@ def measure(
     # The longest example may have no image, and so say nothing of a vision tower.
     if loader.image_counts_in and (fullest := _extremes(loader.image_counts_in, ahead(), False)).size:
         tally.raise_to(tallied(fullest)[0])
+        extremes = extremes._replace(sizes=())  # Its tokens then say little of a micro-batch's size.
     validation = [
         _extremes(LoaderInfo(own).lengths_in, scheduler.validation_spans(slot, own), is_padded).size
         for slot, own in run.validation_dataloaders.items()
@@ -100,6 +121,7 @@ def measure(
     most_validated = max(validation, default=0)
     validated = most_validated / tokens if tokens else 1
     labelled = run.objective.count(batch) if in_full else tokens or None
+    waiting = _STATES_WHILE_WAITING * max(tally.inputs) + sum(tally.besides)
     return Footprint(
         tokens=tokens or None,
         saved=tally.saved[:-1],
@@ -108,21 +130,25 @@ def measure(
         in_block=_GRADIENTS_AT_ONCE * max(*tally.largest[:-1], _USUAL_WIDENING * max(tally.inputs)),
         in_loss=_GRADIENTS_AT_ONCE * tally.largest[-1] + for_loss(labelled),
         in_validation=max(round(validated * (max(tally.saved) + tally.largest[-1])), for_loss(most_validated)),
+        waiting=waiting,
+        waiting_in_validation=round(validated * waiting),
+        running_shares=np.cumsum([0, *extremes.sizes]) / (tokens or 1),
     )
 
 
 def _extremes(sizes_in: Callable[[Span], list[int] | None] | None, spans: Iterable[Span], is_padded: bool) -> _Extremes:
-    found = _Extremes(Span(1, 0, 1), 0, Span(1, 0, 1), 0)
+    found, sizes = _Extremes(Span(1, 0, 1), 0, Span(1, 0, 1), 0), []
     for span in spans:
         lengths = sizes_in(span) if sizes_in else None
         if lengths is None:
             return _Extremes(span, 0, span, 0)
-        if (size := max(lengths) * len(lengths) if is_padded else sum(lengths)) > found.size:
+        sizes.append(size := max(lengths) * len(lengths) if is_padded else sum(lengths))
+        if size > found.size:
             found = found._replace(largest=span, size=size)
         if max(lengths) > found.length:
             start = span.start + lengths.index(max(lengths))
             found = found._replace(longest=Span(span.epoch, start, start + 1), length=max(lengths))
-    return found
+    return found._replace(sizes=sizes)
 
 
 def _peek(loader: Any, span: Span) -> Batch:
@@ -135,20 +161,21 @@ def _peek(loader: Any, span: Span) -> Batch:
 
 def _run_forward(run: BaseRecipe, batch: Batch, tally: "_Tally") -> None:
     """Run a forward pass that leaves no trace, and keeps nothing for a backward pass."""
-    buffers = {buffer: buffer.clone() for buffer in run.model.buffers()}
     with ExitStack() as stack:
-        for context in (run.generators.preserved(), run.mesh.autocast()):
+        for context in (
+            leaving_no_trace(run.model, run.objective, run.generators),
+            run.mesh.autocast(),
+            row_gradients_allowed(),
+        ):
             stack.enter_context(context)
         # Before the hooks, because it may try the model, with a backward pass.
         item = prepare(run.objective, batch, run.mesh.device)
+        tally.besides[0] = _bytes_in(item)
         for block in tally.indices:
             stack.enter_context(block.register_forward_pre_hook(tally.enter, with_kwargs=True))
             stack.enter_context(block.register_forward_hook(tally.leave))
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(tally.note, lambda nothing: nothing))
         tally.add_up(item.loss(run.objective, run.model(**item.inputs)))
-    with torch.no_grad():
-        for buffer, value in buffers.items():
-            buffer.copy_(value)
 
 
 @dataclass(eq=False)
@@ -166,24 +193,31 @@ class _Tally:
         self.inputs = [0] * len(blocks)
         self.saved = [0] * (len(blocks) + 1)
         self.largest = [0] * (len(blocks) + 1)
+        self.besides = [0, 0]  # The micro-batch itself, and the most that a block is given besides its states.
         self.seen: WeakKeyDictionary[Any, _Saved | None] = WeakKeyDictionary()
         self.seen.update((tensor.untyped_storage(), None) for tensor in known if _is_plain(tensor))
         # Autograd holds these in the tensors' place, so those of a graph that is dropped, as DoRA's norm's is, go too.
         self.held: WeakSet[_Saved] = WeakSet()
 
     def scale(self, factor: float) -> None:
-        for sizes in (self.inputs, self.saved, self.largest):
+        for sizes in (self.inputs, self.saved, self.largest, self.besides):
             sizes[:] = (round(nbytes * factor) for nbytes in sizes)
 
     def raise_to(self, other: "_Tally") -> None:
-        for own, others in ((self.inputs, other.inputs), (self.saved, other.saved), (self.largest, other.largest)):
+        for own, others in (
+            (self.inputs, other.inputs),
+            (self.saved, other.saved),
+            (self.largest, other.largest),
+            (self.besides, other.besides),
+        ):
             own[:] = map(max, own, others)
 
     def enter(self, block: nn.Module, args: Any, kwargs: Any) -> None:
         self.current = self.indices[block]
         # Of keyword arguments only the states, since all blocks share their masks and positions.
         own = args, [item for name, item in kwargs.items() if name.endswith("hidden_states")]
-        self.inputs[self.current] += sum(leaf.nbytes for leaf in tree_leaves(own) if isinstance(leaf, Tensor))
+        self.inputs[self.current] += _bytes_in(own)
+        self.besides[1] = max(self.besides[1], _bytes_in((args, kwargs)) - _bytes_in(own))
 
     def leave(self, block: nn.Module, args: Any, output: Any) -> None:
         self.current = -1
@@ -201,6 +235,10 @@ class _Tally:
         """While the loss is there, and its graph with it."""
         for saved in self.held:
             self.saved[saved.block] += saved.nbytes
+
+
+def _bytes_in(values: object) -> int:
+    return sum(leaf.nbytes for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and not leaf.is_sparse)
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -4,14 +4,16 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 import psutil
 import torch
-from pydantic import ByteSize, Field, NonNegativeInt
+from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt
 from torch import nn
 
+from recipe_components.execution import SequentialExecutor
 from recipe_components.models.blocks import find_blocks
 from recipe_components.models.heap import treat_freed_memory
 from recipe_components.models.recompute import Recomputed
@@ -19,12 +21,14 @@ from recipe_components.models.weights import Weights
 from recipe_components.storage.backends import backend_for
 from recipe_components.storage.bus import Bus
 from recipe_components.swap.activations import ActivationStore
-from recipe_components.swap.budget import Budget
+from recipe_components.swap.budget import Budget, find_costs
 from recipe_components.swap.hooks import announce_blocks
+from recipe_components.swap.lookup import look_up_by_rows
 from recipe_components.swap.offloading import Offloader, choose_weights
 from recipe_components.swap.placeholders import Source, Widened
 from recipe_components.swap.plan import Plan, described, for_inference
 from recipe_components.swap.store import Store, size_text
+from recipe_components.swap.together import start_groups, with_allowed_groups, within_free_memory
 from recipe_components.swap.trimmer import HeapTrimmer
 from recipe_components.swap.updates import StoredUpdates, state_per_weight, updates_each_alone
 from recipe_components.swap.void import VOID_OPTIONS
@@ -63,6 +67,7 @@ class LayerSwap(Transform, Callback):
         blocks: Patterns that name the blocks. By default, the members of the model's large lists of modules.
         working_dir: Where the disk store keeps what is not in the model's own files. By default, the run's folder.
         nvtx: Mark transfers and waits for NVIDIA's profilers.
+        microbatches: The most that go through a block while it is there. By default, all of a step's that fit.
     """
 
     stage = Stage.PLACE
@@ -91,10 +96,11 @@ class LayerSwap(Transform, Callback):
         blocks: Annotated[list[str], Field(min_length=1)] | None = None,
         working_dir: Path | None = None,
         nvtx: bool = False,
+        microbatches: PositiveInt | None = None,
     ) -> None:
         self.mesh, self.device = mesh, mesh.device
         self.recipe = recipe
-        self.memory = memory
+        self.memory, self.microbatches = memory, microbatches
         self.asked = Plan(prefetch, frozenset(resident or ()), resident_embeddings, 0, offload_activations)
         self.resident_ends = resident_first, resident_last
         self.is_store_chosen = store is not None
@@ -127,6 +133,7 @@ class LayerSwap(Transform, Callback):
         cast = [item.nbytes for item in chosen.values() if isinstance(item, Widened)]
         self.offloader.scratch.reserve(max(cast, default=0), self.device)
         announce_blocks(self.blocks, self._enter)
+        look_up_by_rows(model, set(self.trained))
         return model
 
     def dry_run(self, model: nn.Module) -> None:
@@ -157,13 +164,16 @@ class LayerSwap(Transform, Callback):
         frozen = [source for parameter, source in self.tables if not parameter.requires_grad]
         is_recomputed = self.asked.offload_activations or all(_is_recomputed(block) for block in self.blocks)
         plan = replace(self.asked, resident=self.resident, recomputed=len(self.blocks) * is_recomputed)
+        plan = with_allowed_groups(plan, run, self.microbatches)
         if self.trained:
             self._start_updates(run)
         if self.memory is not None:
             treat_freed_memory("return")
             self.budget = Budget(self.memory, run)
-            costs = self.budget.find_costs(self.blocks, self.window, frozen)
-            plan = self.budget.plan(plan, costs)
+            plan = self.budget.plan(plan, find_costs(run, self.blocks, self.window, frozen))
+        elif max(plan.together, plan.validated_together) > 1:
+            plan = within_free_memory(plan, run, partial(find_costs, run, self.blocks, self.window, frozen))
+        plan = start_groups(run, plan)
         self._arrange(plan, frozen)
         # On a CPU, the host's memory is the memory to be saved.
         kind: Literal["host", "disk"] = "host" if self.bus.backend.is_asynchronous else "disk"
@@ -210,10 +220,14 @@ class LayerSwap(Transform, Callback):
         if self.store.kind == "disk":
             log.info(
                 f"swap: each step writes {size_text(nbytes * (1 + states))} to {self.store.folder}, "
-                f"and {size_text(nbytes)} more for each micro-batch. That wears an SSD."
+                f"and {size_text(nbytes)} more for each group of micro-batches. That wears an SSD."
             )
 
     def before_step(self, run: BaseRecipe) -> None:
+        if isinstance(
+            run.executor, SequentialExecutor
+        ):  # Here, so that the trial's reads are not counted as the step's.
+            run.executor.grouping.try_out(run.batches, is_training=True)
         self.window.usage = Usage()
         self.store.written_bytes = self.activations.store.written_bytes = 0
 

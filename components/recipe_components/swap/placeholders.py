@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from recipe_components.models.row_gradient import RowGradient
 from recipe_components.storage.bus import Bus, pinned_view
 from recipe_components.storage.tensor_files import StoredTensor, pieces_of
 from recipe_engine import TrainingError
@@ -72,7 +73,12 @@ class Widened(Tensor):
                 f"{func} would change a swapped weight, or a part of a swapped gradient, and the change would be lost. "
                 "Change whole gradients only, or use --swap null."
             )
-        if func.is_view and func not in (aten.as_strided.default, aten.view.dtype):
+        # Where autograd is off for good, as in another tensor's dispatch, `to` arrives whole and passes for a view.
+        if (
+            func.is_view
+            and func not in (aten.as_strided.default, aten.view.dtype)
+            and func.overloadpacket is not aten.to
+        ):
             own = args[0]
             views = func(own.narrow_value, *args[1:], **kwargs or {})
             return tree_map_only(Tensor, lambda view: cls(view, own.dtype, own.factor, own.scratch), views)
@@ -107,6 +113,14 @@ class Source:
 
     def read(self) -> Tensor:
         return self.scaled(self.bus.fetch(self.stored)())
+
+    def write(self, value: Tensor) -> None:
+        if isinstance(value, RowGradient):
+            for span, rows in value.tiles():
+                self.bus.put(rows, self.stored.rows(span.start, span.stop))
+        else:
+            self.bus.put(value, self.stored)
+        self.factors.clear()
 
     def whole(self) -> Tensor:
         return self.read() if self.in_memory is None else self.in_memory
@@ -168,8 +182,7 @@ class Streamed(Tensor):
         args, kwargs = tree_map_only(cls, lambda own: values[id(own)], (args, kwargs or {}))
         result = func(*args, **kwargs)
         for own in changed:
-            own.source.bus.put(values[id(own)], own.source.stored)
-            own.source.factors.clear()
+            own.source.write(values[id(own)])
             result = own if result is values[id(own)] else result
         return result
 
@@ -186,10 +199,16 @@ class Streamed(Tensor):
         if func is aten.mul_.Tensor and isinstance(args[0], Tensor) and args[0].ndim == 0 and not self.requires_grad:
             source.factors.append(args[0].clone())
             return self
+        if func in (aten.add.Tensor, aten.add_.Tensor) and isinstance(added := args[0], RowGradient):
+            total = RowGradient(added.weight, [lambda span, _: next(source.rows([span])), added.rows], added.tile_rows)
+            if func is aten.add.Tensor:
+                return total
+            source.write(total)
+            return self
         if func is aten.add_.Tensor and type(args[0]) is Tensor and args[0].shape == self.shape:
             pieces = source.stored.pieces()
-            for piece, value, added in zip(pieces, source.in_turn(pieces), pieces_of(args[0]), strict=True):
-                source.bus.put(value.add_(added), piece)
+            for piece, value, part in zip(pieces, source.in_turn(pieces), pieces_of(args[0]), strict=True):
+                source.bus.put(value.add_(part), piece)
             source.factors.clear()
             return self
         return None

@@ -54,8 +54,9 @@ class StoredUpdates:
 
     def _store_gradient(self, parameter: Any) -> None:
         if not isinstance(parameter.grad, Streamed):
-            self.store.bus.put(parameter.grad.to_dense(), self.homes[parameter])
-            parameter.grad = Streamed(Source(self.homes[parameter], self.store.bus, self.scratch), parameter.dtype)
+            source = Source(self.homes[parameter], self.store.bus, self.scratch)
+            source.write(parameter.grad if parameter.grad.layout is torch.strided else parameter.grad.to_dense())
+            parameter.grad = Streamed(source, parameter.dtype)
 
     def step(self) -> None:
         """Update the swapped weights and take their gradients away, so that the optimizer's step skips them."""

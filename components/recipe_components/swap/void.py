@@ -18,6 +18,7 @@ VOID_OPTIONS = (
     ),
     Void(
         "offload_activations",
+        "microbatches",
         when=lambda options, recipe: recipe.is_of_frozen_model,
         reason="on a model that is not trained. Remove it.",
     ),

@@ -104,6 +104,7 @@ class Window:
         self.transfer = Transfer(backend)
         self.reader = self._new_reader()
         self.usage: Usage | None = None  # Only a training step keeps count.
+        self.in_use: tuple[int, int] | None = None
         self.slots: list[_Slot] = []
         self.slot_of: dict[int, _Slot] = {}
         self.arrange(0, ())
@@ -125,21 +126,26 @@ class Window:
 
     def acquire(self, index: int, direction: int) -> None:
         """Make a block usable, and start reading those that follow it in `direction` (1 or -1)."""
+        if self.in_use == (index, direction):  # The next micro-batch of a group.
+            return
         started, slot = perf_counter(), self.slot_of[index]
         was_read = bool(slot.block == index and slot.arrival and slot.arrival.done())
         earlier, later = self.ring[: bisect_left(self.ring, index)], self.ring[bisect_right(self.ring, index) :]
+        self.in_use = None
         for wanted in [index, *(later if direction > 0 else earlier[::-1])[: self.prefetch]]:
             self._request(wanted)
         with self.backend.annotated(f"swap: wait for block {index}"):
             on_device = self.backend.timed_wait(self._arrived(slot))
         for weight in self.blocks[index].weights:
             weight.show(weight.view_in(slot.buffer))
+        self.in_use = index, direction
         if self.usage:
             self.usage.waits.append(Wait(was_read, perf_counter() - started, on_device))
 
     def forget(self, stale: Collection[int]) -> None:
         """Finish the reads under way, and have these blocks read again. Their stored values may then be changed."""
         self._finish_reading()
+        self.in_use = None
         for slot in self.slots:
             if slot.block in stale:
                 self._evict(slot)

@@ -106,8 +106,8 @@ def test_only_the_window_is_in_memory_and_the_traffic_is_logged(train, prefetch)
     ours = train(peft=True, swap__prefetch=prefetch, callbacks__count={"_target_": CountBlocksInMemory})
     assert max(ours.run.blocks_in_memory) == prefetch + 1
     block_bytes = 4 * (2 * 32 * 32 + 2 * 16 * 32 + 3 * 32 * 48 + 2 * 32)
-    # Two micro-batches pass up and down four blocks, and find the window full at each turn.
-    assert ours.training[1]["swap/read_bytes"] == 2 * 2 * (4 - (prefetch + 1)) * block_bytes
+    # The step passes up and down four blocks, and finds the window full at each turn.
+    assert ours.training[1]["swap/read_bytes"] == 2 * (4 - (prefetch + 1)) * block_bytes
     assert ours.training[1]["swap/stall_s"] > 0
     assert ours.training[1]["swap/hit_rate"] == 0.25 if prefetch == 0 else ours.training[1]["swap/hit_rate"] >= 0.5
 
@@ -142,9 +142,9 @@ def test_every_placement_of_bf16_files_is_exact(train, saved_model, monkeypatch,
 @pytest.mark.parametrize(
     ("dtype", "swap", "blocks_read", "itemsize"),
     [
-        (torch.bfloat16, {}, 12, 2),
-        (torch.float32, {"storage_dtype": "fp8"}, 12, 1),
-        (torch.float32, {"resident_first": 2}, 4, 4),
+        (torch.bfloat16, {}, 6, 2),
+        (torch.float32, {"storage_dtype": "fp8"}, 6, 1),
+        (torch.float32, {"resident_first": 2}, 2, 4),
         (torch.float32, {"resident": [0, 1, 2, 3]}, 0, 4),
     ],
 )

@@ -80,8 +80,8 @@ def test_nothing_large_stays_in_memory_and_the_writes_are_logged(train, caplog):
     ours = train(swap=True)
     matrices = [parameter for parameter in ours.run.model.parameters() if parameter.ndim == 2]
     assert all(isinstance(ours.run.optimizer.state[matrix]["exp_avg"], StoredTensor) for matrix in matrices)
-    # The weights, two moments, and the gradient once for each of two micro-batches.
-    assert ours.training[1]["swap/written_bytes"] == 5 * sum(matrix.nbytes for matrix in matrices)
+    # The weights, two moments, and the gradient once for both micro-batches.
+    assert ours.training[1]["swap/written_bytes"] == 4 * sum(matrix.nbytes for matrix in matrices)
     assert "each step writes" in caplog.text
 
 
