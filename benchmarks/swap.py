@@ -22,7 +22,9 @@ from measuring import (
     BYTES,
     HERE,
     LLAMA_8B_SHAPE,
+    RECIPE_RUN,
     Measured,
+    measure,
     plan_and_measure,
     print_table,
     random_model,
@@ -42,10 +44,10 @@ class Bench:
             self.model = [f"model.pretrained_model_name_or_path={random_model(Path(arguments.model), folder)}", BYTES]
         self.data = [f"dataset.path={arguments.data}", f"step_scheduler.max_steps={arguments.steps}"]
 
-    def rows_of(self, tokens: int, steps: int) -> list[str]:
-        """One row a step."""
-        path = write_rows(self.folder / "rows.jsonl", random_rows(steps, tokens))
-        batch = f"step_scheduler={{max_steps: {steps}, global_batch_size: 1}}"
+    def rows_of(self, tokens: int, steps: int, per_step: int = 1) -> list[str]:
+        """Each row is a micro-batch."""
+        path = write_rows(self.folder / f"rows_{per_step}.jsonl", random_rows(steps * per_step, tokens))
+        batch = f"step_scheduler={{max_steps: {steps}, global_batch_size: {per_step}, local_batch_size: 1}}"
         return [f"dataset.path={path}", "dataset.max_length=null", batch]
 
     def run(self, name: str, words: list[str], budget_gib: float | None = None) -> dict[str, Any]:
@@ -113,7 +115,31 @@ class Bench:
             )
         return table
 
-    def run_in_turns(self, runs: list[list[str]]) -> list[Measured]:
+    def case_together(self) -> list[dict[str, Any]]:
+        """Eight short micro-batches a step. The first round warms up, and is not counted."""
+        words = [*self.model, *within(1.5, self.arguments.device), "checkpoint=null", "callbacks.export=null"]
+        eight, one = ([*words, *self.rows_of(64, self.arguments.rounds + 1, count)] for count in (8, 1))
+        runs = {"eight, together": eight, "eight, one at a time": [*eight, "swap.microbatches=1"], "one": one}
+        checkouts = {len(runs): self.arguments.release} if self.arguments.release else {}
+        runs |= {"eight, in the release": eight} if checkouts else {}
+        results, table = self.run_in_turns(list(runs.values()), checkouts), []
+        for name, result in zip(runs, results, strict=True):
+            seconds, first = ([step["turn/seconds"] for step in own.steps[1:]] for own in (result, results[0]))
+            table.append(
+                {
+                    "Micro-batches": name,
+                    "Step, s": f"{statistics.median(seconds):.1f}",
+                    "Time / together": " ".join(f"{a / b:.2f}" for a, b in zip(seconds, first, strict=True)),
+                    "Blocks read, GiB": f"{result.steps[-1]['swap/read_bytes'] / 2**30:.2f}",
+                    "Stalled": f"{result.steps[-1]['swap/stall_s'] / seconds[-1]:.0%}",
+                    **result.memory_columns,
+                    "Last loss": repr(result.steps[-1]["loss"]),
+                }
+            )
+        return table
+
+    def run_in_turns(self, runs: list[list[str]], checkouts: dict[int, Path] | None = None) -> list[Measured]:
+        """`checkouts` has the folder of another version of the source, for the runs that are to use one."""
         pipes = [self.folder / f"turn_{index}" for index in range(len(runs))]
         for pipe in pipes:
             os.mkfifo(pipe)
@@ -124,6 +150,9 @@ class Bench:
             turns = f"{{_target_: {HERE / 'turns.py'}:TakeTurns, own: {pipes[index]}, next_run: {pipes[following]}}}"
             words = [f"output_dir={output}", *runs[index], f"callbacks.turns={turns}", *self.common]
             try:
+                if checkout := (checkouts or {}).get(index):
+                    environment = os.environ | {"PYTHONPATH": str(checkout.resolve() / "components")}
+                    return measure([*RECIPE_RUN, "llama_sft", *words], output, cwd=checkout, env=environment)
                 return plan_and_measure(["llama_sft", *words], output)
             finally:  # If this run has failed, the next must not wait for it.
                 os.write(descriptors[following], b"." * self.arguments.rounds * 2)
@@ -163,7 +192,8 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=512, help="in each step of the overhead case")
-    parser.add_argument("--rounds", type=int, default=6, help="the steps that the overhead case counts in each run")
+    parser.add_argument("--rounds", type=int, default=6, help="the steps that count in each run that takes turns")
+    parser.add_argument("--release", type=Path, help="a checkout of an earlier version, for the together case")
     parser.add_argument("--warm", action="store_true", help="leave the page cache alone")
     parser.add_argument("--folder", type=Path, help="for up to 35 GB of temporary files")
     arguments, overrides = parser.parse_known_args()

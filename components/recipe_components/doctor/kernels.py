@@ -17,9 +17,10 @@ from recipe_components.kernels.fusion import can_fuse
 from recipe_components.kernels.lora import lean_lora
 from recipe_components.kernels.norm import lean_norm
 from recipe_components.lm.blockwise_attention import Rule, blockwise_attention
-from recipe_components.lm.chunked_loss import Targets, losses_from_states, tiling_on
+from recipe_components.lm.chunked_loss import losses_from_states, tiling_on
 from recipe_components.lm.layout import Layout, Segment
 from recipe_components.lm.softmax import LogitTransform
+from recipe_components.lm.targets import Targets
 from recipe_components.optim import symmetric
 from recipe_components.storage import pinned
 from recipe_components.trials import Trial, drawn

@@ -4,13 +4,14 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from recipe_components.lm.softmax import LogitTransform, TokenRows, softmax_for
+from recipe_components.lm.targets import Targets, TokenLosses, weighted_sum
 from recipe_components.models.passes import is_interleaved
 from recipe_components.models.placement import ReadByRows
 from recipe_components.models.row_gradient import RowGradient, takes_row_gradient
@@ -44,35 +45,10 @@ def tiling_on(device: torch.device) -> Tiling:
     return Tiling(rows=16384, logits=2**27, spares_reads=device.type == "cuda")
 
 
-class Targets(NamedTuple):
-    """The label tokens.
-
-    Attributes:
-        weights: The weight of each one's loss, unless all are 1.
-        z_coefficient: The factor of the square of each one's log of the sum of exp(logits), which is added to its loss.
-    """
-
-    tokens: Tensor
-    weights: Tensor | None = None
-    z_coefficient: float = 0.0
-
-
-class TokenLosses(NamedTuple):
-    """The weighted sum that is to be differentiated. For the logs, each token's cross-entropy and z-loss."""
-
-    total: Tensor
-    cross_entropy: Tensor
-    z_loss: Tensor
-
-
 def losses_from_logits(logits: Tensor, targets: Targets) -> TokenLosses:
     each = F.cross_entropy(logits, targets.tokens, reduction="none")
     z_loss = targets.z_coefficient * logits.logsumexp(1).square() if targets.z_coefficient else torch.zeros_like(each)
     return TokenLosses(weighted_sum(each + z_loss, targets), each.detach(), z_loss.detach())
-
-
-def weighted_sum(losses: Tensor, targets: Targets) -> Tensor:
-    return (losses if targets.weights is None else losses * targets.weights).sum()
 
 
 def losses_from_states(

@@ -8,13 +8,8 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from recipe_components.lm.chunked_loss import (
-    LogitTransform,
-    Targets,
-    TokenLosses,
-    logprobs_from_states,
-    losses_from_states,
-)
+from recipe_components.lm.chunked_loss import LogitTransform, logprobs_from_states, losses_from_states
+from recipe_components.lm.targets import Targets, TokenLosses
 from recipe_components.models.blocks import plain_head
 from recipe_components.models.info import head_of
 from recipe_components.models.passes import keep_per_pass

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from recipe_components.building import BuiltModel
 from recipe_components.lm.arranging import Arranger
 from recipe_components.lm.batches import TokenBatch, check_length, check_tokens, lengths_of
-from recipe_components.lm.chunked_loss import Targets, TokenLosses, losses_from_logits, working_bytes
+from recipe_components.lm.chunked_loss import losses_from_logits, working_bytes
 from recipe_components.lm.generation import Completion, GenerationSettings, Prompt, generate
 from recipe_components.lm.head import HEAD_REQUEST, HeadRequest, PerToken, intercept_head
 from recipe_components.lm.layout import Arranged
@@ -19,6 +19,7 @@ from recipe_components.lm.mirrors import with_mirrors
 from recipe_components.lm.mixers import find_mixers
 from recipe_components.lm.noise import add_noise
 from recipe_components.lm.probe import Probe
+from recipe_components.lm.targets import Targets, TokenLosses
 from recipe_components.models.info import ModelInfo, head_of, position_limit, text_config
 from recipe_components.models.parts import parts_of
 from recipe_engine import Mesh, Purpose, RecipeError

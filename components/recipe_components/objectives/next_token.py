@@ -14,11 +14,8 @@ from recipe_components.lm.batches import (
     count_label_tokens,
     halves,
 )
-from recipe_components.lm.chunked_loss import (
-    Targets,
-    weighted_sum,
-)
 from recipe_components.lm.context import own_share
+from recipe_components.lm.targets import Targets, weighted_sum
 from recipe_components.objectives.origins import counts_in, origins_in
 from recipe_components.objectives.routing import Routing, examples_in
 from recipe_components.traits import LOSS_WEIGHTS, SHARED_TOKENS

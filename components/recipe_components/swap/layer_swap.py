@@ -1,7 +1,7 @@
 """The transform that puts the parts of layer swap together."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -27,13 +27,13 @@ from recipe_components.swap.lookup import look_up_by_rows
 from recipe_components.swap.offloading import Offloader, choose_weights
 from recipe_components.swap.placeholders import Source, Widened
 from recipe_components.swap.plan import Plan, described, for_inference
+from recipe_components.swap.rules import NOT_ALONE, VOID_OPTIONS, check_device, check_options, needs_weights_together
 from recipe_components.swap.store import Store, size_text
 from recipe_components.swap.together import start_groups, with_allowed_groups, within_free_memory
 from recipe_components.swap.trimmer import HeapTrimmer
 from recipe_components.swap.updates import StoredUpdates, state_per_weight, updates_each_alone
-from recipe_components.swap.void import VOID_OPTIONS
 from recipe_components.swap.window import Usage, Window
-from recipe_components.traits import COMPILED, FROZEN, SWAPPED
+from recipe_components.traits import COMPILED, SWAPPED
 from recipe_engine import BaseRecipe, Callback, Mesh, OptionError, Purpose, Recipe, Stage, Transform
 from recipe_engine.config.traits import SPLIT_MODEL
 from recipe_engine.files import with_home
@@ -42,10 +42,6 @@ from recipe_engine.mesh import DTYPES
 log = logging.getLogger(__name__)
 
 _STORAGE_DTYPES = DTYPES | {"fp8": torch.float8_e4m3fn}
-_NOT_ALONE = (
-    "trains swapped weights one at a time, and this optimizer may need them together. Use one of torch's, add `peft`, "
-    "or set `updates_each_parameter_alone = True` on its class if that is so."
-)
 
 
 class LayerSwap(Transform, Callback):
@@ -124,8 +120,8 @@ class LayerSwap(Transform, Callback):
         self.blocks = list(self.named_blocks.values())
         chosen = {name: item for own in (*by_block, tables) for name, item in own.items()}
         self.trained = [parameter for parameter in chosen.values() if parameter.requires_grad]
-        if self.trained and _needs_weights_together(self.recipe):
-            raise OptionError("", _NOT_ALONE)
+        if self.trained and needs_weights_together(self.recipe):
+            raise OptionError("", NOT_ALONE)
         self.choose_store(chosen.values(), self.device)
         self.store.require_room(self.offloader.bytes_to_store(chosen), "the weights and their gradients")
         self.tables = [(item, self.offloader.table(name, item)) for name, item in tables.items()]
@@ -205,7 +201,7 @@ class LayerSwap(Transform, Callback):
 
     def _start_updates(self, run: BaseRecipe) -> None:
         if not updates_each_alone(type(run.optimizer)):
-            raise OptionError("", _NOT_ALONE)
+            raise OptionError("", NOT_ALONE)
         nbytes, states = sum(parameter.nbytes for parameter in self.trained), state_per_weight(run.optimizer)
         self.store.require_room(round(nbytes * (1 + states)), "the gradients and the optimizer's state")
         updates = StoredUpdates(self.trained, run.optimizer, self.store, self.offloader.scratch)
@@ -224,9 +220,8 @@ class LayerSwap(Transform, Callback):
             )
 
     def before_step(self, run: BaseRecipe) -> None:
-        if isinstance(
-            run.executor, SequentialExecutor
-        ):  # Here, so that the trial's reads are not counted as the step's.
+        # Before the count starts, since the trial's reads are no part of the step.
+        if isinstance(run.executor, SequentialExecutor):
             run.executor.grouping.try_out(run.batches, is_training=True)
         self.window.usage = Usage()
         self.store.written_bytes = self.activations.store.written_bytes = 0
@@ -253,27 +248,8 @@ class LayerSwap(Transform, Callback):
         if self.memory is not None:
             treat_freed_memory("usual")
 
-    @staticmethod
-    def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
-        if options["storage_dtype"] == "fp8" and recipe.provides(COMPILED):
-            yield OptionError("storage_dtype", "cannot be fp8 for compiled blocks. Use bf16, or --compile null.")
-        has_frozen = recipe.provides(FROZEN)
-        if not has_frozen and _needs_weights_together(recipe):
-            yield OptionError("", _NOT_ALONE)
-        if not has_frozen and options["storage_dtype"]:
-            yield OptionError("storage_dtype", "is for frozen weights, and all are trained. Remove it, or add `peft`.")
-
-    @staticmethod
-    def check_device(options: Mapping[str, Any], device: str) -> Iterator[OptionError]:
-        if device == "mps" and options["storage_dtype"] == "fp8":
-            yield OptionError("storage_dtype", "cannot be fp8 on mps, which has no float8. Use bf16, or --device cpu.")
+    check_options, check_device = staticmethod(check_options), staticmethod(check_device)
 
 
 def _is_recomputed(block: nn.Module) -> bool:
     return isinstance(block.forward, Recomputed)
-
-
-def _needs_weights_together(recipe: Recipe) -> bool:
-    """Tell whether the optimizer is known to. Of what a factory makes, that may show only when training starts."""
-    kind = recipe.specs["optimizer"].kind if "optimizer" in recipe.specs else None
-    return kind not in (None, torch.optim.Optimizer) and not updates_each_alone(kind)
