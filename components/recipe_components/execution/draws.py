@@ -20,7 +20,8 @@ class Draws:
         if not self.are_apart:
             return None
         with self.generators.preserved():
-            self.generators.seed(derive_seed(fingerprint(self.generators.state_dict()), len(self.handed_out)))
+            # Of the host's alone, so that what a pass draws on the host is the same whatever the device.
+            self.generators.seed(derive_seed(fingerprint(Generators().state_dict()), len(self.handed_out)))
             stream = self.generators.state_dict()
         self.handed_out.add(fingerprint(stream))
         return stream

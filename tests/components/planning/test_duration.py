@@ -78,10 +78,11 @@ def test_on_a_gpu_only_the_slowest_of_arithmetic_host_and_bus_counts(recipe, mon
     arithmetic, host = seconds(limited_by(flops=1e6)), MICRO_BATCHES * BLOCKS * 100
     assert seconds(limited_by(flops=1e6, seconds_per_block=0.1)) == pytest.approx(arithmetic)
     assert seconds(limited_by(flops=1e6, seconds_per_block=100)) == pytest.approx(host)
-    # With one of four blocks in memory, three and the tied embedding cross the bus for each pass.
+    # With one of four blocks in memory, three and the tied embedding cross the bus for each pass of a group.
     moved = 4 * (3 * (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48 + 2 * 32) + 259 * 32)
-    swapped = seconds(limited_by(flops=1e6, to_device_bytes=10), swap={"prefetch": 0})
-    assert swapped == pytest.approx(MICRO_BATCHES * 2 * moved / 10, rel=0.02)
+    for together in (1, 2):
+        swapped = seconds(limited_by(flops=1e6, to_device_bytes=10), swap={"prefetch": 0, "microbatches": together})
+        assert swapped == pytest.approx(MICRO_BATCHES / together * 2 * moved / 10, rel=0.02)
 
 
 def test_a_stream_has_no_estimate_and_the_plan_says_why(cli):
