@@ -30,6 +30,7 @@ from recipe_engine.errors import first_line, some
 CAUSAL, CLASSIFYING, SEEING = (
     f"AutoModelFor{task}" for task in ("CausalLM", "SequenceClassification", "ImageTextToText")
 )
+_REPACKS = "support_avx512bf16_for_cpu"
 _OPTION = "MODEL"
 
 
@@ -160,6 +161,7 @@ class SavedModel:
                 path = gguf_path(base, self.base_options)
                 base, options["gguf_file"] = str(path.parent), path.name
             model, report = kind.from_pretrained(base, **self.base_options, **options, output_loading_info=True)
+            _without_repacking(model)
             if self.vocabulary:
                 model.resize_token_embeddings(self.vocabulary, mean_resizing=False)
             model, missing = self._adapted(model) if self.adapter else (model, [])
@@ -176,6 +178,13 @@ class SavedModel:
         needed = get_peft_model_state_dict(adapted, save_embedding_layers=False)
         keys = respelt(model, {name.removeprefix(PREFIX): None for name in needed if ".lora_" in name})
         return adapted.get_base_model(), [key for key in keys if PREFIX + key not in found]
+
+
+def _without_repacking(model: nn.Module) -> None:
+    """Where a CPU has bf16, bitsandbytes repacks a 4-bit layer at its first use, and fails on many shapes."""
+    for module in model.modules():
+        if _REPACKS in vars(module):
+            setattr(module, _REPACKS, False)
 
 
 @contextmanager

@@ -63,7 +63,9 @@ def test_the_weights_stay_packed_and_the_gradients_are_those_of_the_dequantized_
 
 
 @pytest.mark.parametrize("kind", ["bnb_nf4", "fp8_moe", "mxfp4", "ct_int4", "gguf_q8_0"])
-def test_a_merge_is_an_unquantized_model_and_both_exports_are_verified(train, checkpoint, cli, kind):
+def test_a_merge_is_an_unquantized_model_and_both_exports_are_verified(train, checkpoint, cli, monkeypatch, kind):
+    # On such a CPU, bitsandbytes would take a way that fails on this model's widths.
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
     stock = stock_with_adapter(path := checkpoint(kind), kind)
     ours = train(model__pretrained_model_name_or_path=path, peft__adapter_path="./start", swap=True, **ONE_STEP)
     for words in (["adapter"], ["merged", "--merge"]):
