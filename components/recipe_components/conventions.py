@@ -71,7 +71,7 @@ def memory_remedies(recipe: Recipe) -> Iterator[str]:
         yield "a lower --swap.memory"
     else:
         yield "--swap.memory SIZE, such as 4GiB: it finds settings that fit, or names the smallest size that can"
-    if recipe.specs["step_scheduler"].options.get("local_batch_size", 1) > 1:
+    if recipe.specs["step_scheduler"].settings.get("local_batch_size", 1) != 1:
         yield "--step_scheduler.local_batch_size 1"
     if not recipe.provides(RECOMPUTED):
         yield "--activation_checkpointing true"

@@ -27,6 +27,9 @@ DENOISING = "a denoising objective"
 LOSS_WEIGHTS = "loss weights"
 SHARED_TOKENS = "tokens shared among ranks"
 
+# Of optimizers.
+STEPS_EACH_MICROBATCH = "an update for each micro-batch"
+
 # Of parameter groups.
 GROUPS_BY_ADAPTER = "groups that follow the adapter's options"
 

@@ -18,7 +18,9 @@ FURTHER_RUNS = {
 
 def test_every_released_name_option_command_flag_and_slot_is_still_there():
     released = json.loads((RELEASE / "surface.json").read_bytes())
-    assert list(losses_from(released, describe_surface())) == []
+    # The size changes only memory, speed and rounding. Stored runs keep theirs, as does all that depends on it.
+    new_default = "/exports/recipe_components.schedule.StepScheduler/options/local_batch_size was 1 and is 'auto'"
+    assert list(losses_from(released, describe_surface())) == [new_default]
 
 
 @pytest.mark.parametrize("name", FURTHER_RUNS)

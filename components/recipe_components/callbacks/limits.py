@@ -1,17 +1,13 @@
 """Stopping well before the job's time or the machine's memory runs out."""
 
-from contextlib import suppress
-from pathlib import Path
 from time import monotonic
 from typing import Annotated
 
 import psutil
 from pydantic import ByteSize, Field, PositiveFloat
 
+from recipe_components.models.device_memory import cgroup_memory
 from recipe_engine import BaseRecipe, Callback
-
-_CGROUPS = Path("/sys/fs/cgroup")
-_OWN_CGROUP = Path("/proc/self/cgroup")
 
 
 class TimeLimit(Callback):
@@ -59,17 +55,3 @@ class MemoryLimit(Callback):
         if self.max_process and (used := ByteSize(psutil.Process().memory_info().rss)) > self.max_process:
             limit = self.max_process.human_readable()
             run.step_scheduler.stop(f"the process holds {used.human_readable()} of memory, and the limit is {limit}")
-
-
-def cgroup_memory() -> list[tuple[int, int]]:
-    """The use and the limit of each Linux control group (version 2) around this process. Cached files do not count."""
-    found = []
-    with suppress(OSError):
-        own = Path(_OWN_CGROUP.read_text().rpartition("::/")[2].strip())
-        for group in (_CGROUPS / part for part in (own, *own.parents)):
-            with suppress(OSError, ValueError):  # With no limit, it reads "max".
-                sizes = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-                used = int((group / "memory.current").read_text())
-                used -= sum(int(sizes.get(kind, 0)) for kind in ("active_file", "inactive_file"))
-                found.append((used, int((group / "memory.max").read_text())))
-    return found

@@ -102,7 +102,7 @@ class BucketLoader:
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
         scheduler = recipe.specs["step_scheduler"].options if "step_scheduler" in recipe.specs else {}
         for option in ("local_batch_size", "val_batch_size"):
-            if scheduler.get(option, 1) != 1:
+            if scheduler.get(option, 1) not in (1, "auto"):
                 remedy = "Remove that, and set image_batch_size or video_batch_size here."
                 yield OptionError(
                     "", f"makes each forward pass's batch itself, so step_scheduler.{option} cannot. {remedy}"

@@ -5,13 +5,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import nn
 
 from recipe_components.adapters import LoRA
 from recipe_components.building.builder import build_unnamed_model
 from recipe_components.models import CausalLM
+from recipe_components.models.device_memory import free_on_host
 from recipe_components.swap import LayerSwap
 from recipe_engine import Mesh, Recipe
 from recipe_engine.protocols import DeferredModel
@@ -34,8 +34,7 @@ class ModelInFiles(CausalLM):
 def free_bytes(mesh: Mesh) -> int:
     if mesh.device.type == "cuda":
         return torch.cuda.mem_get_info(mesh.device)[0]
-    free = psutil.virtual_memory().available
-    return min(free, torch.mps.recommended_max_memory()) if mesh.device.type == "mps" else free
+    return free_on_host(mesh.device)
 
 
 def fits(model: nn.Module, mesh: Mesh, room: int) -> bool:

@@ -95,6 +95,7 @@ def _batch_arithmetic(scheduler: Any, loader: Any, shares: int) -> str:
     unit = LoaderInfo(loader).unit
     whole, rest = divmod(math.ceil(scheduler.global_batch_size / shares), scheduler.local_batch_size)
     cut = f"{whole} x {scheduler.local_batch_size}" + (f" + {rest}" if rest else "") + " a rank" * (shares > 1)
+    cut = str(scheduler.auto or cut)
     steps = f"{scheduler.total_steps:,}, each of {scheduler.global_batch_size} {unit} in micro-batches of {cut}"
     if ramp := scheduler.sizes.ramp:
         steps += f" (after {len(scheduler.sizes.ends) - 1:,} that ramp up from {ramp.start})"

@@ -12,6 +12,7 @@ import torch
 
 from recipe_components.optim.per_parameter import PerParameter
 from recipe_components.optim.wrapping import OptimizerMaker
+from recipe_components.traits import STEPS_EACH_MICROBATCH
 from recipe_engine import BaseRecipe, Callback, Mesh, OptionError, Recipe, TrainingError
 from recipe_engine.out_of_memory import is_out_of_memory
 
@@ -40,6 +41,10 @@ class GradientRelease(PerParameter, Callback):
         self.released: list[torch.Tensor] = []
         self.following: dict[torch.Tensor, torch.Tensor] = {}
         self.norms: list[torch.Tensor] = []
+
+    @staticmethod
+    def provides(options: Mapping[str, Any]) -> tuple[str, ...]:
+        return *PerParameter.provides(options), STEPS_EACH_MICROBATCH
 
     def before_step(self, run: BaseRecipe) -> None:
         scheduler: Any = run.step_scheduler

@@ -1,7 +1,6 @@
 """A run that is built as training would build it, but in one process, on the CPU and with fake tensors."""
 
 import logging
-import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import islice
@@ -18,6 +17,8 @@ from recipe_components.models.recompute import Recomputed
 from recipe_components.optim.schedule_free import SwitchesWeights
 from recipe_components.quantization.qlora import BitsAndBytes
 from recipe_components.schedule import StepScheduler
+from recipe_components.schedule.microbatches import FillerSpan
+from recipe_components.schedule.steps import auto_size_of
 from recipe_components.swap.footprint import Footprint, measure
 from recipe_components.swap.layer_swap import LayerSwap
 from recipe_engine import BaseRecipe, Mesh, OptionError, Purpose, Recipe, Span, TrainingError
@@ -52,8 +53,11 @@ class DryRun:
         run.generators.seed(recipe.seed)
         parts.build_tokenizer()
         run.dataloader, run.validation_dataloaders = parts.build_dataloaders(parts.build_datasets())
-        self._schedule()
-        self.frozen_models = [BuiltModel.of(module) for module in parts.build_models(Purpose.MEASURE).values()]
+        built = run.step_scheduler = parts.build("step_scheduler", dataloader=run.dataloader)
+        parts.injected["total_steps"] = built.total_steps
+        self.scheduler = built if isinstance(built, StepScheduler) else None
+        run.models = parts.build_models(Purpose.MEASURE)
+        self.frozen_models = [BuiltModel.of(module) for module in run.models.values()]
         self.model = build_model(recipe, Purpose.MEASURE, parts)
         run.model, self.swap = self.model.module, self.model.transform(LayerSwap)
         self.quantization = self.model.transform(BitsAndBytes)
@@ -65,15 +69,17 @@ class DryRun:
                 block.forward, self.recomputed = block.forward.forward, self.recomputed + 1
         with _on_fake_tensors():
             run.objective, run.optimizer = parts.build("objective"), parts.build_optimizer()
+        self.auto = auto_size_of(run)
+        if self.auto:
+            self.auto.choose(run, mesh, self.packed)
+        self.cut_steps()
 
-    def _schedule(self) -> None:
-        built = self.run.step_scheduler = self.parts.build("step_scheduler", dataloader=self.run.dataloader)
-        self.parts.injected["total_steps"] = built.total_steps
-        self.scheduler = scheduler = built if isinstance(built, StepScheduler) else None
-        if scheduler:
-            share = math.ceil(scheduler.global_batch_size / self.mesh.size(*DATA))
-            scheduler.local_batch_size = min(scheduler.local_batch_size, share)
-        self.spans = list(islice(scheduler.spans_ahead(), _MOST_SPANS)) if scheduler else []
+    def cut_steps(self) -> None:
+        """Find the micro-batches of all ranks, for the size that they now have."""
+        cuts = self.scheduler.cuts_ahead(self.mesh.size(*DATA)) if self.scheduler else ()
+        self.spans = list(
+            islice((span for own in cuts for span in own if not isinstance(span, FillerSpan)), _MOST_SPANS)
+        )
 
     def _blocks(self) -> dict[str, nn.Module]:
         with suppress(OptionError):

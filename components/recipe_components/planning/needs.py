@@ -9,11 +9,11 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from recipe_components.models.device_memory import free_on_host
 from recipe_components.planning.disk import Writing, writings
 from recipe_components.planning.dry_run import DryRun
 from recipe_components.planning.memory import Memory, MemoryModel
-from recipe_components.swap.budget import bytes_in_use
-from recipe_components.swap.together import free_on_host
+from recipe_components.swap.budget import TO_FIT_BUDGET, bytes_in_use
 from recipe_engine import Mesh, Recipe
 
 # What CUDA takes for itself.
@@ -34,6 +34,7 @@ class Needs:
     tokens: int | None
     largest_micro_batch: int | None
     local_batch_size: int
+    auto_size: str | None
     memory: Memory
     available: int
     writings: list[Writing]
@@ -75,11 +76,15 @@ class Planner:
             self.available = self.available or self._free()
         model, scheduler = MemoryModel(dry_run, self.program), dry_run.run.step_scheduler
         memory = model.estimate(self.available or 0)
+        while memory.least_budget_gib and dry_run.auto and dry_run.auto.halve(TO_FIT_BUDGET):
+            dry_run.cut_steps()
+            memory = (model := MemoryModel(dry_run, self.program)).estimate(self.available or 0)
         return Needs(
             steps=scheduler.total_steps,
             tokens=dry_run.tokens(),
             largest_micro_batch=model.footprint.tokens,
-            local_batch_size=dry_run.scheduler.local_batch_size if dry_run.scheduler else 1,
+            local_batch_size=max((span.stop - span.start for span in dry_run.spans), default=1),
+            auto_size=str(dry_run.auto) if dry_run.auto else None,
             memory=memory,
             available=self.available or 0,
             writings=list(writings(dry_run, model.state_per_weight, memory.in_store)),

@@ -53,7 +53,8 @@ class Remedies:
             tries = [{"peft": True}, *self._with_smaller_batches({"peft": True} | self._budget())]
             yield "it trains an adapter instead", tries
         if (tokens := self.needs.largest_micro_batch) and "max_length" in self.recipe.specs["dataset"].defaults:
-            lengths = [2**power for power in range(int(math.log2(tokens / self.needs.local_batch_size)), 6, -1)]
+            longest = tokens if self.needs.auto_size else tokens / self.needs.local_batch_size
+            lengths = [2**power for power in range(int(math.log2(longest)), 6, -1)]
             smallest = self._with_smaller_batches(self._budget())[-1]
             yield "longer examples are cut", [smallest | {"dataset.max_length": length} for length in lengths]
 

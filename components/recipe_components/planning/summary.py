@@ -40,6 +40,7 @@ def plan(recipe: Recipe, changed: Callable[[Overrides], Recipe], available: int 
         "steps": needs.steps,
         "tokens": needs.tokens,
         "largest_micro_batch": needs.largest_micro_batch,
+        "auto_batch_size": needs.auto_size,
         "memory": {"needed": needs.memory.peak, "available": needs.available, "parts": needs.memory.parts},
         "least_swap_memory_gib": needs.memory.least_budget_gib,
         "disks": [disk._asdict() | {"folder": str(disk.folder.absolute())} for disk in needs.disks],
@@ -57,7 +58,8 @@ def as_text(found: dict[str, Any]) -> str:
     of_each = f" for each of {found['ranks']} ranks" * (found["ranks"] > 1)
     lines = [
         f"device   {found['device']}, precision {found['precision']}",
-        f"steps    {found['steps']:,}",
+        f"steps    {found['steps']:,}"
+        + (f", in micro-batches of {size}" if (size := found["auto_batch_size"]) else ""),
         f"tokens   {tokens:,}, at most {largest:,} in a micro-batch"
         if tokens and largest
         else "tokens   not known, so the memory is that of the first micro-batch",

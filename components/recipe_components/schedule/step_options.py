@@ -10,6 +10,8 @@ from recipe_engine.errors import NoEffect, suggest
 def check_step_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
     if (ramp := options["batch_size_ramp"]) and ramp.start >= options["global_batch_size"]:
         yield OptionError("batch_size_ramp.start", "must be below global_batch_size, where the ramp finishes.")
+    if options.get("local_batch_tokens") and options["local_batch_size"] != "auto":
+        yield NoEffect("local_batch_tokens", "has no effect unless local_batch_size is auto. Remove one of the two.")
     slots = recipe.validated_slots
     for name in options["val_batch_size"] if isinstance(options["val_batch_size"], dict) else ():
         if name not in slots:

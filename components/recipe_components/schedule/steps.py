@@ -4,9 +4,12 @@ import logging
 import math
 from collections.abc import Iterator, Mapping
 from time import monotonic
+from typing import Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
+from recipe_components.schedule.auto_size import AutoSize
+from recipe_components.schedule.microbatches import FillerSpan, by_examples, by_tokens, shares_of
 from recipe_components.schedule.step_options import check_step_options
 from recipe_components.schedule.step_sizes import Ramp, StepSizes
 from recipe_engine import (
@@ -38,6 +41,7 @@ class StepScheduler(Callback):
     Args:
         global_batch_size: Examples per optimizer step, over all ranks.
         local_batch_size: Examples per forward pass on one rank. It changes memory and speed, not the mathematics.
+            With `auto`, micro-batches are filled by tokens, up to what is fastest and fits the device or the budget.
         batch_size_ramp: `start`, `increment` and `samples`: the batch size begins at `start`, and rises at even
             intervals to finish at `global_batch_size` after that many examples.
         max_steps: The run's length, repeating the data as needed. With `num_epochs` too, the first reached ends it.
@@ -50,11 +54,13 @@ class StepScheduler(Callback):
         ckpt_every_minutes: Save after the first step that ends this long after the last save. With no
             interval of any kind, 30, and such a checkpoint is kept only until there is a newer one.
         val_batch_size: Examples per forward pass in validation: one number, or one for each validation slot.
-            By default, `local_batch_size`.
+            By default, as in training.
+        local_batch_tokens: The most tokens in a micro-batch under `local_batch_size: auto`, in place of its own choice.
     """
 
     free_on_resume = (
         "local_batch_size",
+        "local_batch_tokens",
         "max_steps",
         "num_epochs",
         "max_tokens",
@@ -71,7 +77,7 @@ class StepScheduler(Callback):
         dataloader: Loader,
         mesh: Mesh,
         global_batch_size: PositiveInt = 8,
-        local_batch_size: PositiveInt = 1,
+        local_batch_size: PositiveInt | Literal["auto"] = "auto",
         batch_size_ramp: Ramp | None = None,
         max_steps: PositiveInt | None = None,
         num_epochs: PositiveInt | None = None,
@@ -82,8 +88,9 @@ class StepScheduler(Callback):
         ckpt_every_epochs: PositiveInt | None = None,
         ckpt_every_minutes: PositiveFloat | None = None,
         val_batch_size: PositiveInt | dict[str, PositiveInt] | None = None,
+        local_batch_tokens: PositiveInt | None = None,
     ) -> None:
-        self.num_examples = len(dataloader)
+        self.dataloader, self.num_examples = dataloader, len(dataloader)
         if self.num_examples == ENDLESS and (num_epochs or not max_steps):
             raise OptionError("", "needs max_steps and no num_epochs, because a stream's length is not known.")
         if self.num_examples == ENDLESS and ckpt_every_epochs:
@@ -94,7 +101,9 @@ class StepScheduler(Callback):
                 f"step_scheduler.global_batch_size is {global_batch_size}, too few for {self.shares} ranks to share."
             )
         self.global_batch_size = global_batch_size
-        self.local_batch_size = min(local_batch_size, math.ceil(global_batch_size / self.shares))
+        self.auto = AutoSize(local_batch_tokens) if local_batch_size == "auto" else None
+        size = 1 if local_batch_size == "auto" else local_batch_size
+        self.local_batch_size = min(size, math.ceil(global_batch_size / self.shares))
         self.val_batch_size = val_batch_size
         self.max_steps_this_run = max_steps_this_run
         self.sizes = StepSizes(self.num_examples, global_batch_size, batch_size_ramp)
@@ -127,6 +136,11 @@ class StepScheduler(Callback):
         """The batch size of the current step, were the epoch not to end within it."""
         return self.sizes.size_after(self.sizes.seen_by(max(self.step - 1, 0)))
 
+    def on_start(self, run: BaseRecipe) -> None:
+        if self.auto:
+            self.auto.choose(run, run.mesh, {})
+            self.auto.report_lowering()
+
     def before_step(self, run: BaseRecipe) -> None:
         if self.sizes.ramp:
             run.metrics.record({"schedule/global_batch_size": self.batch_size})
@@ -147,13 +161,26 @@ class StepScheduler(Callback):
         """The micro-batches of all the steps after the current one."""
         return (span for step in range(self.step + 1, self.total_steps + 1) for span in self._spans(step))
 
+    def cuts_ahead(self, shares: int) -> Iterator[list[Span]]:
+        """Yield each rank's micro-batches of each step that is to come, were there so many ranks to share them."""
+        for step in range(self.step + 1, self.total_steps + 1):
+            span = self.sizes.span_of(step)
+            yield from (self._cut(self.dataloader, span, share, shares) for share in range(shares))
+
+    def most_microbatches(self, shares: int) -> int:
+        """Return how many a rank has in the step with the most."""
+        if not (self.auto and self.auto.tokens):
+            return math.ceil(math.ceil(self.global_batch_size / shares) / self.local_batch_size)
+        spans = map(self.sizes.span_of, range(self.step + 1, self.total_steps + 1))
+        return max((len(self._cut(self.dataloader, span, 0, shares)) for span in spans), default=1)
+
     def validation_batches(self, slot: str, dataloader: Loader) -> Iterator[Batch]:
         spans = self.validation_spans(slot, dataloader)
         return _marked(spans, dataloader.read(spans))
 
     def validation_spans(self, slot: str, dataloader: Loader) -> list[Span]:
         size = self.val_batch_size.get(slot) if isinstance(self.val_batch_size, dict) else self.val_batch_size
-        return self._own(Span(1, 0, len(dataloader)), size or self.local_batch_size)
+        return self._cut(dataloader, Span(1, 0, len(dataloader)), self.share, self.shares, size)
 
     def due(self) -> Iterator[Action]:
         """Each action is decided only after the one before it, which may have asked for a stop."""
@@ -181,10 +208,13 @@ class StepScheduler(Callback):
         """Save and end the run after the current step."""
         self.stop_reason = self.stop_reason or reason
 
-    def state_dict(self) -> dict[str, int]:
-        return {"step": self.step, "last_validated": self.last_done["validate"]}
+    def state_dict(self) -> dict[str, Any]:
+        tokens = self.auto.tokens if self.auto else None
+        return {"step": self.step, "last_validated": self.last_done["validate"], "local_batch_tokens": tokens}
 
-    def load_state_dict(self, state: Mapping[str, int]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self.auto:  # The default of release 0.1.0 was one example at a time.
+            self.auto.recorded = state.get("local_batch_tokens", 0)
         self.step = self.first_step = state["step"]
         if self.step > self.total_steps:
             raise RecipeError(
@@ -194,18 +224,15 @@ class StepScheduler(Callback):
         self.last_done = {"log": self.step, "validate": state["last_validated"], "save": self.step}
 
     def _spans(self, step: int) -> list[Span]:
-        return self._own(self.sizes.span_of(step), self.local_batch_size)
+        return self._cut(self.dataloader, self.sizes.span_of(step), self.share, self.shares)
 
-    def _own(self, span: Span, size: int) -> list[Span]:
-        """Cut out this rank's micro-batches. Every rank gets as many, because ranks that share a model work in step."""
-        start, stop = (
-            span.start + math.ceil((span.stop - span.start) * share / self.shares)
-            for share in (self.share, self.share + 1)
-        )
-        own = [Span(span.epoch, first, min(first + size, stop)) for first in range(start, stop, size)]
-        most = math.ceil(math.ceil((span.stop - span.start) / self.shares) / size)
-        # The last example read, because a stream cannot go back.
-        return own + [_FillerSpan(span.epoch, stop - 1, stop)] * (most - len(own))
+    def _cut(self, dataloader: Loader, span: Span, share: int, count: int, size: int | None = None) -> list[Span]:
+        """Cut out the micro-batches of one of `count` shares."""
+        shares, loader = shares_of(span, count), LoaderInfo(dataloader)
+        if self.auto and self.auto.tokens and not size:
+            lengths = None if loader.may_pad or not loader.lengths_in else loader.lengths_in(span)
+            return by_tokens(shares, share, lengths, self.auto.tokens) if lengths else by_examples(shares, share, 1)
+        return by_examples(shares, share, size or self.local_batch_size)
 
     def _agree(self) -> None:
         """What any rank has asked for holds for all."""
@@ -240,6 +267,10 @@ class StepScheduler(Callback):
     check_options = staticmethod(check_step_options)
 
 
+def auto_size_of(run: BaseRecipe) -> AutoSize | None:
+    return run.step_scheduler.auto if isinstance(run.step_scheduler, StepScheduler) else None
+
+
 def _examples_for(tokens: int, dataloader: Loader) -> int:
     loader = LoaderInfo(dataloader)
     if not (each := DatasetInfo(loader.dataset).sequence_length) or loader.unit == "packs":
@@ -248,10 +279,6 @@ def _examples_for(tokens: int, dataloader: Loader) -> int:
     return math.ceil(tokens / each)
 
 
-class _FillerSpan(Span):
-    pass
-
-
 def _marked(spans: list[Span], batches: Iterator[Batch]) -> Iterator[Batch]:
     for span, batch in zip(spans, batches, strict=False):
-        yield Filler(batch) if isinstance(span, _FillerSpan) else batch
+        yield Filler(batch) if isinstance(span, FillerSpan) else batch

@@ -3,7 +3,7 @@
 import logging
 import math
 import resource
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import psutil
 import torch
@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from recipe_components.execution import SequentialExecutor
 from recipe_components.models.heap import trim_heap
 from recipe_components.models.placement import is_offloaded
+from recipe_components.schedule.auto_size import AutoSize
 from recipe_components.storage.bus import MOST_LEAVING
-from recipe_components.swap.footprint import measure
+from recipe_components.swap.footprint import Measured, measure
 from recipe_components.swap.gradients import with_gradients
 from recipe_components.swap.placeholders import Source
 from recipe_components.swap.plan import Costs, Plan, best_within, leanest
@@ -25,6 +26,7 @@ from recipe_engine.errors import ABOUT_ONE_RANK
 
 log = logging.getLogger(__name__)
 
+TO_FIT_BUDGET = "to fit swap.memory"
 # For code that the backward pass and saving are yet to load, and for the buffers of matmul libraries.
 RESERVE_BYTES = 32 * 2**20
 # A GPU's allocator holds freed memory in sizes that do not always fit the next tensor.
@@ -39,6 +41,16 @@ class Budget:
         self.run = run
         self.share = usable_share(run.mesh.device)
         self.is_overrun_reported = False
+
+    def lower_to_fit(self, auto: AutoSize, asked: Plan, find_costs: Callable[[], Costs]) -> None:
+        """Halve the micro-batches only where nothing else helps, since that changes the order of summation."""
+
+        def is_too_large() -> bool:
+            costs = find_costs()
+            return any(self.run.mesh.ranks.gather(costs.peak(leanest(asked, costs)) > self.nbytes * self.share))
+
+        while is_too_large() and auto.halve(TO_FIT_BUDGET):
+            pass
 
     def plan(self, asked: Plan, costs: Costs) -> Plan:
         lean, tokens = leanest(asked, costs), costs.footprint.tokens
@@ -86,8 +98,10 @@ def _listed(costs: Costs, plan: Plan) -> str:
     return ", ".join(f"{size_text(nbytes)} for {name}" for name, nbytes in costs.parts(plan).items())
 
 
-def find_costs(run: BaseRecipe, blocks: Sequence[nn.Module], window: Window, tables: Sequence[Source]) -> Costs:
-    footprint = measure(run, blocks, [slot.buffer for slot in window.slots])
+def find_costs(
+    run: BaseRecipe, blocks: Sequence[nn.Module], window: Window, tables: Sequence[Source], passes: Measured
+) -> Costs:
+    footprint = measure(run, blocks, [slot.buffer for slot in window.slots], passes=passes)
     trained = [parameter for parameter in run.model.parameters() if parameter.requires_grad]
     staying = [parameter for parameter in trained if not is_offloaded(parameter)]
     restored = [item for parameter in staying for item in run.optimizer.state.get(parameter, {}).values()]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, nullcontext
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
@@ -28,6 +28,8 @@ _GRADIENTS_AT_ONCE = 3
 _USUAL_WIDENING = 4
 # The embeddings, the states or their gradient, and of the last states a copy and a gradient that the head keeps.
 _STATES_WHILE_WAITING = 4
+
+Measured = dict[Span, tuple["_Tally", Batch]]
 
 
 @dataclass(frozen=True)
@@ -82,12 +84,14 @@ def measure(
     weight_buffers: Iterable[Tensor],
     spans: Sequence[Span] | None = None,
     in_full: bool = False,
+    passes: Measured | None = None,
 ) -> Footprint:
     """Measure the largest micro-batch among `spans`, or else among all that are to come.
 
     Args:
         in_full: Pass the whole micro-batch, as training would. Its longest example needs less memory, but scaling
             that up counts the tokens that examples share more than once.
+        passes: Those made so far, which are added to and not made again.
     """
     scheduler = run.step_scheduler if isinstance(run.step_scheduler, StepScheduler) else None
     objective = run.objective if isinstance(run.objective, SizesMemory) else None
@@ -97,14 +101,16 @@ def measure(
     def ahead() -> Iterable[Span]:
         return spans or (scheduler.spans_ahead() if scheduler else [Span(1, 0, 1)])
 
+    made = {} if passes is None else passes
     known = [*weight_buffers, *run.model.parameters(), *run.model.buffers()]
 
     def tallied(found: _Extremes) -> tuple["_Tally", Batch]:
-        tally, batch = _Tally(blocks, known), _peek(run.dataloader, found.largest if in_full else found.longest)
-        with nullcontext() if in_full else recomputation_paused():
-            _run_forward(run, batch, tally)
-        tally.scale(1 if in_full or not found.length else found.size / found.length)
-        return tally, batch
+        if (span := found.largest if in_full else found.longest) not in made:
+            tally, batch = made[span] = _Tally(blocks, known), _peek(run.dataloader, span)
+            with nullcontext() if in_full else recomputation_paused():
+                _run_forward(run, batch, tally)
+        tally, batch = made[span]
+        return tally.scaled(1 if in_full or not found.length else found.size / found.length), batch
 
     extremes = _extremes(loader.lengths_in, ahead(), is_padded)
     (tally, batch), tokens = tallied(extremes), extremes.size
@@ -199,9 +205,13 @@ class _Tally:
         # Autograd holds these in the tensors' place, so those of a graph that is dropped, as DoRA's norm's is, go too.
         self.held: WeakSet[_Saved] = WeakSet()
 
-    def scale(self, factor: float) -> None:
-        for sizes in (self.inputs, self.saved, self.largest, self.besides):
-            sizes[:] = (round(nbytes * factor) for nbytes in sizes)
+    def scaled(self, factor: float) -> "_Tally":
+        result = copy(self)
+        result.inputs, result.saved, result.largest, result.besides = (
+            [round(nbytes * factor) for nbytes in sizes]
+            for sizes in (self.inputs, self.saved, self.largest, self.besides)
+        )
+        return result
 
     def raise_to(self, other: "_Tally") -> None:
         for own, others in (

@@ -1,7 +1,7 @@
 """The transform that puts the parts of layer swap together."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -18,6 +18,7 @@ from recipe_components.models.blocks import find_blocks
 from recipe_components.models.heap import treat_freed_memory
 from recipe_components.models.recompute import Recomputed
 from recipe_components.models.weights import Weights
+from recipe_components.schedule.steps import auto_size_of
 from recipe_components.storage.backends import backend_for
 from recipe_components.storage.bus import Bus
 from recipe_components.swap.activations import ActivationStore
@@ -26,7 +27,7 @@ from recipe_components.swap.hooks import announce_blocks
 from recipe_components.swap.lookup import look_up_by_rows
 from recipe_components.swap.offloading import Offloader, choose_weights
 from recipe_components.swap.placeholders import Source, Widened
-from recipe_components.swap.plan import Plan, described, for_inference
+from recipe_components.swap.plan import Costs, Plan, described, for_inference
 from recipe_components.swap.rules import NOT_ALONE, VOID_OPTIONS, check_device, check_options, needs_weights_together
 from recipe_components.swap.store import Store, size_text
 from recipe_components.swap.together import start_groups, with_allowed_groups, within_free_memory
@@ -160,16 +161,11 @@ class LayerSwap(Transform, Callback):
         frozen = [source for parameter, source in self.tables if not parameter.requires_grad]
         is_recomputed = self.asked.offload_activations or all(_is_recomputed(block) for block in self.blocks)
         plan = replace(self.asked, resident=self.resident, recomputed=len(self.blocks) * is_recomputed)
-        plan = with_allowed_groups(plan, run, self.microbatches)
         if self.trained:
             self._start_updates(run)
-        if self.memory is not None:
-            treat_freed_memory("return")
-            self.budget = Budget(self.memory, run)
-            plan = self.budget.plan(plan, find_costs(run, self.blocks, self.window, frozen))
-        elif max(plan.together, plan.validated_together) > 1:
-            plan = within_free_memory(plan, run, partial(find_costs, run, self.blocks, self.window, frozen))
-        plan = start_groups(run, plan)
+        plan = start_groups(
+            run, self._fitted(plan, run, partial(find_costs, run, self.blocks, self.window, frozen, {}))
+        )
         self._arrange(plan, frozen)
         # On a CPU, the host's memory is the memory to be saved.
         kind: Literal["host", "disk"] = "host" if self.bus.backend.is_asynchronous else "disk"
@@ -178,6 +174,18 @@ class LayerSwap(Transform, Callback):
             recomputed = block.forward if _is_recomputed(block) else Recomputed(block.forward)
             block.forward = self.activations.around(recomputed) if plan.offload_activations else recomputed
         log.info(f"swap: {described(plan, self.window, self.store, has_frozen_tables=bool(frozen))}")
+
+    def _fitted(self, plan: Plan, run: BaseRecipe, costs: Callable[[], Costs]) -> Plan:
+        if auto := auto_size_of(run):
+            auto.choose(run, run.mesh, {})
+        if self.memory is None:
+            plan = with_allowed_groups(plan, run, self.microbatches)
+            return within_free_memory(plan, run, costs) if max(plan.together, plan.validated_together) > 1 else plan
+        treat_freed_memory("return")
+        self.budget = Budget(self.memory, run)
+        if auto:
+            self.budget.lower_to_fit(auto, plan, costs)
+        return self.budget.plan(with_allowed_groups(plan, run, self.microbatches), costs())
 
     def _arrange(self, plan: Plan, frozen_tables: Iterable[Source]) -> None:
         self.plan = plan

@@ -1,17 +1,12 @@
 """Finds how many micro-batches a run may take through each block together, and tells its executor."""
 
 import logging
-import math
-import resource
 from collections.abc import Callable
 from dataclasses import replace
 
-import psutil
-import torch
-
-from recipe_components.callbacks.limits import cgroup_memory
 from recipe_components.execution import SequentialExecutor
 from recipe_components.execution.grouping import needs_each_alone
+from recipe_components.models.device_memory import untaken_bytes
 from recipe_components.schedule import StepScheduler
 from recipe_components.swap.plan import Costs, Plan, one_at_a_time, with_spare_memory
 from recipe_engine import BaseRecipe, Mesh, RecipeError, TrainingError
@@ -28,7 +23,7 @@ def largest_groups(run: BaseRecipe, mesh: Mesh, limit: int | None) -> tuple[int,
     """Return how many micro-batches could go together in training and in validation, given memory enough."""
     if not isinstance(scheduler := run.step_scheduler, StepScheduler):
         return 1, 1
-    in_step = math.ceil(math.ceil(scheduler.global_batch_size / mesh.size(*DATA)) / scheduler.local_batch_size)
+    in_step = scheduler.most_microbatches(mesh.size(*DATA))
     counts = [len(scheduler.validation_spans(slot, own)) for slot, own in run.validation_dataloaders.items()]
     validated = min(max(counts, default=1), _MOST_VALIDATED)
     return min(in_step, limit or in_step), min(validated, limit or validated)
@@ -60,7 +55,7 @@ def within_free_memory(plan: Plan, run: BaseRecipe, find_costs: Callable[[], Cos
     except Exception as error:  # Such as from an objective that counts on `before_step`.
         log.info(f"swap: each micro-batch reads the model on its own, as measuring one failed: {first_line(error)}.")
         return one_at_a_time(plan)
-    return with_spare_memory(_free_bytes(run.mesh), plan, costs)
+    return with_spare_memory(untaken_bytes(run.mesh), plan, costs)
 
 
 def start_groups(run: BaseRecipe, plan: Plan) -> Plan:
@@ -70,20 +65,3 @@ def start_groups(run: BaseRecipe, plan: Plan) -> Plan:
         run.executor.grouping.most = {True: together, False: validated}
         run.executor.grouping.callbacks = run.callbacks.members
     return replace(plan, together=together, validated_together=validated)
-
-
-def _free_bytes(mesh: Mesh) -> int:
-    """Return the memory that this rank could still take."""
-    if mesh.device.type == "cuda":
-        cached = torch.cuda.memory_reserved(mesh.device) - torch.cuda.memory_allocated(mesh.device)
-        return torch.cuda.mem_get_info(mesh.device)[0] + cached
-    free = free_on_host(mesh.device) // mesh.ranks.count
-    if (limit := resource.getrlimit(resource.RLIMIT_DATA)[0]) != resource.RLIM_INFINITY:
-        return min(free, limit - getattr(psutil.Process().memory_info(), "data", 0))
-    return free
-
-
-def free_on_host(device: torch.device) -> int:
-    free = min([psutil.virtual_memory().available, *(most - used for used, most in cgroup_memory())])
-    # A Mac's GPU shares the host's memory, of which macOS lets it have only a part.
-    return min(free, torch.mps.recommended_max_memory()) if device.type == "mps" else free

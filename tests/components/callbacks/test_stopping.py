@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from recipe_components.callbacks import limits
+from recipe_components.models import device_memory
 from recipe_engine import Callback, RecipeError, load_recipe
 from tests.helpers import ROOT, assert_same_run, kept_steps, read_jsonl
 from tests.parts import Recorder
@@ -164,8 +164,8 @@ def test_the_memory_limit_watches_the_jobs_control_group_without_its_cached_file
     Path("own").write_text("0::/job/task\n")
     for name, text in {"max": "1000", "current": "999", "stat": "anon 500\ninactive_file 499"}.items():
         (job / f"memory.{name}").write_text(text)
-    monkeypatch.setattr(limits, "_CGROUPS", job.parent)
-    monkeypatch.setattr(limits, "_OWN_CGROUP", Path("own"))
+    monkeypatch.setattr(device_memory, "_CGROUPS", job.parent)
+    monkeypatch.setattr(device_memory, "_OWN_CGROUP", Path("own"))
     at_step(2, lambda: (job / "memory.stat").write_text("anon 999"))
     train(output_dir="run", callbacks__memory_limit__max_percent=99)
     assert_stopped(2, "host memory is 100% full")

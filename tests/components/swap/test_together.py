@@ -269,7 +269,7 @@ def test_groups_that_run_out_of_memory_are_halved_with_the_same_result(train, se
 def test_with_no_budget_groups_take_only_memory_that_is_free(train, monkeypatch):
     sizes = []
     for free in (0, 2**23, 2**30):
-        monkeypatch.setattr(together, "_free_bytes", lambda mesh, free=free: free)
+        monkeypatch.setattr(together, "untaken_bytes", lambda mesh, free=free: free)
         sizes.append(swap_of(train(**SEVEN, peft=True, swap=True)).plan.together)
     assert sizes[0] == 1 < sizes[1] < sizes[2] == 7
 

@@ -121,7 +121,7 @@ def test_a_budget_counts_the_process_too(train):
 @pytest.mark.parametrize(("free", "expected"), [(4, 4), (100, 16)])
 def test_a_plan_has_what_is_free_up_to_what_the_gpu_may_take(cli, recipe, monkeypatch, free, expected):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=free * GIB))
-    monkeypatch.setattr("recipe_components.swap.together.cgroup_memory", list)
+    monkeypatch.setattr("recipe_components.models.device_memory.cgroup_memory", list)
     memory = json.loads(cli("plan", recipe, "--device", "mps", "--swap.store", "host", "--json").out)["memory"]
     process = psutil.Process().memory_info().rss
     assert memory["available"] - expected * GIB == pytest.approx(process, rel=0.2)
