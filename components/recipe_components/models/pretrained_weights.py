@@ -19,7 +19,7 @@ from recipe_components.models.pretrained import read_json
 from recipe_components.models.wrappers import towers_of
 from recipe_components.storage.packed import Packed, concatenated, stacked, transposed
 from recipe_components.storage.safetensors_files import index_safetensors
-from recipe_components.storage.tensor_files import Computed, StoredTensor, on_demand
+from recipe_components.storage.tensor_files import Computed, Joined, StoredTensor, TensorFile, on_demand
 from recipe_engine import OptionError, RecipeError
 from recipe_engine.errors import some
 
@@ -54,7 +54,7 @@ class PretrainedWeights:
             dtype = self.in_files[next(iter(conversion.patterns))].dtype
             for name, shape in conversion.shapes.items():
                 computed = on_demand(partial(self._converted, conversion, name), dtype, shape)
-                self.entries[name] = self._packed_experts(conversion) or computed
+                self.entries[name] = self._packed_experts(conversion) or self._experts_in_place(conversion) or computed
         self._share_between_tied(expected)
         self.entries = {name: entry for name, entry in self.entries.items() if name not in unwanted}
         self._check({name: item for name, item in expected.items() if name in self.entries or name not in optional})
@@ -85,6 +85,14 @@ class PretrainedWeights:
             return stack if stack.shape == shape else transposed(stack)
         experts = [concatenated([self.in_files[key] for key in keys]) for keys in conversion.keys_by_expert()]
         return stacked(experts) if experts else None
+
+    def _experts_in_place(self, conversion: Conversion) -> StoredTensor | None:
+        """Read fused experts where they lie, so that no copy is needed and one can be read without the others."""
+        parts = [self.in_files[key] for keys in conversion.keys_by_expert() for key in keys]
+        if len({part.dtype for part in parts}) != 1 or not all(isinstance(own.file, TensorFile) for own in parts):
+            return None
+        (shape,) = conversion.shapes.values()
+        return StoredTensor(Joined(parts), 0, parts[0].dtype, shape)
 
     def _converted(self, conversion: Conversion, name: str) -> Tensor:
         return conversion.for_model(lambda key: self.in_files[key].read())[name].contiguous()

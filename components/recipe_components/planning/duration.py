@@ -143,7 +143,9 @@ class _Estimate:
         trained = sum(item.nbytes for item in swapped if item.requires_grad)
         # For both passes. A gradient leaves and comes back, as do the weight and its state for the update.
         groups = max(self.micro_batches / plan.together, self.needs.steps)
-        nbytes = groups * 2 * (moved + trained)
+        # By parts, each micro-batch reads a matrix for each use, and recomputation is one more.
+        nbytes = (self.micro_batches * (2 + self.recomputed) if plan.by_parts else groups * 2) * moved
+        nbytes += groups * 2 * trained
         nbytes += self.needs.steps * 2 * trained * (1 + self.state / max(self.trained, 1))
         is_cached = max(whole, self.needs.memory.in_store) < psutil.virtual_memory().available / 2
         from_disk = None if swap.store.kind == "host" or is_cached else self.rates.disk_read_bytes

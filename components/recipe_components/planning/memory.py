@@ -15,6 +15,7 @@ from recipe_components.swap.footprint import Footprint
 from recipe_components.swap.gradients import with_gradients
 from recipe_components.swap.layer_swap import LayerSwap
 from recipe_components.swap.offloading import choose_weights
+from recipe_components.swap.parts import is_part, part_bytes
 from recipe_components.swap.plan import Costs, Plan, best_within, leanest, with_spare_memory
 from recipe_components.swap.together import largest_groups
 from recipe_components.swap.updates import update_bytes
@@ -59,7 +60,9 @@ class MemoryModel:
 
     def estimate(self, available: int) -> Memory:
         swap = self.dry_run.swap
-        memory = self._swapped(swap, available) if swap else self._resident()
+        memory = self._swapped(swap, available, swap.asked.by_parts) if swap else self._resident()
+        if swap and memory.least_budget_gib and swap.parts.is_allowed:
+            memory = self._swapped(swap, available, by_parts=True)
         memory.parts["further models"] = sum(map(_frozen_bytes, self.dry_run.frozen_models))
         kernels = self.dry_run.model.transform(Kernels)
         if heap_policy(self.dry_run.recipe, self.mesh, kernels.keep_freed_memory if kernels else None) == "keep":
@@ -82,7 +85,7 @@ class MemoryModel:
             parts["gathered weights"] = sum(self._bytes(item) * (1 + item.requires_grad) for item in gathered)
         return Memory(parts)
 
-    def _swapped(self, swap: LayerSwap, available: int) -> Memory:
+    def _swapped(self, swap: LayerSwap, available: int, by_parts: bool) -> Memory:
         dry_run, count = self.dry_run, len(self.in_blocks)
         by_block, tables = choose_weights(dry_run.run.model, dry_run.blocks)
         in_blocks = {name: item for own in by_block for name, item in own.items()}
@@ -93,12 +96,13 @@ class MemoryModel:
             item: swap.offloader.dtypes_of(name, item, found[item])[1] for name, item in in_blocks.items()
         }
         slots = {item: dry_run.packed.get(item) or item.numel() * dtype.itemsize for item, dtype in held.items()}
-        widened = [item.nbytes for item, dtype in held.items() if dtype is not item.dtype]
+        parts = {item for item in held if by_parts and is_part(item) and item not in dry_run.packed}
+        widened = [item.nbytes for item, dtype in held.items() if dtype is not item.dtype and item not in parts]
         staying = self._staying(self.parameters - swapped)
-        scratch = self._unpacking() or max(widened, default=0)
+        scratch = self._unpacking() or max([*widened, *map(part_bytes, parts)], default=0)
         costs = Costs(
             fixed=sum(staying.values()) + scratch,
-            blocks=[sum(slots[item] for item in own.values()) for own in by_block],
+            blocks=[sum(slots[item] for item in own.values() if item not in parts) for own in by_block],
             embeddings=sum(_narrowest(item, found[item]) for item in tables.values() if not item.requires_grad),
             gradients=0,
             update=update_bytes(dry_run.run.optimizer, swapped),
@@ -109,7 +113,7 @@ class MemoryModel:
         costs = with_gradients(costs, dry_run.run, self.mesh.device, [[*own.values()] for own in by_block], swapped)
         in_step, validated = largest_groups(dry_run.run, self.mesh, swap.microbatches)
         plan = replace(swap.asked, resident=swap.resident, together=in_step, validated_together=validated)
-        plan = replace(plan, recomputed=count if plan.offload_activations else dry_run.recomputed)
+        plan = replace(plan, by_parts=bool(parts), recomputed=count if plan.offload_activations else dry_run.recomputed)
         least = None
         if swap.memory is not None:  # The run will choose by its own, more cautious measure.
             cautious, share = replace(costs, footprint=dry_run.footprint(False)), usable_share(self.mesh.device)
@@ -119,7 +123,7 @@ class MemoryModel:
         else:
             plan = with_spare_memory(available - costs.fixed, plan, costs)
         # The second copy of a table's gradient comes only at the backward pass's end, when nothing else is left.
-        parts = replace(costs, gradients=costs.gradients // 2, update=max(costs.update, costs.gradients)).parts(plan)
+        shares = replace(costs, gradients=costs.gradients // 2, update=max(costs.update, costs.gradients)).parts(plan)
         is_copied = swap.store.kind == "host" or swap.offloader.storage_dtype or not dry_run.model.source.file_dtype
         in_store = sum(
             item.nbytes * (2 + self.state_per_weight) if item.requires_grad else slots.get(item, item.nbytes)
@@ -127,7 +131,7 @@ class MemoryModel:
             if item.requires_grad or is_copied
         )
         in_store += sum(self.footprint.inputs) * self.footprint.load_of(plan.together) * plan.offload_activations
-        own = {"swapped weights": parts["swapped weights"] + scratch, "computing": parts["computing"]}
+        own = {"swapped weights": shares["swapped weights"] + scratch, "computing": shares["computing"]}
         if swap.store.kind == "host" and self.mesh.device.type != "cuda":
             own["swap's store"] = round(in_store)
         return Memory(staying | own, round(in_store), least, plan)

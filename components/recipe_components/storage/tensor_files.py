@@ -4,9 +4,11 @@ import math
 import os
 import tempfile
 import weakref
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from io import FileIO
+from itertools import accumulate
 from pathlib import Path
 from typing import Protocol, cast
 
@@ -120,6 +122,24 @@ class StoredTensor:
     def pieces(self) -> list["StoredTensor"]:
         flat = replace(self, shape=(self.numel(),))
         return [flat.rows(start, start + PIECE_ELEMENTS) for start in range(0, self.numel(), PIECE_ELEMENTS)]
+
+
+class Joined:
+    """Reads stored tensors as if they lay end to end."""
+
+    def __init__(self, parts: Sequence[StoredTensor]) -> None:
+        self.parts = parts
+        self.starts = list(accumulate((part.nbytes for part in parts), initial=0))
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        while buffer:
+            index = bisect_right(self.starts, offset) - 1
+            part, count = self.parts[index], min(self.starts[index + 1] - offset, len(buffer))
+            part.file.read_into(part.offset + offset - self.starts[index], buffer[:count])
+            buffer, offset = buffer[count:], offset + count
+
+    def write(self, offset: int, data: memoryview) -> None:
+        raise TrainingError("A value that lies in the model's own files cannot be changed.")
 
 
 class Computed:

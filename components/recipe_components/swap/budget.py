@@ -3,7 +3,7 @@
 import logging
 import math
 import resource
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import psutil
 import torch
@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from recipe_components.execution import SequentialExecutor
 from recipe_components.models.heap import trim_heap
 from recipe_components.models.placement import is_offloaded
-from recipe_components.schedule.auto_size import AutoSize
 from recipe_components.storage.bus import MOST_LEAVING
 from recipe_components.swap.footprint import Measured, measure
 from recipe_components.swap.gradients import with_gradients
@@ -42,15 +41,9 @@ class Budget:
         self.share = usable_share(run.mesh.device)
         self.is_overrun_reported = False
 
-    def lower_to_fit(self, auto: AutoSize, asked: Plan, find_costs: Callable[[], Costs]) -> None:
-        """Halve the micro-batches only where nothing else helps, since that changes the order of summation."""
-
-        def is_too_large() -> bool:
-            costs = find_costs()
-            return any(self.run.mesh.ranks.gather(costs.peak(leanest(asked, costs)) > self.nbytes * self.share))
-
-        while is_too_large() and auto.halve(TO_FIT_BUDGET):
-            pass
+    def is_too_small(self, asked: Plan, costs: Costs) -> bool:
+        """Tell whether even the leanest plan is too much on any rank."""
+        return any(self.run.mesh.ranks.gather(costs.peak(leanest(asked, costs)) > self.nbytes * self.share))
 
     def plan(self, asked: Plan, costs: Costs) -> Plan:
         lean, tokens = leanest(asked, costs), costs.footprint.tokens
@@ -83,6 +76,13 @@ class Budget:
                 "The run goes on. To stay within a limit, ask for that much less.",
                 extra=ABOUT_ONE_RANK,
             )
+
+
+def has_room_to_measure(nbytes: int, model: nn.Module, weights: int, device: torch.device) -> bool:
+    """Tell whether a budget has room for so many bytes of weights, beside what is yet to be loaded and trained."""
+    staying = [own for own in model.parameters() if not is_offloaded(own)]
+    to_come = sum(own.nbytes * (own.is_meta + 3 * own.requires_grad) for own in staying)
+    return bytes_in_use(device) + to_come + weights + 2 * RESERVE_BYTES <= nbytes * usable_share(device)
 
 
 def usable_share(device: torch.device) -> float:

@@ -1,12 +1,11 @@
 """The transform that puts the parts of layer swap together."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import psutil
 import torch
@@ -18,21 +17,21 @@ from recipe_components.models.blocks import find_blocks
 from recipe_components.models.heap import treat_freed_memory
 from recipe_components.models.recompute import Recomputed
 from recipe_components.models.weights import Weights
-from recipe_components.schedule.steps import auto_size_of
 from recipe_components.storage.backends import backend_for
 from recipe_components.storage.bus import Bus
 from recipe_components.swap.activations import ActivationStore
-from recipe_components.swap.budget import Budget, find_costs
+from recipe_components.swap.budget import Budget, has_room_to_measure
+from recipe_components.swap.fitting import settled_plan
 from recipe_components.swap.hooks import announce_blocks
 from recipe_components.swap.lookup import look_up_by_rows
 from recipe_components.swap.offloading import Offloader, choose_weights
-from recipe_components.swap.placeholders import Source, Widened
-from recipe_components.swap.plan import Costs, Plan, described, for_inference
+from recipe_components.swap.parts import PartReader, scratch_bytes
+from recipe_components.swap.placeholders import Source
+from recipe_components.swap.plan import Plan, described, for_inference
 from recipe_components.swap.rules import NOT_ALONE, VOID_OPTIONS, check_device, check_options, needs_weights_together
-from recipe_components.swap.store import Store, size_text
-from recipe_components.swap.together import start_groups, with_allowed_groups, within_free_memory
+from recipe_components.swap.store import Store
+from recipe_components.swap.training import start_updates
 from recipe_components.swap.trimmer import HeapTrimmer
-from recipe_components.swap.updates import StoredUpdates, state_per_weight, updates_each_alone
 from recipe_components.swap.window import Usage, Window
 from recipe_components.traits import COMPILED, SWAPPED
 from recipe_engine import BaseRecipe, Callback, Mesh, OptionError, Purpose, Recipe, Stage, Transform
@@ -65,6 +64,8 @@ class LayerSwap(Transform, Callback):
         working_dir: Where the disk store keeps what is not in the model's own files. By default, the run's folder.
         nvtx: Mark transfers and waits for NVIDIA's profilers.
         microbatches: The most that go through a block while it is there. By default, all of a step's that fit.
+        by_parts: Hold no whole block: read each frozen matrix, or each expert's, for each use. A budget turns this
+            on where it must.
     """
 
     stage = Stage.PLACE
@@ -94,11 +95,14 @@ class LayerSwap(Transform, Callback):
         working_dir: Path | None = None,
         nvtx: bool = False,
         microbatches: PositiveInt | None = None,
+        by_parts: bool = False,
     ) -> None:
         self.mesh, self.device = mesh, mesh.device
         self.recipe = recipe
         self.memory, self.microbatches = memory, microbatches
-        self.asked = Plan(prefetch, frozenset(resident or ()), resident_embeddings, 0, offload_activations)
+        self.asked = Plan(
+            prefetch, frozenset(resident or ()), resident_embeddings, 0, offload_activations, by_parts=by_parts
+        )
         self.resident_ends = resident_first, resident_last
         self.is_store_chosen = store is not None
         self.patterns = blocks
@@ -108,6 +112,7 @@ class LayerSwap(Transform, Callback):
         # The compiler cannot see through a weight that is cast at each use.
         may_widen = not recipe.provides(COMPILED)
         self.offloader = Offloader(weights, self.store, mesh.device, mesh.trained_dtype, lossy, may_widen)
+        self.window = Window(self.bus.backend, mesh.device)
         self.trimmer = HeapTrimmer() if memory is None and mesh.device.type == "cpu" else None
         self.budget: Budget | None = None
         if storage_dtype:
@@ -126,9 +131,12 @@ class LayerSwap(Transform, Callback):
         self.choose_store(chosen.values(), self.device)
         self.store.require_room(self.offloader.bytes_to_store(chosen), "the weights and their gradients")
         self.tables = [(item, self.offloader.table(name, item)) for name, item in tables.items()]
-        self.window = Window([self.offloader.block(own) for own in by_block], self.bus.backend, self.device)
-        cast = [item.nbytes for item in chosen.values() if isinstance(item, Widened)]
-        self.offloader.scratch.reserve(max(cast, default=0), self.device)
+        blocks = [self.offloader.block(own) for own in by_block]
+        whole = max(block.nbytes for block in blocks) + scratch_bytes(chosen.values())
+        is_tight = self.memory is not None and not has_room_to_measure(self.memory, model, whole, self.device)
+        self.parts.hold(blocks, by_parts=self.asked.by_parts or is_tight)
+        if self.asked.by_parts and not self.parts.is_on:
+            log.warning("swap.by_parts has no effect, since every matrix is trained or quantized. Remove it.")
         announce_blocks(self.blocks, self._enter)
         look_up_by_rows(model, set(self.trained))
         return model
@@ -137,6 +145,8 @@ class LayerSwap(Transform, Callback):
         """Only find the blocks, and those that stay. A plan works out what would become of their weights."""
         self.named_blocks = find_blocks(model, self.patterns)
         self.resident = self._resident_among(len(self.named_blocks))
+        is_allowed = self.offloader.may_narrow and not self.resident
+        self.parts = PartReader(self.window, self.bus, self.offloader.scratch, is_allowed)
 
     def choose_store(self, swapped: Iterable[nn.Parameter], device: torch.device) -> None:
         whole = sum(item.numel() * (16 if item.requires_grad else item.itemsize) for item in swapped)
@@ -162,10 +172,11 @@ class LayerSwap(Transform, Callback):
         is_recomputed = self.asked.offload_activations or all(_is_recomputed(block) for block in self.blocks)
         plan = replace(self.asked, resident=self.resident, recomputed=len(self.blocks) * is_recomputed)
         if self.trained:
-            self._start_updates(run)
-        plan = start_groups(
-            run, self._fitted(plan, run, partial(find_costs, run, self.blocks, self.window, frozen, {}))
-        )
+            start_updates(run, self.trained, self.window, self.store, self.offloader.scratch)
+        if self.memory is not None:
+            treat_freed_memory("return")
+            self.budget = Budget(self.memory, run)
+        plan = settled_plan(plan, run, self.budget, self.blocks, self.parts, frozen, self.microbatches)
         self._arrange(plan, frozen)
         # On a CPU, the host's memory is the memory to be saved.
         kind: Literal["host", "disk"] = "host" if self.bus.backend.is_asynchronous else "disk"
@@ -174,18 +185,6 @@ class LayerSwap(Transform, Callback):
             recomputed = block.forward if _is_recomputed(block) else Recomputed(block.forward)
             block.forward = self.activations.around(recomputed) if plan.offload_activations else recomputed
         log.info(f"swap: {described(plan, self.window, self.store, has_frozen_tables=bool(frozen))}")
-
-    def _fitted(self, plan: Plan, run: BaseRecipe, costs: Callable[[], Costs]) -> Plan:
-        if auto := auto_size_of(run):
-            auto.choose(run, run.mesh, {})
-        if self.memory is None:
-            plan = with_allowed_groups(plan, run, self.microbatches)
-            return within_free_memory(plan, run, costs) if max(plan.together, plan.validated_together) > 1 else plan
-        treat_freed_memory("return")
-        self.budget = Budget(self.memory, run)
-        if auto:
-            self.budget.lower_to_fit(auto, plan, costs)
-        return self.budget.plan(with_allowed_groups(plan, run, self.microbatches), costs())
 
     def _arrange(self, plan: Plan, frozen_tables: Iterable[Source]) -> None:
         self.plan = plan
@@ -206,26 +205,6 @@ class LayerSwap(Transform, Callback):
             yield
         finally:
             self._close()
-
-    def _start_updates(self, run: BaseRecipe) -> None:
-        if not updates_each_alone(type(run.optimizer)):
-            raise OptionError("", NOT_ALONE)
-        nbytes, states = sum(parameter.nbytes for parameter in self.trained), state_per_weight(run.optimizer)
-        self.store.require_room(round(nbytes * (1 + states)), "the gradients and the optimizer's state")
-        updates = StoredUpdates(self.trained, run.optimizer, self.store, self.offloader.scratch)
-        blocks = enumerate(self.window.blocks)
-        changing = {index for index, block in blocks if any(item.parameter.requires_grad for item in block.weights)}
-
-        def before_optimizer(*arguments: Any) -> None:
-            self.window.forget(changing)  # Or the blocks in memory would go on with their old weights.
-            updates.step()
-
-        run.optimizer.register_step_pre_hook(before_optimizer)
-        if self.store.kind == "disk":
-            log.info(
-                f"swap: each step writes {size_text(nbytes * (1 + states))} to {self.store.folder}, "
-                f"and {size_text(nbytes)} more for each group of micro-batches. That wears an SSD."
-            )
 
     def before_step(self, run: BaseRecipe) -> None:
         # Before the count starts, since the trial's reads are no part of the step.

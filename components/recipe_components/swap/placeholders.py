@@ -1,6 +1,6 @@
 """Placeholders for values that are held in another form. Any torch operation on them gives the usual result."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -26,7 +26,13 @@ class Scratch:
         self.buffer = torch.empty(0, dtype=torch.uint8)
 
     def reserve(self, nbytes: int, device: torch.device) -> None:
+        self.buffer = torch.empty(0, dtype=torch.uint8)  # First, so that the old and the new are never both there.
         self.buffer = torch.zeros(nbytes, dtype=torch.uint8, device=device)
+
+    def grown_for(self, tensor: Tensor) -> Tensor:
+        if tensor.nbytes > len(self.buffer):
+            self.reserve(tensor.nbytes, self.buffer.device)
+        return self.like(tensor, tensor.dtype)
 
     def like(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         nbytes = tensor.numel() * dtype.itemsize
@@ -66,25 +72,33 @@ class Widened(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func is aten.set_.source_Tensor and args[0] is args[1]:  # As torch's parametrizations do, for peft.
-            return args[0]
-        if any(isinstance(item, cls) for item in _changed_by(func, args, kwargs)):
-            raise TrainingError(
-                f"{func} would change a swapped weight, or a part of a swapped gradient, and the change would be lost. "
-                "Change whole gradients only, or use --swap null."
-            )
-        # Where autograd is off for good, as in another tensor's dispatch, `to` arrives whole and passes for a view.
-        if (
-            func.is_view
-            and func not in (aten.as_strided.default, aten.view.dtype)
-            and func.overloadpacket is not aten.to
-        ):
+        if is_plain_view(func):
             own = args[0]
             views = func(own.narrow_value, *args[1:], **kwargs or {})
             return tree_map_only(Tensor, lambda view: cls(view, own.dtype, own.factor, own.scratch), views)
-        is_alone = not func.is_view and sum(isinstance(leaf, cls) for leaf in tree_leaves((args, kwargs))) == 1
-        args, kwargs = tree_map_only(cls, lambda own: own._cast(is_alone), (args, kwargs or {}))
-        return func(*args, **kwargs)
+        return computed_with_values(cls, cls._cast, func, args, kwargs)
+
+
+def is_plain_view(func: Any) -> bool:
+    """Where autograd is off for good, as in another tensor's dispatch, `to` arrives whole and passes for a view."""
+    return (
+        func.is_view and func not in (aten.as_strided.default, aten.view.dtype) and func.overloadpacket is not aten.to
+    )
+
+
+def computed_with_values(kind: Any, value_of: Callable[[Any, bool], Tensor], func: Any, args: Any, kwargs: Any) -> Any:
+    """Run an operation on the values of its read-only placeholders. `value_of` is told if it may use the scratch."""
+    if func is aten.set_.source_Tensor and args[0] is args[1]:  # As torch's parametrizations do, for peft.
+        return args[0]
+    if any(isinstance(item, kind) for item in _changed_by(func, args, kwargs)):
+        raise TrainingError(
+            f"{func} would change a swapped weight, or a part of a swapped gradient, and the change would be lost. "
+            "Change whole gradients only, or use --swap null."
+        )
+    others = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, kind | Widened))
+    is_alone = not func.is_view and sum(1 for _ in others) == 1
+    args, kwargs = tree_map_only(kind, lambda own: value_of(own, is_alone), (args, kwargs or {}))
+    return func(*args, **kwargs)
 
 
 @dataclass

@@ -21,6 +21,7 @@ class Plan:
         recomputed: So many of the first blocks are run again in the backward pass.
         together: How many of a step's micro-batches go through a block while it is there.
         validated_together: The same in validation.
+        by_parts: Frozen matrices are in no slot, and are read for each use.
     """
 
     prefetch: int
@@ -30,6 +31,7 @@ class Plan:
     offload_activations: bool
     together: int = 1
     validated_together: int = 1
+    by_parts: bool = False
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,7 @@ def best_within(budget: int, asked: Plan, costs: Costs) -> Plan:
     """From the leanest plan, take each gain that fits. Of `asked`, the prefetch and the groups are only limits."""
     count = len(costs.blocks)
     alone = _with_gains(budget, leanest(asked, costs), costs, _gains(one_at_a_time(asked), costs))
-    if len(alone.resident) == count:  # Then no block is read at all.
+    if len(alone.resident) == count and not asked.by_parts:  # Then no block is read at all.
         return alone
     return _with_gains(budget, leanest(asked, costs), costs, _gains(asked, costs))
 
@@ -131,6 +133,8 @@ def described(plan: Plan, window: Window, store: Store, has_frozen_tables: bool)
         f"{plan.recomputed} blocks recomputed" + ", their inputs offloaded" * plan.offload_activations,
         f"micro-batches go through a block {plan.together} at a time",
     ]
+    if plan.by_parts:
+        facts[:2] = [f"frozen matrices are read from {source} one at a time, for each use"]
     return "; ".join(facts) + "."
 
 

@@ -34,6 +34,11 @@ VOID_OPTIONS = (
         reason="on a model that is not trained. Remove it.",
     ),
     Void(
+        "prefetch",
+        when=lambda options, recipe: options["by_parts"] and recipe.provides(FROZEN),
+        reason="on the matrices that by_parts reads. Remove one of the two.",
+    ),
+    Void(
         "nvtx",
         when=lambda options, recipe: recipe.device in ("cpu", "mps"),
         reason="unless the device is cuda. Remove it.",
@@ -44,6 +49,10 @@ VOID_OPTIONS = (
 def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
     if options["storage_dtype"] == "fp8" and recipe.provides(COMPILED):
         yield OptionError("storage_dtype", "cannot be fp8 for compiled blocks. Use bf16, or --compile null.")
+    if options["by_parts"] and recipe.provides(COMPILED):
+        yield OptionError("by_parts", "does not work on compiled blocks. Remove it, or use --compile null.")
+    if options["by_parts"] and any(options[name] for name in ("resident", "resident_first", "resident_last")):
+        yield OptionError("by_parts", "keeps no block in memory, so none can be resident. Remove one of the two.")
     has_frozen = recipe.provides(FROZEN)
     if not has_frozen and needs_weights_together(recipe):
         yield OptionError("", NOT_ALONE)

@@ -97,8 +97,8 @@ def slot_users(count: int, prefetch: int, resident: Collection[int]) -> list[lis
 class Window:
     """A slot for each resident block, and a ring of prefetch + 1 slots in which the others take turns."""
 
-    def __init__(self, blocks: Sequence[Block], backend: Backend, device: torch.device) -> None:
-        self.blocks = blocks
+    def __init__(self, backend: Backend, device: torch.device) -> None:
+        self.blocks: Sequence[Block] = ()
         self.backend = backend
         self.device = device
         self.transfer = Transfer(backend)
@@ -107,6 +107,11 @@ class Window:
         self.in_use: tuple[int, int] | None = None
         self.slots: list[_Slot] = []
         self.slot_of: dict[int, _Slot] = {}
+
+    def hold(self, blocks: Sequence[Block]) -> None:
+        """Take these blocks in place of the present ones, with one slot for all."""
+        self.forget(range(len(self.blocks)))
+        self.blocks = blocks
         self.arrange(0, ())
 
     @property

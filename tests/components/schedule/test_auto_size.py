@@ -3,7 +3,6 @@
 import json
 import random
 from itertools import combinations, pairwise
-from pathlib import Path
 
 import pytest
 
@@ -57,10 +56,7 @@ def test_micro_batches_are_as_few_and_as_even_as_can_be_and_every_rank_has_as_ma
 
 
 def test_by_default_a_step_of_short_examples_is_one_micro_batch(train, recipe):
-    (unsized := Path("unsized.yaml")).write_text(
-        f"model: {{pretrained_model_name_or_path: any}}\noptimizer: {{lr: 0.1}}\ndataset: {{path: {recipe.with_name('rows.jsonl')}}}"
-    )
-    assert load_recipe(unsized).specs["step_scheduler"].settings["local_batch_size"] == "auto"
+    assert load_recipe(recipe).specs["step_scheduler"].defaults["local_batch_size"] == "auto"
     ours = train(**AUTO, **WATCHED)
     assert Sizes.seen == [[4], [3], [4]]
     assert_identical(ours.weights, train(step_scheduler__local_batch_size=4).weights)

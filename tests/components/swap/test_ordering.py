@@ -45,7 +45,7 @@ def train_on(train, settings, monkeypatch):
 def test_no_access_races_and_the_result_is_exact(train, train_on, settings, peft, store):
     resident = train(**settings, peft=peft)
     variants = {"prefetch": 0}, {"prefetch": 1, "offload_activations": True}, {"prefetch": 1, "resident": [1]}, {}
-    for seed, swap in enumerate(variants):
+    for seed, swap in enumerate([*variants, {"by_parts": True}] if peft else variants):
         device = SimulatedDevice(seed)
         assert_identical(train_on(device, peft=peft, swap={"store": store, **swap}).weights, resident.weights)
         assert device.accesses and not device.races
