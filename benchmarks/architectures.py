@@ -1,8 +1,8 @@
 """Takes each causal language model type of transformers, and each wrapper around one, from training to a merge.
 
 A tiny checkpoint gets the default LoRA. Stock peft, on the checkpoint's own class and one example at a time, must then
-give the run's loss, and the gradients of a further step under swap. The merge must have all of the base's tensors, and
-peft's logits.
+give the run's loss, and the gradients of a further step of two micro-batches under swap. The merge must have all of the
+base's tensors, and peft's logits.
 """
 
 import argparse
@@ -43,12 +43,14 @@ class Verdict(NamedTuple):
 
 
 class Witness(Callback):
-    """Keeps the examples and the last step's gradients."""
+    """Keeps the examples, the last step's gradients, and whether its micro-batches went through a block together."""
 
     def after_backward(self, run: BaseRecipe) -> None:
         examples: Any = run.dataloader
         gradients = {name: own.grad for name, own in run.model.named_parameters() if own.grad is not None}
-        torch.save(([examples.dataset[at] for at in range(len(ROWS))], gradients), run.output_dir / "seen.pt")
+        executor: Any = run.executor
+        seen = [examples.dataset[at] for at in range(len(ROWS))], gradients, executor.grouping.size(True) > 1
+        torch.save(seen, run.output_dir / "seen.pt")
 
 
 def judge(model_type: str, folder: Path, base: Path | None = None) -> Verdict:
@@ -59,7 +61,7 @@ def judge(model_type: str, folder: Path, base: Path | None = None) -> Verdict:
     except Exception as error:
         return Verdict("not run", first_line(error))
     try:
-        check(own_class(model_type), base, folder)
+        went_together = check(own_class(model_type), base, folder)
     except RecipeError as error:
         is_false = "see the later ones" in str(error) and not _looks_ahead(own_class(model_type).from_pretrained(base))
         return Verdict(
@@ -67,13 +69,14 @@ def judge(model_type: str, folder: Path, base: Path | None = None) -> Verdict:
         )
     except Exception as error:
         return Verdict("wrong", f"{type(error).__name__}: {first_line(error)}")
-    return Verdict("right")
+    return Verdict("right", "" if went_together else "Under swap, its micro-batches go one at a time.")
 
 
-def check(kind: Any, base: Path, folder: Path) -> None:
+def check(kind: Any, base: Path, folder: Path) -> bool:
+    """Raise if anything is wrong, and tell whether the swapped step's micro-batches went together."""
     first = _train(base, folder / "first", {"peft": {"rank": 4}})
     second = _train(base, folder / "second", {"peft": {"adapter_path": str(first / "model")}, "swap": {"prefetch": 1}})
-    examples, gradients = torch.load(second / "seen.pt")
+    examples, gradients, went_together = torch.load(second / "seen.pt")
     model, tokens = kind.from_pretrained(base), torch.tensor([examples[-1]["input_ids"]])
     before = logits_of(model, tokens).detach()
     model = PeftModel.from_pretrained(model, first / "model", is_trainable=True).eval()
@@ -92,6 +95,7 @@ def check(kind: Any, base: Path, folder: Path) -> None:
     ours, theirs = (load_file(path / "model.safetensors").keys() for path in (folder / "merged", base))
     assert ours >= theirs, f"the merge lacks {sorted(theirs - ours)[:2]}"
     assert _is_close(logits_of(kind.from_pretrained(folder / "merged"), tokens), adapted), "the merge has other logits"
+    return went_together
 
 
 def _looks_ahead(model: Any) -> bool:
@@ -101,6 +105,7 @@ def _looks_ahead(model: Any) -> bool:
 
 def _train(base: Path, folder: Path, settings: dict[str, Any]) -> Path:
     (rows := folder.with_name("rows.jsonl")).write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    steps = {"local_batch_size": 2, "max_steps": 1} if "swap" in settings else {"local_batch_size": 3, "max_steps": 2}
     recipe = {
         "device": "cpu",
         "output_dir": str(folder),
@@ -109,7 +114,7 @@ def _train(base: Path, folder: Path, settings: dict[str, Any]) -> Path:
         "dataset": {"path": str(rows)},
         "validation_dataset": {"path": str(rows)},
         "optimizer": {"lr": 0.01},
-        "step_scheduler": {"global_batch_size": 3, "local_batch_size": 3, "max_steps": 1 if "swap" in settings else 2},
+        "step_scheduler": {"global_batch_size": 3, **steps},
         "loggers": {"console": None},
         "callbacks": {"witness": {"_target_": f"{__name__}.Witness"}},
     }

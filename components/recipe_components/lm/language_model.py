@@ -173,6 +173,9 @@ class LanguageModel:
 
     def _arguments(self, arranged: Arranged) -> dict[str, Any]:
         inputs = arranged.inputs | self.fixed_arguments
+        if {"lengths", "attention_mask"} <= self.arguments.keys():
+            # With no mask, XLM would blank as many last positions as the row has padding tokens anywhere.
+            inputs = {"attention_mask": torch.ones_like(inputs["input_ids"])} | inputs
         # With our attention, transformers makes no mask and so asks nothing.
         is_asked = "example_layout" not in inputs and hasattr(text_config(self.model), "model_type")
         return with_mirrors(inputs, self.built) if is_asked else inputs

@@ -27,6 +27,7 @@ DOZEN = {
     "laguna": "names that peft's loader would spoil",
     "zamba2": "blocks that share their weights",
     "phi4_multimodal": "towers inside the language model",
+    "xlm": "rows whose length it would guess from the padding token",
 }
 
 
