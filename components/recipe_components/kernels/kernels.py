@@ -14,11 +14,12 @@ from torch import nn
 from recipe_components.kernels import fusion
 from recipe_components.kernels.gated_mlp import fused_mlp
 from recipe_components.kernels.lora import lean_lora
+from recipe_components.kernels.mlp_tiles import TILE_TOKENS, MLPTiles
 from recipe_components.kernels.norm import lean_norm
 from recipe_components.kernels.rope import fused_rope
 from recipe_components.models.heap import treat_freed_memory
 from recipe_components.models.recompute import Recomputed
-from recipe_components.traits import COMPILED, QUANTIZED, RECOMPUTED, SWAPPED
+from recipe_components.traits import COMPILED, FLOAT8, QUANTIZED, RECOMPUTED, SWAPPED
 from recipe_engine import BaseRecipe, Callback, Mesh, Purpose, Recipe, Stage, Transform, Void
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ class Kernels(Transform, Callback):
 
     Args:
         lean_layers: Run LoRA layers and RMS norms as single operations, and on CUDA also RoPE and an MLP's gating.
-            The mathematics is the same.
+            Take a long row through an MLP in tiles. The mathematics is the same.
         keep_freed_memory: On Linux and a CPU, reuse freed memory rather than handing it back, which is faster and
             raises the peak. By default it is kept, unless blocks are recomputed, sharded or quantized.
         num_threads: For CPU arithmetic. By default torch's choice, but no more than a container's quota allows.
@@ -72,6 +73,9 @@ class Kernels(Transform, Callback):
         # The compiler fuses these layers itself, and would compile anew for each one that has its own forward.
         self.lean_layers = lean_layers and not recipe.provides(COMPILED)
         self.fuses = mesh.device.type in fusion.FUSING_DEVICES
+        self.tiles = MLPTiles(TILE_TOKENS[mesh.device.type], recipe.options_of(SWAPPED).get("memory") is not None)
+        # float8 takes its scales from all the tokens at once.
+        self.has_tiles, self.is_restored = self.lean_layers and not recipe.provides(FLOAT8), False
         self.keep_freed_memory = keep_freed_memory
         self.heap_policy = heap_policy(recipe, mesh, keep_freed_memory)
         self.num_threads = num_threads
@@ -91,9 +95,13 @@ class Kernels(Transform, Callback):
                 module.forward = forward
             elif self.fuses:
                 _fuse(module)
+            if self.has_tiles:
+                self.tiles.install(module)
         return model
 
     def on_start(self, run: BaseRecipe) -> None:
+        if run.step and not self.is_restored:  # Release 0.1.0 began the run, which goes on with whole rows.
+            self.tiles.is_on = False
         if self.heap_policy:
             treat_freed_memory(self.heap_policy)
             self.undo.callback(treat_freed_memory, "usual")
@@ -110,6 +118,12 @@ class Kernels(Transform, Callback):
 
     def on_close(self, run: BaseRecipe) -> None:
         self.undo.close()
+
+    def state_dict(self) -> dict[str, bool]:
+        return {"tiles_long_rows": self.tiles.is_on}
+
+    def load_state_dict(self, state: dict[str, bool]) -> None:
+        self.tiles.is_on, self.is_restored = state["tiles_long_rows"], True
 
 
 def _fuse(module: nn.Module) -> None:

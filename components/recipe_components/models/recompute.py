@@ -57,11 +57,17 @@ class ActivationCheckpointing(Transform):
 
 
 class Recomputed:
-    def __init__(self, forward: Callable[..., Any]) -> None:
-        self.forward = forward
+    """A forward function that runs again in the backward pass.
+
+    Args:
+        is_pausable: A memory plan may do without it, and so has to measure what would be kept then.
+    """
+
+    def __init__(self, forward: Callable[..., Any], is_pausable: bool = True) -> None:
+        self.forward, self.is_pausable = forward, is_pausable
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled() or _is_paused.get():
+        if not torch.is_grad_enabled() or (self.is_pausable and _is_paused.get()):
             return self.forward(*args, **kwargs)
         # Only positional arguments tell `checkpoint` whose random state to keep, and only those that are tensors reach
         # the hooks on saved tensors. Containers are not taken apart, since a block may write to one for a later block.

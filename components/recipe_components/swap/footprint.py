@@ -128,12 +128,15 @@ def measure(
     validated = most_validated / tokens if tokens else 1
     labelled = run.objective.count(batch) if in_full else tokens or None
     waiting = _STATES_WHILE_WAITING * max(tally.inputs) + sum(tally.besides)
+    widest, usual = max(tally.largest[:-1]), _USUAL_WIDENING * max(tally.inputs)
+    if all(tally.saved[:-1]):  # Where an MLP goes in tiles, nothing is nearly that wide.
+        usual = min(usual, 2 * widest)
     return Footprint(
         tokens=tokens or None,
         saved=tally.saved[:-1],
         inputs=tally.inputs,
         outside=tally.saved[-1],
-        in_block=_GRADIENTS_AT_ONCE * max(*tally.largest[:-1], _USUAL_WIDENING * max(tally.inputs)),
+        in_block=_GRADIENTS_AT_ONCE * max(widest, usual),
         in_loss=_GRADIENTS_AT_ONCE * tally.largest[-1] + for_loss(labelled),
         in_validation=max(round(validated * (max(tally.saved) + tally.largest[-1])), for_loss(most_validated)),
         waiting=waiting,
