@@ -83,11 +83,13 @@ def random_rows(count: int, length: int) -> list[dict[str, Any]]:
     return [{"input_ids": row, "labels": row} for row in rows]
 
 
-def random_model(shape: Path, folder: Path) -> Path:
+def random_model(shape: Path, folder: Path, is_hollow: bool = False) -> Path:
     """Write a model of that shape with random weights in `folder`, unless it is there."""
     path = folder / shape.name
     if not path.exists():
-        subprocess.run([sys.executable, HERE / "random_model.py", shape, path], check=True)
+        subprocess.run(
+            [sys.executable, HERE / ("hollow_model.py" if is_hollow else "random_model.py"), shape, path], check=True
+        )
     return path
 
 

@@ -74,11 +74,25 @@ class Bench:
             "Adapter": digest,
         }
 
+    def lora_on(self, shape: Path, budget_gib: float, *words: str, is_hollow: bool = False) -> list[dict[str, Any]]:
+        model = [f"model.pretrained_model_name_or_path={random_model(shape, self.folder, is_hollow)}", BYTES]
+        settings = [*model, "peft={rank: 8, alpha: 16}", *self.rows_of(128, self.arguments.steps), *words]
+        return [self.run(f"{shape.name}, LoRA, {budget_gib} GiB", settings, budget_gib)]
+
     def case_8b(self) -> list[dict[str, Any]]:
-        model = [f"model.pretrained_model_name_or_path={random_model(LLAMA_8B_SHAPE, self.folder)}", BYTES]
-        budget = 2 if self.arguments.device == "cpu" else 4
-        words = [*model, "peft={rank: 8, alpha: 16}", *self.rows_of(128, self.arguments.steps)]
-        return [self.run(f"8B shape, LoRA, {budget} GiB", words, budget)]
+        return self.lora_on(LLAMA_8B_SHAPE, 1.5 if self.arguments.device == "cpu" else 4)
+
+    def case_70b(self) -> list[dict[str, Any]]:
+        return self.lora_on(HERE / "llama3_70b_shape", 4, is_hollow=True)
+
+    def case_experts(self) -> list[dict[str, Any]]:
+        """With Adam's state, an adapter on the experts as well would take 4.7 GiB."""
+        attention = "peft.target_modules=[q_proj, k_proj, v_proj, o_proj]"
+        return self.lora_on(HERE / "qwen3_30b_a3b_shape", 2, attention, is_hollow=True)
+
+    def case_long_row(self) -> list[dict[str, Any]]:
+        words = [*self.rows_of(16384, self.arguments.steps), "model.config.max_position_embeddings=16384"]
+        return [self.run("135M, LoRA, a row of 16,384 tokens, 1.5 GiB", words, 1.5)]
 
     def case_lora(self) -> list[dict[str, Any]]:
         words = [*self.model, *self.data, "step_scheduler.local_batch_size=2"]
@@ -90,7 +104,7 @@ class Bench:
 
     def case_full(self) -> list[dict[str, Any]]:
         words = [*self.model, *self.data, "peft=null", "checkpoint=null", "optimizer.lr=1e-5"]
-        return [self.run("Full AdamW, 3 GiB", words, 3)]
+        return [self.run("Full AdamW, 1.5 GiB", words, 1.5)]
 
     def case_overhead(self) -> list[dict[str, Any]]:
         """The first round warms up, and is not counted."""
