@@ -52,7 +52,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--modes", nargs="+", choices=["lora", "full"], default=["lora", "full"])
     parser.add_argument("--trl", nargs="*", choices=TRL_SETTINGS, default=["defaults", "batch-1"])
-    parser.add_argument("--local-batch-sizes", nargs="*", type=int, help="ours: 4 and 1, or 1 for the 8B shape")
+    parser.add_argument("--local-batch-sizes", nargs="*", help="ours, or auto: 4 and 1, or 1 for the 8B shape")
     parser.add_argument("--swap-memory", type=float, metavar="GIB", help="also run ours under this budget")
     parser.add_argument("--swap-batch-sizes", nargs="+", type=int, default=[1], help="of those runs")
     parser.add_argument("--global-batch-size", type=int, default=8)
@@ -84,7 +84,7 @@ def tokenized_rows(arguments: argparse.Namespace) -> list[dict[str, Any]]:
 
 
 def run_ours(
-    arguments: argparse.Namespace, mode: str, local_batch_size: int, rows: Path, folder: Path, swaps: bool = False
+    arguments: argparse.Namespace, mode: str, local_batch_size: int | str, rows: Path, folder: Path, swaps: bool = False
 ) -> Measured:
     model = [f"model.pretrained_model_name_or_path={arguments.model}", *[BYTES] * arguments.llama_8b_shape]
     model += within(arguments.swap_memory, arguments.device) if swaps else []

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from recipe_components.traits import ADAPTER, COMPILED, FROZEN, RECOMPUTED, RESULT, SWAPPED
+from recipe_components.traits import ADAPTER, BUCKETS, COMPILED, FROZEN, RECOMPUTED, RESULT, SWAPPED
 from recipe_engine import BaseRecipe, OptionError, Recipe
 from recipe_engine.config.spec import Spec
 from recipe_engine.config.traits import COMPENSATED, HOLDS_OUT, LOCAL_STEPS, SPLIT_MODEL
@@ -71,7 +71,7 @@ def memory_remedies(recipe: Recipe) -> Iterator[str]:
         yield "a lower --swap.memory"
     else:
         yield "--swap.memory SIZE, such as 4GiB: it finds settings that fit, or names the smallest size that can"
-    if recipe.specs["step_scheduler"].settings.get("local_batch_size", 1) != 1:
+    if recipe.specs["step_scheduler"].settings.get("local_batch_size", 1) != 1 and not recipe.provides(BUCKETS):
         yield "--step_scheduler.local_batch_size 1"
     if not recipe.provides(RECOMPUTED):
         yield "--activation_checkpointing true"

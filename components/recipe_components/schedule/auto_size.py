@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from recipe_components.models.blocks import find_blocks
 from recipe_components.models.device_memory import total_bytes
 from recipe_components.models.info import ModelInfo, text_config
-from recipe_components.traits import FLOAT8, RECOMPUTED, STEPS_EACH_MICROBATCH, SWAPPED
+from recipe_components.traits import BUCKETS, FLOAT8, RECOMPUTED, STEPS_EACH_MICROBATCH, SWAPPED
 from recipe_engine import BaseRecipe, Mesh, OptionError, RecipeError, Span
 from recipe_engine.abilities import SizesMemory
 from recipe_engine.declarations import DatasetInfo, LoaderInfo
@@ -96,6 +96,7 @@ def _reason_not_to_fill(run: BaseRecipe, mesh: Mesh) -> str | None:
     loader, objective = LoaderInfo(run.dataloader), run.objective
     are_alike = DatasetInfo(loader.dataset).sequence_length and loader.unit == "examples"
     reasons = {
+        "the dataloader makes each batch itself": run.recipe.provides(BUCKETS),
         "under gradient release each micro-batch is an update": run.recipe.provides(STEPS_EACH_MICROBATCH),
         "float8 takes its scales from a whole micro-batch": run.recipe.provides(FLOAT8),
         "a pipeline needs many micro-batches": mesh.size("pp") > 1,
