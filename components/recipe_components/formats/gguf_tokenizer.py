@@ -67,10 +67,14 @@ def tokenizer_of(metadata: Metadata) -> Any:
             added[token] = AddedToken(token, special=is_special, normalized=False, rstrip=swallows)
     core.add_tokens(list(added.values()))
     adds_bos = keys.get("add_bos_token", is_sentencepiece or keys.get("pre") in _LIKE_LLAMA3)
+    adds = {"bos_token": adds_bos, "eos_token": keys.get("add_eos_token", False)}
+    # transformers writes these into a template, in which such signs have a meaning.
+    for token in (own for role, own in roles.items() if adds.get(role) and re.search(r"^$|^\$|[ :]", own)):
+        raise _unknown(f"puts {token!r} around every text, which transformers cannot do")
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=core,
         add_bos_token=adds_bos and "bos_token" in roles,
-        add_eos_token=keys.get("add_eos_token", False) and "eos_token" in roles,
+        add_eos_token=adds["eos_token"] and "eos_token" in roles,
         clean_up_tokenization_spaces=False,
         **{role: added[token] for role, token in roles.items() if token},
     )

@@ -209,6 +209,16 @@ def test_a_file_that_cannot_be_followed_is_refused_with_its_reason(keys, tensors
         GGUFFile(path).tokenizer()
 
 
+@pytest.mark.parametrize("token", [":s>", "<a b>", "$A", ""])
+def test_a_bos_token_that_transformers_would_misread_is_refused(token):
+    metadata, _ = gguf_contents(*original("llama 3"))
+    tokens = list(metadata["tokenizer.ggml.tokens"])
+    tokens[metadata["tokenizer.ggml.bos_token_id"]] = token
+    path = exported("llama 3", {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.add_bos_token": True})
+    with pytest.raises(OptionError, match="around every text"):
+        GGUFFile(path).tokenizer()
+
+
 def test_a_damaged_file_is_refused():
     data = (path := exported()).read_bytes()
     damages = {
