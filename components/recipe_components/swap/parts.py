@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from recipe_components.models.placement import offload
 from recipe_components.storage.bus import Bus, pinned_view
 from recipe_components.storage.tensor_files import PIECE_ELEMENTS, StoredTensor
-from recipe_components.swap.placeholders import Scratch, Widened, computed_with_values, is_plain_view
+from recipe_components.swap.placeholders import ReadOnly, Scratch, computed_with_values, is_plain_view
 from recipe_components.swap.transfer import Transfer
 from recipe_components.swap.window import Block, Wait, Window, lay_out
 
@@ -33,9 +33,7 @@ def part_bytes(parameter: Tensor) -> int:
 
 def scratch_bytes(weights: Iterable[Tensor]) -> int:
     """Return the room for the largest value that is cast or read for one use."""
-    sizes = (
-        part_bytes(own) if isinstance(own, Part) else own.nbytes for own in weights if isinstance(own, Part | Widened)
-    )
+    sizes = (part_bytes(own) if isinstance(own, Part) else own.nbytes for own in weights if isinstance(own, ReadOnly))
     return max(sizes, default=0)
 
 
@@ -96,13 +94,12 @@ class PartReader:
         return Transfer(self.bus.backend)
 
 
-class Part(Tensor):
+class Part(ReadOnly):
     """A read-only view of a stored matrix. Its numbers are read only to compute with, so autograd saves none."""
 
     view_on_meta: Tensor
     flat: StoredTensor
     reader: PartReader
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, view: Tensor, flat: StoredTensor, reader: PartReader) -> "Part":
         self = Tensor._make_wrapper_subclass(cls, view.shape, view.stride(), dtype=view.dtype, device=reader.bus.device)

@@ -42,7 +42,13 @@ class Scratch:
         return self.buffer[:nbytes].view(dtype).as_strided(tensor.shape, strides)
 
 
-class Widened(Tensor):
+class ReadOnly(Tensor):
+    """A placeholder whose value may be made in the scratch, which has room for one of an operation's arguments."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+
+class Widened(ReadOnly):
     """A read-only tensor that is held in a narrower type, and cast for the length of each operation.
 
     Its views are views of the narrow one, so autograd never saves a cast copy.
@@ -51,7 +57,6 @@ class Widened(Tensor):
     narrow_value: Tensor
     factor: float | None
     scratch: Scratch
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, narrow: Tensor, dtype: torch.dtype, factor: float | None, scratch: Scratch) -> "Widened":
         # The NaN that shows while a block is out has no strides, and the weight that takes its place is contiguous.
@@ -95,8 +100,7 @@ def computed_with_values(kind: Any, value_of: Callable[[Any, bool], Tensor], fun
             f"{func} would change a swapped weight, or a part of a swapped gradient, and the change would be lost. "
             "Change whole gradients only, or use --swap null."
         )
-    others = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, kind | Widened))
-    is_alone = not func.is_view and sum(1 for _ in others) == 1
+    is_alone = not func.is_view and sum(isinstance(leaf, ReadOnly) for leaf in tree_leaves((args, kwargs))) == 1
     args, kwargs = tree_map_only(kind, lambda own: value_of(own, is_alone), (args, kwargs or {}))
     return func(*args, **kwargs)
 

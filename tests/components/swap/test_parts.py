@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from recipe_components.storage.tensor_files import HostMemory, Joined, StoredTensor
 from recipe_components.swap import parts
+from recipe_components.swap.placeholders import Widened
 from recipe_engine import RecipeError
 from tests.helpers import about_the_cpu, assert_identical, swap_of
 
@@ -55,6 +56,14 @@ def test_only_one_expert_is_in_memory_and_no_copy_of_the_files_is_made(train, sa
     for name in ("gate_up_proj", "down_proj"):
         own, expected = (model.model.layers[3].mlp.experts.get_parameter(name) for model in (ours.run.model, stock))
         assert isinstance(own, parts.Part) and torch.equal(own[5].clone().cpu(), expected[5])
+
+
+def test_a_part_and_a_cast_weight_in_one_operation_do_not_share_the_scratch(train):
+    ours = train(**LORA, **BY_PARTS, step_scheduler__max_steps=1)
+    part = ours.run.model.model.layers[0].self_attn.q_proj.base_layer.weight
+    ones = torch.ones(part.shape, dtype=torch.bfloat16, device=part.device)
+    cast, expected = Widened(ones, part.dtype, None, swap_of(ours).offloader.scratch), part.clone() + 1
+    assert torch.equal(cast + part, expected) and torch.equal(part + cast, expected)
 
 
 def test_joined_tensors_read_as_their_concatenation_from_any_place():
