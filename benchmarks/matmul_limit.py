@@ -7,15 +7,19 @@ import torch
 from torch.utils.benchmark import Timer
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from recipe_components.models.heap import treat_freed_memory
+from recipe_components.models.matmul import CpuMatmuls, is_onednn_faster, multiplying, product
 from recipe_engine.mesh import choose_mesh
 
 
 def main(name: str, device: str, precision: str) -> None:
     mesh = choose_mesh(device, precision)
     size = 2048 if mesh.device.type == "cpu" else 8192
-    a, b, out = (torch.randn(size, size, device=mesh.device, dtype=mesh.dtype) for _ in range(3))
-    timer = Timer("torch.mm(a, b, out=out)", globals=locals(), num_threads=torch.get_num_threads())
-    seconds = min(timer.blocked_autorange(min_run_time=5).times)
+    a, b = torch.randn(2, size, size, device=mesh.device, dtype=mesh.dtype)
+    timer = Timer("product(a, b)", globals={"product": product, "a": a, "b": b}, num_threads=torch.get_num_threads())
+    treat_freed_memory("keep")
+    with multiplying(CpuMatmuls(by_onednn=is_onednn_faster())):
+        seconds = min(timer.blocked_autorange(min_run_time=5).times)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name))
     head, embedding = model.get_output_embeddings().weight, model.get_input_embeddings().weight

@@ -52,9 +52,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--modes", nargs="+", choices=["lora", "full"], default=["lora", "full"])
     parser.add_argument("--trl", nargs="*", choices=TRL_SETTINGS, default=["defaults", "batch-1"])
-    parser.add_argument("--local-batch-sizes", nargs="*", help="ours, or auto: 4 and 1, or 1 for the 8B shape")
+    parser.add_argument("--local-batch-sizes", nargs="*", help="ours (default: auto, or 1 for the 8B shape)")
     parser.add_argument("--swap-memory", type=float, metavar="GIB", help="also run ours under this budget")
     parser.add_argument("--swap-batch-sizes", nargs="+", type=int, default=[1], help="of those runs")
+    parser.add_argument("--busy", action="store_true", help="also run ours beside a process that keeps one core busy")
     parser.add_argument("--global-batch-size", type=int, default=8)
     parser.add_argument("--steps", type=int, default=5, help="the first is not counted")
     parser.add_argument("--rounds", type=int, default=1, help="repeats of our runs and of TRL's best")
@@ -63,7 +64,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--tokens", type=int, default=4096)
     arguments, overrides = parser.parse_known_args()
     if arguments.local_batch_sizes is None:
-        arguments.local_batch_sizes = [1] if arguments.llama_8b_shape else [4, 1]
+        arguments.local_batch_sizes = [1] if arguments.llama_8b_shape else ["auto"]
     return argparse.Namespace(**vars(arguments), overrides=overrides)
 
 
@@ -102,6 +103,14 @@ def run_ours(
     return plan_and_measure([HERE / "speed.yaml", *model, *words, *arguments.overrides], folder)
 
 
+def run_beside_busy_process(*job: Any) -> Measured:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            return run_ours(*job)
+        finally:
+            busy.kill()
+
+
 def run_trl(arguments: argparse.Namespace, mode: str, name: str, rows: Path, folder: Path) -> Measured:
     job = {key: getattr(arguments, key) for key in ("model", "device", "precision", "global_batch_size")} | {
         "byte_tokenizer": arguments.llama_8b_shape,
@@ -134,6 +143,7 @@ def report(mode: str, runs: dict[str, list[Measured]], limit: float) -> None:
             {
                 mode: name,
                 "Tokens/s": f"{speeds[name]:,.0f}",
+                "In each round": " ".join(f"{run.tps:,.0f}" for run in own),
                 "/ TRL's best": f"{speeds[name] / best:.2f}" if best else "",
                 "/ limit": f"{speeds[name] / limit:.0%}",
                 **max(own, key=lambda run: run.peak_gib).memory_columns,
@@ -152,6 +162,8 @@ def compare(arguments: argparse.Namespace) -> None:
     trainers |= {f"recipe-run, batch {size}": (run_ours, size) for size in arguments.local_batch_sizes}
     for size in arguments.swap_batch_sizes if arguments.swap_memory else ():
         trainers[f"recipe-run, batch {size}, in {arguments.swap_memory:g} GiB"] = partial(run_ours, swaps=True), size
+    for size in arguments.local_batch_sizes if arguments.busy else ():
+        trainers[f"recipe-run, batch {size}, beside a busy process"] = run_beside_busy_process, size
     for mode in arguments.modes:
         runs: dict[str, list[Measured]] = {name: [] for name in trainers}
         limits = []

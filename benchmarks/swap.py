@@ -1,7 +1,8 @@
 """Peak memory and step time under layer swap, each run a process of its own. Linux only.
 
 A run with a budget is capped at it by RLIMIT_DATA. Unless --warm is given, the page cache of a run's files is
-dropped twice a second, so that its reads reach the disk. Any further arguments are overrides for every run.
+dropped twice a second, or in the tight case every five, so that its reads reach the disk. Any further arguments are
+overrides for every run.
 """
 
 import argparse
@@ -38,6 +39,7 @@ class Bench:
     def __init__(self, arguments: argparse.Namespace, overrides: list[str], folder: Path) -> None:
         self.arguments = arguments
         self.folder = folder
+        self.seconds_between_drops = 0.5
         self.common = [f"device={arguments.device}", "validation_dataset=null", "lr_scheduler=null", *overrides]
         self.model = [f"model.pretrained_model_name_or_path={arguments.model}"]
         if Path(arguments.model).is_dir() and not any(Path(arguments.model).glob("*.safetensors")):
@@ -111,9 +113,19 @@ class Bench:
         rows = self.rows_of(self.arguments.tokens, self.arguments.rounds + 1)
         words = [*self.model, *rows, "activation_checkpointing=true", "checkpoint=null", "callbacks.export=null"]
         swaps = {"resident": "null", "prefetch 1": "{prefetch: 1}", "prefetch 0": "{prefetch: 0}"}
-        results = self.run_in_turns([[*words, f"swap={swap}"] for swap in swaps.values()])
-        table = []
-        for name, result in zip(swaps, results, strict=True):
+        return self.beside_the_first({name: [*words, f"swap={swap}"] for name, swap in swaps.items()})
+
+    def case_tight(self) -> list[dict[str, Any]]:
+        """The first round warms up, and is not counted."""
+        self.seconds_between_drops = 5  # Or what is read ahead into the cache would be gone before its use.
+        steps = f"step_scheduler={{max_steps: {self.arguments.rounds + 1}, global_batch_size: 4, local_batch_size: 4}}"
+        words = [*self.model, f"dataset.path={self.arguments.data}", steps, "checkpoint=null", "callbacks.export=null"]
+        tight = within(1.4, self.arguments.device)
+        return self.beside_the_first({"resident": [*words, "swap=null"], "1.4 GiB": [*words, *tight]})
+
+    def beside_the_first(self, runs: dict[str, list[str]]) -> list[dict[str, Any]]:
+        results, table = self.run_in_turns(list(runs.values())), []
+        for name, result in zip(runs, results, strict=True):
             steps, resident = result.steps[1:], results[0].steps[1:]
             ratios = [ours["turn/seconds"] / other["turn/seconds"] for ours, other in zip(steps, resident, strict=True)]
             seconds = statistics.mean(step["turn/seconds"] for step in steps)
@@ -124,7 +136,9 @@ class Bench:
                     "Time / resident": f"{statistics.median(ratios):.3f}",
                     "In each round": " ".join(f"{ratio:.2f}" for ratio in ratios),
                     "Stalled": f"{statistics.mean(step.get('swap/stall_s', 0) for step in steps) / seconds:.0%}",
+                    "From disk, GiB": f"{statistics.mean(step['turn/disk_bytes'] for step in steps) / 2**30:.2f}",
                     **result.memory_columns,
+                    "Last loss": repr(steps[-1]["loss"]),
                 }
             )
         return table
@@ -145,6 +159,7 @@ class Bench:
                     "Step, s": f"{statistics.median(seconds):.1f}",
                     "Time / together": " ".join(f"{a / b:.2f}" for a, b in zip(seconds, first, strict=True)),
                     "Blocks read, GiB": f"{result.steps[-1]['swap/read_bytes'] / 2**30:.2f}",
+                    "From disk, GiB": f"{result.steps[-1]['turn/disk_bytes'] / 2**30:.2f}",
                     "Stalled": f"{result.steps[-1]['swap/stall_s'] / seconds[-1]:.0%}",
                     **result.memory_columns,
                     "Last loss": repr(result.steps[-1]["loss"]),
@@ -179,16 +194,16 @@ class Bench:
     def reading_from_disk(self) -> Iterator[None]:
         done = threading.Event()
         if not self.arguments.warm:
-            threading.Thread(target=drop_cached_pages, args=(done,), daemon=True).start()
+            threading.Thread(target=drop_cached_pages, args=(done, self.seconds_between_drops), daemon=True).start()
         try:
             yield
         finally:
             done.set()
 
 
-def drop_cached_pages(done: threading.Event) -> None:
+def drop_cached_pages(done: threading.Event, seconds: float) -> None:
     """Of the large files that our child processes have open, named or not."""
-    while not done.wait(0.5):
+    while not done.wait(seconds):
         for child in psutil.Process().children():
             with suppress(OSError):
                 for link in Path(f"/proc/{child.pid}/fd").iterdir():

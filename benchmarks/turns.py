@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from resource import RUSAGE_SELF, getrusage
 from time import perf_counter
 
 import torch
@@ -17,10 +18,11 @@ class TakeTurns(Callback):
 
     def before_step(self, run: BaseRecipe) -> None:
         os.read(self.own, 1)
-        self.started = perf_counter()
+        self.started, self.blocks_read = perf_counter(), getrusage(RUSAGE_SELF).ru_inblock
 
     def after_step(self, run: BaseRecipe) -> None:
         if run.mesh.device.type == "cuda":
             torch.cuda.synchronize()
-        run.metrics.record({"turn/seconds": perf_counter() - self.started})
+        from_disk = 512 * (getrusage(RUSAGE_SELF).ru_inblock - self.blocks_read)
+        run.metrics.record({"turn/seconds": perf_counter() - self.started, "turn/disk_bytes": from_disk})
         os.write(self.next_run, b".")

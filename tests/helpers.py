@@ -2,10 +2,13 @@ import json
 import os
 import shutil
 import socket
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
+
+from recipe_engine.assemble import Assembler
 
 ROOT = Path(__file__).parent.parent
 RELEASE = ROOT / "tests/fixtures/release_0_1_0"
@@ -140,6 +143,15 @@ def assert_same_run(resumed, unbroken):
         ours, theirs = ([[line[key] for key in keys] for line in getattr(run, split)] for run in (resumed, unbroken))
         assert ours == theirs
     assert resumed.summary == unbroken.summary
+
+
+@contextmanager
+def saved_as_by_the_first_release():
+    """Its checkpoints hold no state of the kernels."""
+    usual = Assembler.stateful
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Assembler, "stateful", lambda parts: {k: v for k, v in usual(parts).items() if k != "kernels"})
+        yield
 
 
 def flip_a_bit(path):

@@ -39,6 +39,7 @@ CASES = [
     ("compile.mode=max-autotune-no-cudagraphs", "compile.backend=eager", "compile.backend=inductor"),
     ("kernels.lean_layers=false", "compile=true", "compile=null"),
     ("kernels.keep_freed_memory=true", "swap.memory=2GiB", "swap.memory=null"),
+    ("kernels.onednn=true", "device=cuda", "device=cpu"),
     ("swap.working_dir=a", "swap.store=host", "swap.store=disk"),
     ("swap.resident_embeddings=true", "", "peft=true"),
     ("swap.nvtx=true", "device=cpu", "device=auto"),

@@ -14,6 +14,7 @@ import torch
 
 from recipe_components.doctor.checks import Check, NotAvailable
 from recipe_components.doctor.runs import TinyRuns, require_precision
+from recipe_components.models.matmul import CpuMatmuls, is_onednn_faster, multiplying, product
 from recipe_engine import Mesh
 from recipe_engine.mesh import DTYPES
 
@@ -48,13 +49,14 @@ class Timings:
         yield "disk rate", self._disk
         yield "host overhead", self._host
 
+    @multiplying(CpuMatmuls(by_onednn=is_onednn_faster()))
     def _matmul(self, precision: str) -> str:
         """The matrices grow until they keep the device busy. A CPU that emulates 16 bits is busy with small ones."""
         require_precision(self.device, precision)
         side = 128
         while True:
             left, right = torch.randn(2, side, side, device=self.device).to(DTYPES[precision])
-            multiply = partial(torch.mm, left, right.T)
+            multiply = partial(product, left, right.T)
             if side == _LARGEST_SIDE or self._seconds_of(multiply, 0) > SECONDS / 25:
                 break
             side *= 2

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from recipe_components.models.blocks import has_hooks
+from recipe_components.models.matmul import hollow_output, once_saved, product, sum_of_products, thin_product
 from recipe_engine.mesh import arithmetic_dtype
 
 
@@ -26,13 +27,16 @@ def _forward(layer: Any, usual: Callable[..., Tensor], inputs: Tensor, *args: An
     # As peft does, dropout is drawn on a copy in the adapter's type.
     dropped = dropout(inputs.to(down.dtype)).to(dtype) if layer.training and type(dropout) is nn.Dropout else None
     inputs, scaled = inputs.to(dtype), down * layer.scaling["default"]
-    output = _LowRankUpdate.apply(inputs, dropped, base.weight, scaled.to(dtype), up.to(dtype))
-    # Last, because recomputation stops at the last saved tensor, and so skips this for a block's final layer.
-    with torch.no_grad():
-        output.view(-1, len(up)).addmm_(inputs.reshape(-1, inputs.shape[-1]), base.weight.to(dtype).T)
-        if base.bias is not None:
-            output += base.bias
-    return output
+    down, up = scaled.to(dtype), up.to(dtype)
+    hollow, narrow = _LowRankUpdate.apply(inputs, dropped, base.weight, down, up)
+
+    def output() -> Tensor:
+        total = sum_of_products(
+            (narrow, up.T), (inputs.reshape(len(narrow), inputs.shape[-1]), base.weight.to(dtype).T)
+        )
+        return total if base.bias is None else total.add_(base.bias)
+
+    return once_saved(hollow, output)
 
 
 def _is_plain(layer: Any) -> bool:
@@ -45,30 +49,30 @@ def _is_plain(layer: Any) -> bool:
 
 
 class _LowRankUpdate(torch.autograd.Function):
-    """LoRA's product. The backward pass also covers the frozen `weight`'s product, which the caller adds."""
+    """LoRA's first product, and the gradients of the whole layer, whose output the caller computes."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, dropped: Tensor | None, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, inputs: Tensor, dropped: Tensor | None, weight: Tensor, down: Tensor, up: Tensor
+    ) -> tuple[Tensor, Tensor]:
         adapted = (inputs if dropped is None else dropped).reshape(-1, inputs.shape[-1])
-        narrow = adapted @ down.T
-        output = inputs.new_empty(*inputs.shape[:-1], len(up))
-        torch.mm(narrow, up.T, out=output.view(-1, len(up)))
+        narrow = product(adapted, down.T)
+        ctx.mark_non_differentiable(narrow)
         ctx.save_for_backward(adapted, narrow, weight, down, up)
         ctx.has_dropout, ctx.shape = dropped is not None, inputs.shape
-        return output
+        return hollow_output(inputs, len(up)), narrow
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, gradient: Tensor, unused: Tensor) -> tuple[Tensor | None, ...]:
         adapted, narrow, weight, down, up = ctx.saved_tensors
         gradient = gradient.reshape(-1, len(up))
-        to_narrow = gradient @ up
-        # On a CPU, these are a third faster with the wide operand on the left.
-        to_up = gradient.T @ narrow if ctx.needs_input_grad[4] else None
-        to_down = (adapted.T @ to_narrow).T if ctx.needs_input_grad[3] else None
+        to_narrow = product(gradient, up)
+        to_up = thin_product(gradient, narrow) if ctx.needs_input_grad[4] else None
+        to_down = thin_product(adapted, to_narrow).T if ctx.needs_input_grad[3] else None
         to_inputs = to_dropped = None
         if ctx.needs_input_grad[0]:
-            to_inputs = gradient @ weight.to(gradient.dtype)
+            to_inputs = product(gradient, weight.to(gradient.dtype))
             if ctx.has_dropout:
                 to_dropped = (to_narrow @ down).view(ctx.shape)
             else:

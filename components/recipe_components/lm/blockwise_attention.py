@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from recipe_components.lm.layout import Layout
+from recipe_components.models.matmul import dtype_for_batches
 
 # Query heads that share their keys count as separate rows.
 _ROWS_PER_BLOCK = {"cpu": 256}
@@ -44,8 +45,9 @@ class _Block(NamedTuple):
 
 def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, rule: Rule) -> Tensor:
     """Attend (heads, tokens, width) to the keys and values of `layout.paths`, giving (tokens, heads, width)."""
+    parts = (part.to(dtype_for_batches(part)) for part in (query, key, value))
     with torch.autocast(query.device.type, enabled=False):
-        return _Attention.apply(query, key, value, layout, rule)
+        return _Attention.apply(*parts, layout, rule).to(value.dtype)
 
 
 class _Attention(torch.autograd.Function):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from recipe_components.lm.softmax import LogitTransform, TokenRows, softmax_for
 from recipe_components.lm.targets import Targets, TokenLosses, weighted_sum
+from recipe_components.models.matmul import add_product, linear
 from recipe_components.models.passes import is_interleaved
 from recipe_components.models.placement import ReadByRows
 from recipe_components.models.row_gradient import RowGradient, takes_row_gradient
@@ -180,7 +181,7 @@ def _through_tiles(
         return ((tile, in_use(tile, own)) for tile, own in zip(tiles, found, strict=True))
 
     def logits_of(chunk: slice, tile: slice, matrix: Tensor) -> Tensor:
-        return softmax.kept(F.linear(hidden[chunk], matrix, None if bias is None else bias[tile].to(hidden.dtype)))
+        return softmax.kept(linear(hidden[chunk], matrix, None if bias is None else bias[tile].to(hidden.dtype)))
 
     @torch.no_grad()
     def weight_rows(tile: slice, read: Callable[[], Tensor]) -> Tensor:
@@ -188,7 +189,7 @@ def _through_tiles(
         total = torch.zeros(matrix.shape, device=hidden.device)
         for chunk in chunks:
             to_logits = softmax.gradient(logits_of(chunk, tile, matrix), rows_by_start[chunk.start], tile.start)
-            _add_product(total, to_logits.to(hidden.dtype).T, hidden[chunk])
+            add_product(total, to_logits.to(hidden.dtype).T, hidden[chunk])
         return total
 
     rows_by_start: dict[int, TokenRows] = {}
@@ -216,9 +217,9 @@ def _through_tiles(
                 logits = kept.pop() if kept else logits_of(chunk, tile, matrix)
                 to_logits = softmax.gradient(logits, rows_by_start[chunk.start], tile.start).to(hidden.dtype)
                 if to_hidden is not None:
-                    _add_product(to_hidden[chunk], to_logits, matrix)
+                    add_product(to_hidden[chunk], to_logits, matrix)
                 if to_weight is not None:
-                    _add_product(to_weight[tile], to_logits.T, hidden[chunk])
+                    add_product(to_weight[tile], to_logits.T, hidden[chunk])
                 if to_bias is not None:
                     to_bias[tile] += to_logits.sum(0)
                 if to_rows is not None and tile.start in replaced:
@@ -241,10 +242,3 @@ def _by_tile(ids: Sequence[int], size: int, device: torch.device) -> dict[int, T
     for number, token in enumerate(ids):
         pairs[token - token % size].append((number, token % size))
     return {start: sent_to(torch.tensor(own).T, device) for start, own in pairs.items()}
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if left.dtype is total.dtype:
-        total.addmm_(left, right)
-    else:
-        total += left @ right

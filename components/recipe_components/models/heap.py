@@ -4,6 +4,8 @@ import ctypes
 import sys
 from typing import Literal
 
+from recipe_components.models.page_pool import release_spare_pages
+
 _LIBRARY = ctypes.CDLL(None) if sys.platform == "linux" else None
 _GLIBC = _LIBRARY if hasattr(_LIBRARY, "malloc_trim") else None
 
@@ -28,6 +30,7 @@ def treat_freed_memory(policy: Literal["keep", "return", "usual"]) -> None:
 
 
 def trim_heap() -> None:
-    """Hand back the holes in the middle of the heap too, which glibc never does by itself."""
+    """Hand back the holes in the middle of the heap too, which glibc never does by itself, and the pool's pages."""
+    release_spare_pages()
     if _GLIBC:
         _GLIBC.malloc_trim(0)

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from recipe_components.models.experts import can_run, expert_stacks, packed_stacks, take_over
 from recipe_components.models.layers import bypassed_layers
+from recipe_components.models.matmul import linear, product
 from recipe_components.models.placement import place, value_of
 from recipe_components.models.weights import Form
 from recipe_components.storage.packed import Unpacks, unpacked
@@ -101,10 +101,10 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, packed: Tensor, form: Form) -> Tensor:
         ctx.form = form
         ctx.save_for_backward(packed)
-        return F.linear(inputs, unpacked(packed, *form, inputs.dtype))
+        return linear(inputs, unpacked(packed, *form, inputs.dtype))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         (packed,) = ctx.saved_tensors
-        return gradient @ unpacked(packed, ctx.form.packing, ctx.form.shape, gradient.dtype), None, None
+        return product(gradient, unpacked(packed, ctx.form.packing, ctx.form.shape, gradient.dtype)), None, None

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from recipe_components.building import BuiltModel, build_model
 from recipe_components.building.fake_tensors import SkippedArithmetic, fake_like
 from recipe_components.execution.microbatch import prepare
+from recipe_components.kernels.kernels import Kernels, heap_policy
 from recipe_components.models.recompute import Recomputed
 from recipe_components.optim.schedule_free import SwitchesWeights
 from recipe_components.quantization.qlora import BitsAndBytes
@@ -80,6 +81,14 @@ class DryRun:
         self.spans = list(
             islice((span for own in cuts for span in own if not isinstance(span, FillerSpan)), _MOST_SPANS)
         )
+
+    @property
+    def heap_policy(self) -> str | None:
+        """What becomes of freed memory on a CPU."""
+        kernels = self.model.transform(Kernels)
+        if kernels and kernels.pools_pages(self.run.model):
+            return "pool"
+        return heap_policy(self.recipe, self.mesh, kernels.keep_freed_memory if kernels else None)
 
     def _blocks(self) -> dict[str, nn.Module]:
         with suppress(OptionError):

@@ -7,7 +7,6 @@ from typing import Any
 import psutil
 
 from recipe_components.diagnostics.flops import FlopCounter
-from recipe_components.kernels.kernels import Kernels, heap_policy
 from recipe_components.planning.dry_run import DryRun
 from recipe_components.planning.needs import Needs
 from recipe_components.planning.rates import Rates, device_name, device_option
@@ -117,9 +116,7 @@ class _Estimate:
             "matmuls": self.flops_per_token * self.tokens / self.flops_rate,
             "reading and writing memory": (activations + weights) / self.rates.memory_bytes,
         }
-        kernels = self.dry_run.model.transform(Kernels)
-        policy = heap_policy(self.dry_run.recipe, self.mesh, kernels.keep_freed_memory if kernels else None)
-        if policy == "return" and self.rates.new_memory_bytes:  # Then all that is written goes to new pages.
+        if self.dry_run.heap_policy == "return" and self.rates.new_memory_bytes:  # All is then written to new pages.
             parts["page faults"] = activations / 2 / self.rates.new_memory_bytes
         blocks = self.micro_batches * len(self.dry_run.blocks) * (1 + self.recomputed / 2)
         others = {"the host's overhead": blocks * self.rates.seconds_per_block, "waiting for swap": self._swapping()}

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from recipe_components.building import BuiltModel
-from recipe_components.kernels.kernels import Kernels, heap_policy
 from recipe_components.optim.gradient_release import GradientRelease
 from recipe_components.planning.dry_run import DryRun
 from recipe_components.storage.bus import MOST_LEAVING
@@ -64,8 +63,7 @@ class MemoryModel:
         if swap and memory.least_budget_gib and swap.parts.is_allowed:
             memory = self._swapped(swap, available, by_parts=True)
         memory.parts["further models"] = sum(map(_frozen_bytes, self.dry_run.frozen_models))
-        kernels = self.dry_run.model.transform(Kernels)
-        if heap_policy(self.dry_run.recipe, self.mesh, kernels.keep_freed_memory if kernels else None) == "keep":
+        if self.dry_run.heap_policy == "keep":
             memory.parts["holes in the heap"] = round(_HOLES * sum(self.footprint.saved))
         elif self.mesh.device.type != "cpu":
             memory.parts["the allocator's slack"] = round(memory.peak * (1 / usable_share(self.mesh.device) - 1))

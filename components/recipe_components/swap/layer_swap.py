@@ -112,7 +112,7 @@ class LayerSwap(Transform, Callback):
         # The compiler cannot see through a weight that is cast at each use.
         may_widen = not recipe.provides(COMPILED)
         self.offloader = Offloader(weights, self.store, mesh.device, mesh.trained_dtype, lossy, may_widen)
-        self.window = Window(self.bus.backend, mesh.device)
+        self.window = Window(self.bus.backend, mesh.device, warms_cache=prefetch > 0)
         self.trimmer = HeapTrimmer() if memory is None and mesh.device.type == "cpu" else None
         self.budget: Budget | None = None
         if storage_dtype:

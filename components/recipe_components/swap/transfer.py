@@ -1,13 +1,13 @@
 """Moves stored tensors to the device: from a file, through two small staging buffers."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
 
 from recipe_components.storage.backends import Backend
-from recipe_components.storage.tensor_files import StoredTensor, bytes_of
+from recipe_components.storage.tensor_files import StoredTensor, TensorFile, bytes_of
 
 
 class Transfer:
@@ -33,6 +33,14 @@ class Transfer:
                     for part in destination.view(-1).split(self.staging_bytes // source.dtype.itemsize):
                         offset += self._move(source, offset, part)
         return self.backend.record("copy")
+
+    def warm_up(self, sources: Iterable[StoredTensor], is_wanted: Callable[[], bool]) -> None:
+        """Read files' values only to have them in the system's cache, which is no part of the process's memory."""
+        for source in (own for own in sources if isinstance(own.file, TensorFile)):
+            for start in range(0, source.nbytes, self.staging_bytes):
+                if not is_wanted():
+                    return
+                source.file.read_into(source.offset + start, bytes_of(self.staging[0][0][: source.nbytes - start]))
 
     def _move(self, stored: StoredTensor, offset: int, part: Tensor) -> int:
         buffer, last_use = self.staging[0]

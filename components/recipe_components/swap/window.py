@@ -95,9 +95,14 @@ def slot_users(count: int, prefetch: int, resident: Collection[int]) -> list[lis
 
 
 class Window:
-    """A slot for each resident block, and a ring of prefetch + 1 slots in which the others take turns."""
+    """A slot for each resident block, and a ring of prefetch + 1 slots in which the others take turns.
 
-    def __init__(self, backend: Backend, device: torch.device) -> None:
+    Args:
+        warms_cache: Where there is no slot to read ahead into, read the next block into the system's cache.
+    """
+
+    def __init__(self, backend: Backend, device: torch.device, warms_cache: bool = False) -> None:
+        self.warms_cache = warms_cache
         self.blocks: Sequence[Block] = ()
         self.backend = backend
         self.device = device
@@ -136,14 +141,18 @@ class Window:
         started, slot = perf_counter(), self.slot_of[index]
         was_read = bool(slot.block == index and slot.arrival and slot.arrival.done())
         earlier, later = self.ring[: bisect_left(self.ring, index)], self.ring[bisect_right(self.ring, index) :]
-        self.in_use = None
-        for wanted in [index, *(later if direction > 0 else earlier[::-1])[: self.prefetch]]:
+        self.in_use, coming = None, later if direction > 0 else earlier[::-1]
+        for wanted in [index, *coming[: self.prefetch]]:
             self._request(wanted)
         with self.backend.annotated(f"swap: wait for block {index}"):
             on_device = self.backend.timed_wait(self._arrived(slot))
         for weight in self.blocks[index].weights:
             weight.show(weight.view_in(slot.buffer))
         self.in_use = index, direction
+        if coming and self.warms_cache and not self.prefetch and self.backend.is_host:
+            # It ends with this block's turn, so it never keeps the real read waiting. That one reports any error.
+            stored = [weight.stored for weight in self.blocks[coming[0]].weights]
+            self.reader.submit(self.transfer.warm_up, stored, lambda: self.in_use == (index, direction))
         if self.usage:
             self.usage.waits.append(Wait(was_read, perf_counter() - started, on_device))
 

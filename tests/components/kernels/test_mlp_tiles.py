@@ -6,8 +6,14 @@ from transformers import AutoModelForCausalLM
 
 from recipe_components.kernels import Kernels, mlp_tiles
 from recipe_engine import Callback
-from recipe_engine.assemble import Assembler
-from tests.helpers import about_the_cpu, assert_identical, assert_same_gradients, gradients_of, stock_loss
+from tests.helpers import (
+    about_the_cpu,
+    assert_identical,
+    assert_same_gradients,
+    gradients_of,
+    saved_as_by_the_first_release,
+    stock_loss,
+)
 
 DROPOUT = {"peft": {"rank": 4, "dropout": 0.1}}
 
@@ -78,11 +84,9 @@ def test_a_hook_inside_an_mlp_gets_each_row_whole(train, small_tiles):
     assert len(Hooks.calls) == 2
 
 
-def test_a_run_from_before_tiles_goes_on_without_them_and_a_later_one_with_them(train, monkeypatch, request):
+def test_a_run_from_before_tiles_goes_on_without_them_and_a_later_one_with_them(train, request):
     whole = train(**DROPOUT)
-    with monkeypatch.context() as patch:
-        usual = Assembler.stateful
-        patch.setattr(Assembler, "stateful", lambda parts: {k: v for k, v in usual(parts).items() if k != "kernels"})
+    with saved_as_by_the_first_release():
         train(**DROPOUT, output_dir="old", step_scheduler__max_steps_this_run=1)
     request.getfixturevalue("small_tiles")
     for folder in ("old", "new"):

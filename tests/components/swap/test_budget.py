@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from recipe_components.storage.tensor_files import TensorFile
 from recipe_components.swap import budget
 from recipe_components.swap.footprint import Footprint, _Tally
 from recipe_components.swap.plan import Costs, Plan, best_within, leanest
@@ -96,3 +97,17 @@ def test_what_a_dropped_graph_has_saved_is_not_counted():
         scale = torch.ones(1000, requires_grad=True).exp().sum().detach()
         tally.add_up((states + scale).exp().sum())
     assert tally.saved == [400]
+
+
+@about_the_cpu
+@pytest.mark.parametrize(("prefetch", "is_warmed"), [(2, True), (0, False)])
+def test_with_no_room_to_prefetch_the_next_block_is_read_into_the_cache(train, monkeypatch, prefetch, is_warmed):
+    reads, read = [], TensorFile.read_into
+    monkeypatch.setattr(budget, "best_within", lambda nbytes, asked, costs: leanest(asked, costs))
+    trained = train(peft=True, swap={"memory": "64GiB", "prefetch": prefetch}, step_scheduler__max_steps=1)
+    monkeypatch.setattr(TensorFile, "read_into", lambda file, at, buffer: reads.append(at) or read(file, at, buffer))
+    window = swap_of(trained).window
+    window.acquire(2, -1)
+    window.drain()
+    in_use, coming = ([weight.stored.offset for weight in window.blocks[index].weights] for index in (2, 1))
+    assert reads == in_use + coming * is_warmed
