@@ -118,8 +118,8 @@ class Bench:
     def case_tight(self) -> list[dict[str, Any]]:
         """The first round warms up, and is not counted."""
         self.seconds_between_drops = 5  # Or what is read ahead into the cache would be gone before its use.
-        steps = f"step_scheduler={{max_steps: {self.arguments.rounds + 1}, global_batch_size: 4, local_batch_size: 4}}"
-        words = [*self.model, f"dataset.path={self.arguments.data}", steps, "checkpoint=null", "callbacks.export=null"]
+        steps = f"step_scheduler.max_steps={self.arguments.rounds + 1}"
+        words = [*self.model, *self.data, steps, "checkpoint=null", "callbacks.export=null"]
         tight = within(1.4, self.arguments.device)
         return self.beside_the_first({"resident": [*words, "swap=null"], "1.4 GiB": [*words, *tight]})
 

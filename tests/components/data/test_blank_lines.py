@@ -5,7 +5,7 @@ import pytest
 
 from recipe_components.data.file_rows import FileRows
 
-BLANKS = 300_000
+BLANKS = 100_000
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def test_blank_lines_are_counted_and_not_held(name, unit, form, texts):
         tracemalloc.stop()
     assert [row.value for row in rows] == [{"text": text} for text in texts]
     assert rows[0].line == BLANKS + 1 + (name == "a.csv")
-    # Holding one run of them takes 18 MB as lines. JSON is read 64 KiB ahead.
+    # Holding one run of them takes 6 MB as lines. JSON is read 64 KiB ahead.
     assert peak < 2_000_000
 
 

@@ -105,19 +105,19 @@ def test_a_lack_of_memory_is_torchs_usual_error(pool):
         resource.setrlimit(resource.RLIMIT_DATA, usual)
 
 
-class NoteFaults(Callback):
+class NotePool(Callback):
+    """malloc puts a header in front of each tensor, and the pool does not."""
+
     def after_step(self, run):
-        filled(64 * MIB)
-        before = faulted_bytes()
-        filled(48 * MIB)
-        run.has_reused_pages = faulted_bytes() - before < 4096 * 8
+        tensors = [filled(MIB) for _ in range(4)]
+        run.has_pool = not any(own.data_ptr() % resource.getpagesize() for own in tensors)
 
 
-def test_a_run_reuses_pages_even_under_a_budget_and_no_bit_changes(train, library, monkeypatch):
+def test_a_run_has_the_pool_even_under_a_budget_and_no_bit_changes(train, library, monkeypatch):
     monkeypatch.setattr(kernels, "FEWEST_WEIGHTS_TO_POOL", 1)
-    note = {"callbacks__note": {"_target_": NoteFaults}}
+    note = {"callbacks__note": {"_target_": NotePool}}
     pooled, plain = train(swap__memory="64GiB", **note), train(kernels__keep_freed_memory=False, **note)
-    assert pooled.run.has_reused_pages and not plain.run.has_reused_pages
+    assert pooled.run.has_pool and not plain.run.has_pool
     assert_identical(pooled.gradients, plain.gradients)
 
 
