@@ -1,11 +1,13 @@
 """What the benchmarks share. It imports no torch, so that a measured process has the machine to itself."""
 
 import json
+import os
 import random
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -16,6 +18,8 @@ HERE = Path(__file__).parent
 RECIPE_RUN = [sys.executable, "-m", "recipe_engine"]
 LLAMA_8B_SHAPE = HERE / "llama3_8b_shape"
 BYTES = "tokenizer._target_=recipe_components.models.ByteTokenizer"
+
+Pipes = dict[str, str]
 
 
 @dataclass
@@ -29,7 +33,10 @@ class Measured:
     @property
     def speeds(self) -> list[float]:
         """Without the first step, which warms up, unless it is the only one."""
-        return [step["tps"] for step in self.steps[1:] or self.steps]
+        return [
+            step["num_tokens_per_step"] / step["turn/seconds"] if "turn/seconds" in step else step["tps"]
+            for step in self.steps[1:] or self.steps
+        ]
 
     @property
     def tps(self) -> float:
@@ -65,6 +72,31 @@ def plan_and_measure(words: Sequence[object], folder: Path, **process_options: A
     return replace(
         measure([*RECIPE_RUN, *words], folder, **process_options), planned_gib=planned["memory"]["needed"] / 2**30
     )
+
+
+def in_turns(runs: Sequence[Callable[[Pipes], Measured]], folder: Path) -> list[Measured]:
+    """Start all runs at once. Each is given the arguments of its `TakeTurns`."""
+    pipes = [folder / f"turn_{index}" for index in range(len(runs))]
+    for pipe in pipes:
+        os.mkfifo(pipe)
+    descriptors = [os.open(pipe, os.O_RDWR) for pipe in pipes]
+
+    def take_part(index: int) -> Measured:
+        following = (index + 1) % len(runs)
+        try:
+            return runs[index]({"own": str(pipes[index]), "next_run": str(pipes[following])})
+        except BaseException:  # The next run must not wait for one that has failed.
+            os.write(descriptors[following], b"." * 1000)
+            raise
+
+    os.write(descriptors[0], b".")
+    with ThreadPoolExecutor(len(runs)) as pool:
+        return list(pool.map(take_part, range(len(runs))))
+
+
+def taking_turns(pipes: Pipes, is_busy: bool = False) -> str:
+    """Return the override for a run of ours."""
+    return "callbacks.turns=" + json.dumps({"_target_": f"{HERE / 'turns.py'}:TakeTurns", "is_busy": is_busy, **pipes})
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:

@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,14 +23,20 @@ from measuring import (
     LLAMA_8B_SHAPE,
     RECIPE_RUN,
     Measured,
+    Pipes,
+    in_turns,
     measure,
     plan_and_measure,
     print_table,
     random_model,
     random_rows,
+    taking_turns,
     within,
     write_rows,
 )
+
+# It takes the run's folder, and its pipes if it is to take turns.
+Trainer = Callable[[Path, Pipes | None], Measured]
 
 LEARNING_RATE = 1e-4
 _NO_RECOMPUTATION = {"gradient_checkpointing": False}
@@ -55,7 +62,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--local-batch-sizes", nargs="*", help="ours (default: auto, or 1 for the 8B shape)")
     parser.add_argument("--swap-memory", type=float, metavar="GIB", help="also run ours under this budget")
     parser.add_argument("--swap-batch-sizes", nargs="+", type=int, default=[1], help="of those runs")
-    parser.add_argument("--busy", action="store_true", help="also run ours beside a process that keeps one core busy")
+    parser.add_argument("--in-turns", action="store_true", help="start all at once, and have them take steps in turn")
+    parser.add_argument("--busy", action="store_true", help="in turns, also run ours beside a busy process")
+    parser.add_argument("--compile", action="store_true", help="also run ours compiled")
     parser.add_argument("--global-batch-size", type=int, default=8)
     parser.add_argument("--steps", type=int, default=5, help="the first is not counted")
     parser.add_argument("--rounds", type=int, default=1, help="repeats of our runs and of TRL's best")
@@ -63,6 +72,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--llama-8b-shape", action="store_true", help="random weights, and random rows of --tokens")
     parser.add_argument("--tokens", type=int, default=4096)
     arguments, overrides = parser.parse_known_args()
+    if arguments.busy and not arguments.in_turns:
+        parser.error("--busy needs --in-turns.")
     if arguments.local_batch_sizes is None:
         arguments.local_batch_sizes = [1] if arguments.llama_8b_shape else ["auto"]
     return argparse.Namespace(**vars(arguments), overrides=overrides)
@@ -85,10 +96,16 @@ def tokenized_rows(arguments: argparse.Namespace) -> list[dict[str, Any]]:
 
 
 def run_ours(
-    arguments: argparse.Namespace, mode: str, local_batch_size: int | str, rows: Path, folder: Path, swaps: bool = False
+    arguments: argparse.Namespace,
+    mode: str,
+    rows: Path,
+    local_batch_size: int | str,
+    folder: Path,
+    pipes: Pipes | None,
+    more: Sequence[str] = (),
+    is_busy: bool = False,
 ) -> Measured:
     model = [f"model.pretrained_model_name_or_path={arguments.model}", *[BYTES] * arguments.llama_8b_shape]
-    model += within(arguments.swap_memory, arguments.device) if swaps else []
     settings = {
         "output_dir": folder,
         "device": arguments.device,
@@ -99,19 +116,13 @@ def run_ours(
         "step_scheduler.global_batch_size": arguments.global_batch_size,
         "step_scheduler.local_batch_size": local_batch_size,
     }
-    words = [f"{key}={value}" for key, value in settings.items()]
-    return plan_and_measure([HERE / "speed.yaml", *model, *words, *arguments.overrides], folder)
+    words = [f"{key}={value}" for key, value in settings.items()] + ([taking_turns(pipes, is_busy)] if pipes else [])
+    return plan_and_measure([HERE / "speed.yaml", *model, *more, *words, *arguments.overrides], folder)
 
 
-def run_beside_busy_process(*job: Any) -> Measured:
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
-        try:
-            return run_ours(*job)
-        finally:
-            busy.kill()
-
-
-def run_trl(arguments: argparse.Namespace, mode: str, name: str, rows: Path, folder: Path) -> Measured:
+def run_trl(
+    arguments: argparse.Namespace, mode: str, rows: Path, name: str, folder: Path, pipes: Pipes | None
+) -> Measured:
     job = {key: getattr(arguments, key) for key in ("model", "device", "precision", "global_batch_size")} | {
         "byte_tokenizer": arguments.llama_8b_shape,
         "lora": mode == "lora",
@@ -119,6 +130,7 @@ def run_trl(arguments: argparse.Namespace, mode: str, name: str, rows: Path, fol
         "settings": TRL_SETTINGS[name],
         "rows": str(rows),
         "output_dir": str(folder),
+        "pipes": pipes,
     }
     environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
     return measure([sys.executable, HERE / "trl_run.py", json.dumps(job)], folder, env=environment)
@@ -134,7 +146,7 @@ def matmul_limit(arguments: argparse.Namespace, mode: str, rows: list[dict[str, 
     return found["flops"] / ((4 if mode == "lora" else 6) * (found["in_blocks"] + labelled * found["in_head"]))
 
 
-def report(mode: str, runs: dict[str, list[Measured]], limit: float) -> None:
+def report(mode: str, runs: dict[str, list[Measured]], limit: float, has_starts: bool) -> None:
     speeds = {name: statistics.median(tps for run in own for tps in run.speeds) for name, own in runs.items()}
     best = max((tps for name, tps in speeds.items() if name.startswith("TRL")), default=None)
     print(f"{mode}: the matmul limit is {limit:,.0f} tokens/s\n")
@@ -143,11 +155,11 @@ def report(mode: str, runs: dict[str, list[Measured]], limit: float) -> None:
             {
                 mode: name,
                 "Tokens/s": f"{speeds[name]:,.0f}",
-                "In each round": " ".join(f"{run.tps:,.0f}" for run in own),
+                "In each step": " ".join(f"{tps:,.0f}" for run in own for tps in run.speeds),
                 "/ TRL's best": f"{speeds[name] / best:.2f}" if best else "",
                 "/ limit": f"{speeds[name] / limit:.0%}",
                 **max(own, key=lambda run: run.peak_gib).memory_columns,
-                "Start, s": f"{statistics.median(run.seconds_before_first_step for run in own):.1f}",
+                "Start, s": f"{statistics.median(run.seconds_before_first_step for run in own):.1f}" * has_starts,
                 "First loss": f"{own[0].steps[0]['loss']:.5f}",
                 "Last loss": f"{own[0].steps[-1]['loss']:.5f}",
             }
@@ -156,27 +168,46 @@ def report(mode: str, runs: dict[str, list[Measured]], limit: float) -> None:
     )
 
 
-def compare(arguments: argparse.Namespace) -> None:
-    rows = tokenized_rows(arguments)
-    trainers: dict[str, Any] = {f"TRL, {name}": (run_trl, name) for name in arguments.trl}
-    trainers |= {f"recipe-run, batch {size}": (run_ours, size) for size in arguments.local_batch_sizes}
+def trainers_for(arguments: argparse.Namespace, mode: str, rows: Path) -> dict[str, Trainer]:
+    ours, trl = (partial(run, arguments, mode, rows) for run in (run_ours, run_trl))
+    trainers: dict[str, Trainer] = {f"TRL, {name}": partial(trl, name) for name in arguments.trl}
+    for size in arguments.local_batch_sizes:
+        trainers[f"recipe-run, batch {size}"] = partial(ours, size)
+        if arguments.busy:
+            trainers[f"recipe-run, batch {size}, beside a busy process"] = partial(ours, size, is_busy=True)
+        if arguments.compile:
+            trainers[f"recipe-run, batch {size}, compiled"] = partial(ours, size, more=["compile=true"])
     for size in arguments.swap_batch_sizes if arguments.swap_memory else ():
-        trainers[f"recipe-run, batch {size}, in {arguments.swap_memory:g} GiB"] = partial(run_ours, swaps=True), size
-    for size in arguments.local_batch_sizes if arguments.busy else ():
-        trainers[f"recipe-run, batch {size}, beside a busy process"] = run_beside_busy_process, size
+        budget = within(arguments.swap_memory, arguments.device)
+        trainers[f"recipe-run, batch {size}, in {arguments.swap_memory:g} GiB"] = partial(ours, size, more=budget)
+    return trainers
+
+
+def one_round(trainers: dict[str, Trainer], takes_turns: bool) -> dict[str, Measured]:
+    def run(trainer: Trainer, pipes: Pipes | None) -> Measured:
+        with tempfile.TemporaryDirectory() as folder:
+            return trainer(Path(folder, "run"), pipes)
+
+    if not takes_turns:
+        return {name: run(trainer, None) for name, trainer in trainers.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        results = in_turns([partial(run, trainer) for trainer in trainers.values()], Path(folder))
+    return dict(zip(trainers, results, strict=True))
+
+
+def compare(arguments: argparse.Namespace, folder: Path) -> None:
+    rows = tokenized_rows(arguments)
     for mode in arguments.modes:
+        trainers = trainers_for(arguments, mode, write_rows(folder / "rows.jsonl", rows))
         runs: dict[str, list[Measured]] = {name: [] for name in trainers}
         limits = []
         for _ in range(arguments.rounds):
-            tried = {name: own[0].tps for name, own in runs.items() if own and name.startswith("TRL")}
             limits.append(matmul_limit(arguments, mode, rows))
-            for name, (run, setting) in trainers.items():
-                if name in tried and tried[name] < max(tried.values()):
-                    continue
-                with tempfile.TemporaryDirectory() as folder:
-                    path = write_rows(Path(folder, "rows.jsonl"), rows)
-                    runs[name].append(run(arguments, mode, setting, path, Path(folder, "run")))
-        report(mode, runs, max(limits))
+            for name, result in one_round(trainers, arguments.in_turns).items():
+                runs[name].append(result)
+            trl = sorted((name for name in trainers if name.startswith("TRL")), key=lambda name: runs[name][0].tps)
+            trainers = {name: trainer for name, trainer in trainers.items() if name not in trl[:-1]}
+        report(mode, runs, max(limits), has_starts=not arguments.in_turns)
 
 
 def main() -> None:
@@ -184,7 +215,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         if arguments.llama_8b_shape:
             arguments.model = str(random_model(LLAMA_8B_SHAPE, Path(folder)))
-        compare(arguments)
+        compare(arguments, Path(folder))
 
 
 if __name__ == "__main__":

@@ -13,8 +13,8 @@ import statistics
 import tempfile
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +25,14 @@ from measuring import (
     LLAMA_8B_SHAPE,
     RECIPE_RUN,
     Measured,
+    Pipes,
+    in_turns,
     measure,
     plan_and_measure,
     print_table,
     random_model,
     random_rows,
+    taking_turns,
     within,
     write_rows,
 )
@@ -169,26 +172,17 @@ class Bench:
 
     def run_in_turns(self, runs: list[list[str]], checkouts: dict[int, Path] | None = None) -> list[Measured]:
         """`checkouts` has the folder of another version of the source, for the runs that are to use one."""
-        pipes = [self.folder / f"turn_{index}" for index in range(len(runs))]
-        for pipe in pipes:
-            os.mkfifo(pipe)
-        descriptors = [os.open(pipe, os.O_RDWR) for pipe in pipes]
 
-        def take_part(index: int) -> Measured:
-            following, output = (index + 1) % len(runs), self.folder / f"run_{index}"
-            turns = f"{{_target_: {HERE / 'turns.py'}:TakeTurns, own: {pipes[index]}, next_run: {pipes[following]}}}"
-            words = [f"output_dir={output}", *runs[index], f"callbacks.turns={turns}", *self.common]
-            try:
-                if checkout := (checkouts or {}).get(index):
-                    environment = os.environ | {"PYTHONPATH": str(checkout.resolve() / "components")}
-                    return measure([*RECIPE_RUN, "llama_sft", *words], output, cwd=checkout, env=environment)
-                return plan_and_measure(["llama_sft", *words], output)
-            finally:  # If this run has failed, the next must not wait for it.
-                os.write(descriptors[following], b"." * self.arguments.rounds * 2)
+        def take_part(index: int, pipes: Pipes) -> Measured:
+            output = self.folder / f"run_{index}"
+            words = ["llama_sft", f"output_dir={output}", *runs[index], taking_turns(pipes), *self.common]
+            if checkout := (checkouts or {}).get(index):
+                environment = os.environ | {"PYTHONPATH": str(checkout.resolve() / "components")}
+                return measure([*RECIPE_RUN, *words], output, cwd=checkout, env=environment)
+            return plan_and_measure(words, output)
 
-        os.write(descriptors[0], b".")
-        with self.reading_from_disk(), ThreadPoolExecutor(len(runs)) as pool:
-            return list(pool.map(take_part, range(len(runs))))
+        with self.reading_from_disk():
+            return in_turns([partial(take_part, index) for index in range(len(runs))], self.folder)
 
     @contextmanager
     def reading_from_disk(self) -> Iterator[None]:

@@ -13,13 +13,15 @@ from measuring import read_rows, write_rows
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import SFTConfig, SFTTrainer
+from turns import TakeTurns
 
 from recipe_components.models import ByteTokenizer
 from recipe_engine.mesh import Mesh, choose_mesh
 
 
 class StepLog(TrainerCallback):
-    def __init__(self, mesh: Mesh, tokens_by_step: list[int]) -> None:
+    def __init__(self, mesh: Mesh, tokens_by_step: list[int], turns: TakeTurns | None) -> None:
+        self.turns = turns
         self.mesh = mesh
         self.tokens_by_step = tokens_by_step
         self.lines: list[dict[str, Any]] = []
@@ -27,10 +29,15 @@ class StepLog(TrainerCallback):
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self.started = perf_counter()
 
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        if self.turns:
+            self.turns.begin()
+
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
         if "loss" in logs:
             tokens = self.tokens_by_step[len(self.lines)]
             speed = {"num_tokens_per_step": tokens, "tps": tokens / (perf_counter() - self.started)}
+            speed |= self.turns.end() if self.turns else {}
             now = datetime.now().astimezone().isoformat()
             self.lines.append({"timestamp": now, "loss": logs["loss"], "mem": self.mesh.peak_memory_gib(), **speed})
             self.started = perf_counter()
@@ -44,7 +51,8 @@ def train(job: dict[str, Any]) -> None:
     tokenizer = ByteTokenizer() if job["byte_tokenizer"] else AutoTokenizer.from_pretrained(job["model"])
     rows, size = read_rows(Path(job["rows"])), job["global_batch_size"]
     lengths = [len(row["input_ids"]) for row in rows]
-    log = StepLog(mesh, [sum(lengths[start : start + size]) for start in range(0, len(rows), size)])
+    turns = TakeTurns(**job["pipes"]) if job["pipes"] else None
+    log = StepLog(mesh, [sum(lengths[start : start + size]) for start in range(0, len(rows), size)], turns)
     settings = {"per_device_train_batch_size": size} | job["settings"]
     config = SFTConfig(
         output_dir=job["output_dir"],

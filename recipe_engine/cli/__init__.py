@@ -1,7 +1,6 @@
 """The `recipe-run` command. Imports wait until Ctrl-C is taken care of, and heavy ones until a command runs."""
 
 import gc
-import os
 import sys
 from collections.abc import Sequence
 
@@ -11,23 +10,12 @@ from recipe_engine.cli.interrupts import Interrupts
 def main(arguments: Sequence[str] | None = None) -> int:
     with Interrupts(is_whole_process=arguments is None) as interrupts:
         if arguments is None:
-            _keep_threads_from_spinning()
             # The libraries make a million lasting objects. To search all for garbage as they come takes seconds.
             gc.set_threshold(*gc.get_threshold()[:2], 200)
         from recipe_engine.cli.commands import run_command
 
         return run_command(list(sys.argv[1:] if arguments is None else arguments) or ["--help"], interrupts)
     return 130
-
-
-def _keep_threads_from_spinning() -> None:
-    """GNU OpenMP reads this once, as torch is imported.
-
-    By default a thread that waits spins for milliseconds, on a core that the thread it waits for may need. A short spin
-    still bridges the gap between two operations.
-    """
-    if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 
 def __getattr__(name: str) -> object:

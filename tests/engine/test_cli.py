@@ -57,16 +57,6 @@ def test_help_does_not_import_torch():
     assert "torch" not in result.stderr
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="torch has GNU OpenMP only there")
-@pytest.mark.parametrize(("given", "spins"), [({}, 1000), ({"OMP_WAIT_POLICY": "passive"}, 0)])
-def test_openmp_spins_only_briefly_unless_the_user_has_said_how_it_waits(given, spins):
-    others = {name: value for name, value in os.environ.items() if "OMP_" not in name}
-    command = [sys.executable, "-m", "recipe_engine", "check", "smoke/full"]
-    environment = others | given | {"OMP_DISPLAY_ENV": "verbose"}
-    shown = subprocess.run(command, env=environment, capture_output=True, text=True).stderr
-    assert f"GOMP_SPINCOUNT = '{spins}'" in shown
-
-
 def test_a_terminal_gets_a_progress_bar():
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}

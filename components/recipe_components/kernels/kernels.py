@@ -18,6 +18,7 @@ from recipe_components.kernels.lora import lean_lora
 from recipe_components.kernels.mlp_tiles import TILE_TOKENS, MLPTiles
 from recipe_components.kernels.norm import lean_norm
 from recipe_components.kernels.rope import fused_rope
+from recipe_components.kernels.spinning import spinning_only_when_alone
 from recipe_components.models.heap import treat_freed_memory
 from recipe_components.models.matmul import CpuMatmuls, is_onednn_faster, limit_kept_shapes, linear, multiplying
 from recipe_components.models.page_pool import built_pool, can_build, pages_reused
@@ -92,7 +93,8 @@ class Kernels(Transform, Callback):
         self.tiles = MLPTiles(TILE_TOKENS[mesh.device.type], has_budget)
         # float8 takes its scales from all the tokens at once.
         self.has_tiles = self.lean_layers and not recipe.provides(FLOAT8)
-        self.uses_onednn = mesh.device.type == "cpu" and (is_onednn_faster() if onednn is None else onednn)
+        uses_onednn = mesh.device.type == "cpu" and (is_onednn_faster() if onednn is None else onednn)
+        self.matmuls = CpuMatmuls(uses_onednn, batches_in_fp32=True)
         # A run that release 0.1.0 began goes on with whole rows and torch's own matmuls, and so with the same bits.
         self.is_restored = self.rounds_as_first_release = False
         if mesh.device.type == "cpu":
@@ -120,7 +122,7 @@ class Kernels(Transform, Callback):
                 module.forward = forward
             elif self.fuses:
                 _fuse(module)
-            elif self.uses_onednn and type(module) is nn.Linear and "forward" not in vars(module):
+            elif self.matmuls.by_onednn and type(module) is nn.Linear and "forward" not in vars(module):
                 module.forward = MethodType(_linear, module)  # type: ignore[method-assign]
             if self.has_tiles:
                 self.tiles.install(module)
@@ -133,7 +135,7 @@ class Kernels(Transform, Callback):
         self.rounds_as_first_release |= bool(run.step) and not self.is_restored
         self.tiles.is_on = not self.rounds_as_first_release
         if not self.rounds_as_first_release:
-            self.undo.enter_context(multiplying(CpuMatmuls(self.uses_onednn, batches_in_fp32=True)))
+            self.undo.enter_context(multiplying(self.matmuls))
         if pool := self.pools_pages(run.model) and built_pool():
             self.undo.enter_context(pages_reused(pool))
         if self.heap_policy:
@@ -142,6 +144,8 @@ class Kernels(Transform, Callback):
         if (threads := self.num_threads or threads_within_quota()) != torch.get_num_threads():
             self.undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
+        if run.mesh.device.type == "cpu":
+            self.undo.enter_context(spinning_only_when_alone(threads))
         if self.tf32:
             matmul = torch.backends.cuda.matmul
             self.undo.callback(setattr, matmul, "allow_tf32", matmul.allow_tf32)

@@ -14,6 +14,7 @@ from recipe_components.building import BuiltModel, build_model
 from recipe_components.building.fake_tensors import SkippedArithmetic, fake_like
 from recipe_components.execution.microbatch import prepare
 from recipe_components.kernels.kernels import Kernels, heap_policy
+from recipe_components.models.matmul import CpuMatmuls, multiplying
 from recipe_components.models.recompute import Recomputed
 from recipe_components.optim.schedule_free import SwitchesWeights
 from recipe_components.quantization.qlora import BitsAndBytes
@@ -61,6 +62,7 @@ class DryRun:
         self.frozen_models = [BuiltModel.of(module) for module in run.models.values()]
         self.model = build_model(recipe, Purpose.MEASURE, parts)
         run.model, self.swap = self.model.module, self.model.transform(LayerSwap)
+        self.cpu_kernels = self.model.transform(Kernels) if mesh.device.type == "cpu" else None
         self.quantization = self.model.transform(BitsAndBytes)
         self.packed = self.model.packed_bytes
         self.blocks = self._blocks()
@@ -85,7 +87,7 @@ class DryRun:
     @property
     def heap_policy(self) -> str | None:
         """What becomes of freed memory on a CPU."""
-        kernels = self.model.transform(Kernels)
+        kernels = self.cpu_kernels
         if kernels and kernels.pools_pages(self.run.model):
             return "pool"
         return heap_policy(self.recipe, self.mesh, kernels.keep_freed_memory if kernels else None)
@@ -96,7 +98,7 @@ class DryRun:
         return {"": self.run.model}
 
     def footprint(self, in_full: bool) -> Footprint:
-        with _on_fake_tensors():
+        with _on_fake_tensors(), multiplying(self.cpu_kernels.matmuls if self.cpu_kernels else CpuMatmuls()):
             return measure(self.run, list(self.blocks.values()), (), self.spans, in_full)
 
     def pass_forward(self, span: Span, watching: AbstractContextManager[Any]) -> int:
