@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 
+import psutil
 import pytest
 
 from recipe_components.kernels import spinning
@@ -31,14 +32,14 @@ def until(condition):
 
 
 def test_an_idle_team_is_kept_while_the_process_waits_for_cores_and_no_longer(threads, monkeypatch):
-    before = len(os.listdir("/proc/self/task"))
+    before = psutil.Process().num_threads()
     with spinning.spinning_only_when_alone(threads):
         for _ in range(2):
             monkeypatch.setattr(spinning, "seconds_waited", time.monotonic)
             # The watcher, the team's leader and one thread of OpenMP's own.
-            until(lambda: len(os.listdir("/proc/self/task")) >= before + 3)
+            until(lambda: psutil.Process().num_threads() >= before + 3)
             monkeypatch.setattr(spinning, "seconds_waited", lambda: 0)
-            until(lambda: len(os.listdir("/proc/self/task")) <= before + 1)
+            until(lambda: psutil.Process().num_threads() <= before + 1)
         monkeypatch.setattr(spinning, "seconds_waited", time.monotonic)
         until(lambda: "idle team" in names())
     assert not {"idle team", "crowding"} & names()
