@@ -38,7 +38,7 @@ class Kernels(Transform, Callback):
     """How the arithmetic is carried out. The process's settings are put back when the run ends.
 
     Args:
-        lean_layers: Run LoRA layers and RMS norms as single operations, and on CUDA also RoPE and an MLP's gating.
+        lean_layers: Run LoRA layers, RMS norms and RoPE as single operations, and on CUDA also an MLP's gating.
             Take a long row through an MLP in tiles. The mathematics is the same.
         keep_freed_memory: On Linux and a CPU, have glibc keep freed memory, which is faster and raises the peak, or
             hand it back. By default a pool reuses it and leaves the peak as it is. That needs a C++ compiler.
@@ -120,10 +120,10 @@ class Kernels(Transform, Callback):
         for module in model.modules() if self.lean_layers else ():
             if forward := lean_lora(module) or lean_norm(module):
                 module.forward = forward
-            elif self.fuses:
-                _fuse(module)
             elif self.matmuls.by_onednn and type(module) is nn.Linear and "forward" not in vars(module):
                 module.forward = MethodType(_linear, module)  # type: ignore[method-assign]
+            else:
+                _fuse(module, self.fuses)
             if self.has_tiles:
                 self.tiles.install(module)
         return model
@@ -168,11 +168,11 @@ def _linear(layer: nn.Linear, input: Tensor) -> Tensor:
     return linear(input, layer.weight, layer.bias)
 
 
-def _fuse(module: nn.Module) -> None:
+def _fuse(module: nn.Module, with_mlps: bool) -> None:
     """Work inside a recomputation too, or that would change how the module rounds."""
     holder = module.forward if isinstance(module.forward, Recomputed) else module
     is_stock = getattr(holder.forward, "__func__", None) is type(module).forward
-    if is_stock and (forward := fused_mlp(module) or fused_rope(module)):
+    if is_stock and (forward := (fused_mlp(module) if with_mlps else None) or fused_rope(module)):
         holder.forward = forward
 
 

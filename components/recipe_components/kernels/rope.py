@@ -1,4 +1,4 @@
-"""RoPE as one kernel for the queries and one for the keys, in place of the ten that transformers' models spell out."""
+"""RoPE in fewer passes than the ten that transformers' models spell out. On a GPU, queries and keys take one each."""
 
 import inspect
 from collections.abc import Callable
@@ -48,6 +48,31 @@ def _trial_inputs(device: torch.device, dtype: torch.dtype, tokens: int = 1000) 
 ROPE = Trial("the fused RoPE", _fused, _plain, _trial_inputs, can_fuse)
 
 
+class _Rotation(torch.autograd.Function):
+    """Gives the usual bits. The usual backward pass pads each half's gradient with zeros, and then adds them up."""
+
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, signed_sin)
+        result = torch.empty_like(heads)
+        for half, other, sin in zip(
+            result.chunk(2, -1), heads.chunk(2, -1)[::-1], signed_sin.chunk(2, -1), strict=True
+        ):
+            torch.mul(other, sin, out=half)
+        return result.add_(heads * cos)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        cos, signed_sin = ctx.saved_tensors
+        return _Rotation.apply(gradient, cos, signed_sin.roll(cos.shape[-1] // 2, -1)), None, None
+
+
+def _lean(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    first, second = sin[:, None].chunk(2, -1)
+    signed_sin = torch.cat([-first, second], -1)
+    return tuple(_Rotation.apply(heads, cos[:, None], signed_sin) for heads in (query, key))
+
+
 def fused_rope(module: nn.Module) -> Callable[..., Any] | None:
     """Return a forward function for the module, if it is attention that calls the usual RoPE of its own source file.
 
@@ -86,4 +111,7 @@ def _apply(usual: Any, *args: Any, **kwargs: Any) -> Any:
         return usual(*args, **kwargs)
     query, key, cos, sin = args
     is_whole = query.ndim == key.ndim == 4 and query.shape[2:] == key.shape[2:] == cos.shape[1:] == sin.shape[1:]
-    return _fused(*args) if is_whole and is_worth_fusing(query, ROPE) else usual(*args)
+    if is_whole and is_worth_fusing(query, ROPE):
+        return _fused(*args)
+    is_plain = all(type(part) is Tensor and part.is_cpu and part.dtype is query.dtype for part in args)
+    return _lean(*args) if is_whole and is_plain and not (cos.requires_grad or sin.requires_grad) else usual(*args)

@@ -74,6 +74,19 @@ def test_the_fused_loss_has_the_plain_ones_weights_z_loss_scale_and_cap(called, 
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("tables", [1, 2])
+def test_on_a_cpu_rope_gives_transformers_bits(dtype, tables):
+    heads = [torch.randn(2, 7, count, 16, dtype=dtype).transpose(1, 2).requires_grad_() for count in (6, 2)]
+    cos, sin = torch.randn(2, tables, 7, 16, dtype=dtype)
+    arriving, usual = [torch.randn_like(own) for own in heads], modeling_llama.apply_rotary_pos_emb
+    ours, expected = rope._apply(usual, *heads, cos, sin), usual(*heads, cos, sin)
+    assert ours[0].grad_fn.name() != expected[0].grad_fn.name()
+    torch.testing.assert_close(
+        *([*own, *torch.autograd.grad(own, heads, arriving)] for own in (ours, expected)), rtol=0, atol=0
+    )
+
+
 class Clamped(modeling_llama.LlamaMLP):
     def forward(self, x):
         return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=7)) * self.up_proj(x))
