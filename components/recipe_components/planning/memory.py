@@ -76,6 +76,7 @@ class MemoryModel:
         largest = max(map(self._own_bytes, self.trained), default=0)
         is_fused = all(group.get("fused") for group in optimizer.param_groups)
         costs = Costs(0, [0] * count, 0, largest, 0 if is_fused else 2 * largest, self.footprint)
+        costs = replace(costs, late_gradients=self._late_gradients(self.parameters, plan))
         parts = self._staying(self.parameters) | {"computing": costs.parts(plan)["computing"] + self._unpacking()}
         if self.mesh.size("dp_shard") > 1:
             outside = self.parameters.difference(*self.in_blocks)
@@ -120,6 +121,7 @@ class MemoryModel:
             plan = best_within(round(swap.memory * share), plan, cautious)
         else:
             plan = with_spare_memory(available - costs.fixed, plan, costs)
+        costs = replace(costs, late_gradients=self._late_gradients(self.parameters - swapped, plan))
         # The second copy of a table's gradient comes only at the backward pass's end, when nothing else is left.
         shares = replace(costs, gradients=costs.gradients // 2, update=max(costs.update, costs.gradients)).parts(plan)
         is_copied = swap.store.kind == "host" or swap.offloader.storage_dtype or not dry_run.model.source.file_dtype
@@ -144,6 +146,12 @@ class MemoryModel:
             "gradients": 0 if releases else trained * (self.mesh.size("dp_shard") if defers else 1),
             "the optimizer's state": round(trained * self.state_per_weight),
         }
+
+    def _late_gradients(self, parameters: set[Tensor], plan: Plan) -> int:
+        """Return the blocks' gradients if a step has one backward pass, and so begins it with none."""
+        if self.dry_run.heap_policy == "keep" or largest_groups(self.dry_run.run, self.mesh, None)[0] > plan.together:
+            return 0
+        return self._staying(parameters & set().union(*self.in_blocks))["gradients"]
 
     def _unpacking(self) -> int:
         """Return the room for unpacking a quantized matrix, which is then there about three times over."""

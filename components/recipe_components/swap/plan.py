@@ -46,6 +46,7 @@ class Costs:
         block_gradients: Of one swapped block, which are summed in memory while micro-batches go through it together.
         waiting_gradients: What each of those holds of tied weights' gradients, until their other use has its turn.
         hiding_tokens: The tokens for each read of the model at which computing hides it many times over.
+        late_gradients: Those among `fixed` that come only as the blocks' activations go, and take their room.
     """
 
     fixed: int
@@ -58,6 +59,7 @@ class Costs:
     block_gradients: int = 0
     waiting_gradients: int = 0
     hiding_tokens: int = 0
+    late_gradients: int = 0
 
     def parts(self, plan: Plan) -> dict[str, int]:
         own, cut = self.footprint, plan.recomputed
@@ -75,6 +77,7 @@ class Costs:
             (self.gradients * 3 // 2, self.update * 2) if self.under_way else (self.gradients, self.update)
         )
         training = max(backward, kept + own.in_loss) + gradients + (self.block_gradients if plan.together > 1 else 0)
+        training -= min(self.late_gradients, sum(own.saved[cut:]))
         validation = own.in_validation + (plan.validated_together - 1) * own.waiting_in_validation
         return {
             "the program and what stays in memory": self.fixed,

@@ -87,6 +87,15 @@ def test_weights_state_and_files_are_as_large_as_in_the_run(plan, train, more):
         assert found["files"][what] == pytest.approx(written, rel=0.03)
 
 
+def test_a_step_of_one_backward_pass_does_not_hold_all_gradients_beside_all_activations(plan, train):
+    def peak(rows):
+        batch = {"step_scheduler.global_batch_size": rows, "step_scheduler.local_batch_size": 4}
+        return sum(plan(batch | {"kernels.keep_freed_memory": False})["memory"]["parts"].values())
+
+    blocks = train(step_scheduler__max_steps=1).run.model.model.layers
+    assert peak(8) - peak(4) == sum(parameter.nbytes for parameter in blocks.parameters())
+
+
 @pytest.mark.parametrize("architecture", [*ARCHITECTURES, *ODD_ARCHITECTURES, "images"])
 def test_a_pass_over_blanks_keeps_as_much_as_a_real_one(train, recipe, saved_model, seeing, monkeypatch, architecture):
     monkeypatch.setattr(fake_tensors, "_LARGE", 64)
