@@ -45,7 +45,7 @@ class Source(NamedTuple):
     Attributes:
         name: Its name on the hub or its folder, or None if its weights were drawn at random.
         options: The settings of the `model` slot, such as `revision`.
-        file_dtype: The type of the weights in its files, if they say.
+        file_dtype: The type of the weights in its files, if it has files.
         weight_count: How many weights it has before any transform.
         weights: The values that it was loaded with, if it was built on meta.
         pretrained: Its folder and its own config, if it is a pretrained transformers model.

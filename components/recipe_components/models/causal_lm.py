@@ -61,7 +61,8 @@ class CausalLM:
         name = pretrained_model_name_or_path
         hub = {"revision": revision, "cache_dir": cache_dir, "trust_remote_code": trust_remote_code}
         self.adjust(settings := read_config(name, config, hub))
-        self.file_dtype = settings.dtype if name else None
+        # A config that does not say, such as GPT-2's, is from the time when all files were in fp32.
+        self.file_dtype = (settings.dtype or torch.float32) if name else None
         found = read_pretrained(name, hub) if name else None
         is_text_only = bool(name) and self._leaves_out_towers(recipe) and has_towers(settings)
         _check_kind(

@@ -47,7 +47,7 @@ class DeferredModelInfo(Declarations):
     """What a model on the meta device may have besides `module`, `weights` and `load`.
 
     Attributes:
-        file_dtype: The type of the weights in its files, if it has files and they say.
+        file_dtype: The type of the weights in its files, if it has files.
         pretrained: For a transformers model, the folder that a result is to be modelled on.
     """
 

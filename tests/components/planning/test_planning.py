@@ -129,6 +129,16 @@ def test_a_store_on_the_host_counts_as_memory_on_a_cpu(plan):
     assert on_host["memory"]["needed"] - on_disk["memory"]["needed"] == on_disk["files"]["swap's working file"] > 0
 
 
+@pytest.mark.parametrize("states_dtype", [True, False])
+def test_frozen_weights_that_stay_in_the_models_files_need_no_disk(plan, train, saved_model, states_dtype):
+    config = Path(shutil.copytree(saved_model(), "base"), "config.json")
+    if not states_dtype:
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"dtype": None}))
+    settings = {"model.pretrained_model_name_or_path": "base", "peft": True, "swap": {"store": "disk"}, "device": "cpu"}
+    assert {step["swap/written_bytes"] for step in train(**settings).training} == {0}
+    assert "swap's working file" not in plan(settings)["files"]
+
+
 def test_each_remedy_fits_when_it_is_planned_itself(plan):
     settings = huge(peft=True)
     found = plan(settings, "--memory", "14.8GiB")
