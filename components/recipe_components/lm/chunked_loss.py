@@ -1,43 +1,25 @@
 """Cross-entropy from hidden states, with only a bounded number of logits in memory at a time."""
 
-import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from recipe_components.lm.softmax import LogitTransform, TokenRows, softmax_for
+from recipe_components.lm.head_tiles import Gradients, HeadTiles, Tiling
+from recipe_components.lm.softmax import LogitTransform
 from recipe_components.lm.targets import Targets, TokenLosses, weighted_sum
-from recipe_components.models.matmul import add_product, linear
 from recipe_components.models.passes import is_interleaved
-from recipe_components.models.placement import ReadByRows
 from recipe_components.models.row_gradient import RowGradient, takes_row_gradient
 from recipe_components.models.token_rows import rows_in
-from recipe_engine.mesh import arithmetic_dtype, sent_to
+from recipe_engine.mesh import arithmetic_dtype
 
 # Whether the gradient is wanted for the hidden states, for the head's weight, for its bias and for its trained rows.
 Wanted = Sequence[bool]
 # When the gradient of the head's weight is made. To put it off costs its logits again, but micro-batches that go
 # together then need not each hold one, and swap never needs it whole.
 Timing = Literal["at once", "in backward", "by rows"]
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """The head is used a tile of rows at a time, which on a CPU stays in the cache, and which swap can read alone.
-
-    Attributes:
-        spares_reads: Read a swapped head twice for all chunks of tokens together, and make their logits twice instead.
-            On a GPU, the bus takes longer than the matmul.
-    """
-
-    rows: int
-    logits: int
-    spares_reads: bool = False
 
 
 def tiling_on(device: torch.device) -> Tiling:
@@ -154,91 +136,17 @@ def _through_tiles(
     logit_transform: LogitTransform,
     wanted: Wanted,
     timing: Timing,
-) -> tuple[Tensor, Tensor, list[Tensor | None]]:
+) -> tuple[Tensor, Tensor, Gradients]:
     """Return each token's cross-entropy and z-loss, and the wanted gradients of their weighted sum."""
     tiling = tiling_on(hidden.device)
-    tiles = [slice(start, start + tiling.rows) for start in range(0, len(weight), tiling.rows)]
     is_put_off = wanted[1] and timing != "at once"
     wanted = [wanted[0], wanted[1] and not is_put_off, *wanted[2:]]
-    gradients = to_hidden, to_weight, to_bias, to_rows = [
+    gradients = [
         torch.zeros(part.shape, device=hidden.device) if is_wanted else None
         for part, is_wanted in zip((hidden, weight, bias, rows), wanted, strict=True)
     ]
-    replaced = _by_tile(ids, tiling.rows, hidden.device)
-    chunks = _chunks(len(hidden), len(weight), tiling)
-    is_streamed = isinstance(weight, ReadByRows) and not weight.is_in_memory()
-    groups = [chunks] if is_streamed and tiling.spares_reads and chunks else [[chunk] for chunk in chunks]
-    softmax = softmax_for(hidden, len(weight), logit_transform)
-
-    def in_use(tile: slice, own: Tensor) -> Tensor:
-        if tile.start in replaced:
-            numbers, places = replaced[tile.start]
-            own = own.to(hidden.dtype).index_copy(0, places, rows[numbers].to(hidden.dtype))
-        return own.to(hidden.dtype)
-
-    def matrices(tiles: list[slice]) -> Iterator[tuple[slice, Tensor]]:
-        found = weight.rows_in_turn(tiles) if isinstance(weight, ReadByRows) else (weight[tile] for tile in tiles)
-        return ((tile, in_use(tile, own)) for tile, own in zip(tiles, found, strict=True))
-
-    def logits_of(chunk: slice, tile: slice, matrix: Tensor) -> Tensor:
-        return softmax.kept(linear(hidden[chunk], matrix, None if bias is None else bias[tile].to(hidden.dtype)))
-
-    @torch.no_grad()
-    def weight_rows(tile: slice, read: Callable[[], Tensor]) -> Tensor:
-        matrix = in_use(tile, read())
-        total = torch.zeros(matrix.shape, device=hidden.device)
-        for chunk in chunks:
-            to_logits = softmax.gradient(logits_of(chunk, tile, matrix), rows_by_start[chunk.start], tile.start)
-            add_product(total, to_logits.to(hidden.dtype).T, hidden[chunk])
-        return total
-
-    rows_by_start: dict[int, TokenRows] = {}
-    each, z_loss = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
-    for group in groups:
-        kept, scores = [], defaultdict(list)
-        for tile, matrix in matrices(tiles):
-            for chunk in group:
-                logits = logits_of(chunk, tile, matrix)
-                scores[chunk.start].append(softmax.scores(logits, targets.tokens[chunk], tile.start))
-                kept += [logits] if len(group) == 1 and any(wanted) else []
-        for chunk in group:
-            partial_sums, picked = (torch.cat(own, 1) for own in zip(*scores[chunk.start], strict=True))
-            log_sum = partial_sums.logsumexp(1, keepdim=True)
-            each[chunk] = log_sum[:, 0] - picked.sum(1)
-            z_loss[chunk] = targets.z_coefficient * log_sum[:, 0].square()
-            rows_by_start[chunk.start] = TokenRows(
-                targets.tokens[chunk],
-                log_sum,
-                1 + 2 * targets.z_coefficient * log_sum if targets.z_coefficient else None,
-                None if targets.weights is None else targets.weights[chunk, None],
-            )
-        for tile, matrix in matrices(tiles[::-1]) if any(wanted) else ():
-            for chunk in group:
-                logits = kept.pop() if kept else logits_of(chunk, tile, matrix)
-                to_logits = softmax.gradient(logits, rows_by_start[chunk.start], tile.start).to(hidden.dtype)
-                if to_hidden is not None:
-                    add_product(to_hidden[chunk], to_logits, matrix)
-                if to_weight is not None:
-                    add_product(to_weight[tile], to_logits.T, hidden[chunk])
-                if to_bias is not None:
-                    to_bias[tile] += to_logits.sum(0)
-                if to_rows is not None and tile.start in replaced:
-                    numbers, places = replaced[tile.start]
-                    to_rows[numbers] += to_logits[:, places].T @ hidden[chunk]
+    tiles = HeadTiles(hidden, weight, bias, rows, ids, logit_transform, tiling)
+    each, z_loss = tiles.losses(targets, gradients)
     if is_put_off:
-        gradients[1] = RowGradient(weight, [weight_rows], tiling.rows)
+        gradients[1] = RowGradient(weight, [tiles.weight_gradient], tiling.rows)
     return each, z_loss, gradients
-
-
-def _chunks(tokens: int, vocabulary: int, tiling: Tiling) -> list[slice]:
-    count = max(math.ceil(tokens * vocabulary / tiling.logits), 1)
-    size = max(math.ceil(tokens / count), 1)
-    return [slice(start, start + size) for start in range(0, tokens, size)]
-
-
-def _by_tile(ids: Sequence[int], size: int, device: torch.device) -> dict[int, Tensor]:
-    """Return, by the start of each tile that has trained rows, their numbers among those and their places in it."""
-    pairs = defaultdict(list)
-    for number, token in enumerate(ids):
-        pairs[token - token % size].append((number, token % size))
-    return {start: sent_to(torch.tensor(own).T, device) for start, own in pairs.items()}
