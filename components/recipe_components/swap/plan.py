@@ -99,11 +99,15 @@ def one_at_a_time(plan: Plan) -> Plan:
 
 def best_within(budget: int, asked: Plan, costs: Costs) -> Plan:
     """From the leanest plan, take each gain that fits. Of `asked`, the prefetch and the groups are only limits."""
-    count = len(costs.blocks)
-    alone = _with_gains(budget, leanest(asked, costs), costs, _gains(one_at_a_time(asked), costs))
-    if len(alone.resident) == count and not asked.by_parts:  # Then no block is read at all.
-        return alone
-    return _with_gains(budget, leanest(asked, costs), costs, _gains(asked, costs))
+
+    def best(limits: Plan) -> Plan:
+        return _with_gains(budget, leanest(limits, costs), costs, _gains(limits, costs))
+
+    alone, grouped, every = one_at_a_time(asked), best(asked), frozenset(range(len(costs.blocks)))
+    if every in (best(alone).resident, grouped.resident) and not asked.by_parts:
+        # No block is read at all, so a group would only take the room of what need not be recomputed.
+        return best(replace(alone, resident=every))
+    return grouped
 
 
 def with_spare_memory(free: int, asked: Plan, costs: Costs) -> Plan:

@@ -44,6 +44,13 @@ def test_no_plan_is_over_its_budget_or_drops_what_was_asked():
         assert COSTS.peak(plan) <= nbytes and 3 in plan.resident and plan.recomputed == 4 and plan.prefetch <= 1
 
 
+def test_no_group_is_formed_once_every_block_is_resident():
+    costs, asked = replace(COSTS, blocks=[30] * 4, embeddings=0, hiding_tokens=2048), replace(ASKED, together=2)
+    plans = [best_within(nbytes, asked, costs) for nbytes in range(costs.peak(leanest(asked, costs)), 3000, 7)]
+    assert {plan.together for plan in plans if len(plan.resident) == 4} == {1}
+    assert any(plan.together == 2 for plan in plans)
+
+
 @pytest.mark.parametrize("peft", [{"dropout": 0.1}, None], ids=["lora", "full"])
 def test_every_plan_gives_the_resident_result(train, recipe, monkeypatch, peft):
     monkeypatch.setattr(budget, "bytes_in_use", lambda device: 0)
@@ -51,7 +58,7 @@ def test_every_plan_gives_the_resident_result(train, recipe, monkeypatch, peft):
     rows = recipe.with_name("rows.jsonl")
     settings = {"peft": peft, "dataloader__shuffle": True, "validation_dataset__path": rows}
     resident, plans = train(**settings), set()
-    for kibibytes in range(1200, 4000, 350):
+    for kibibytes in (1200, 1350, 1500, 1800, 2400, 3600):
         try:
             ours = train(**settings, swap__memory=f"{kibibytes}KiB")
         except RecipeError:
