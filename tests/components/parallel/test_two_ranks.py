@@ -144,7 +144,8 @@ SAME_RESULT = {
 # In 16 bits the order of summation shows.
 NEAR_RESULT = {
     "overlap_overflow": (REPLICATE, BUCKETS | part("FailsHalfway", how="overflow") | {"precision": "fp16"}),
-    "shard_bf16": (SHARD | {"mixed_precision": True}, {"precision": "bf16"}),
+    # Under the usual rate, step 3 lands on a spike of the loss, where a CPU's way of rounding moves the gradient by 7%.
+    "shard_bf16": (SHARD | {"mixed_precision": True}, {"precision": "bf16", "optimizer": {"lr": 0.05, "eps": 0.1}}),
     "pipeline_fp16": (PIPELINE, {"precision": "fp16"}),
 }
 REFUSED = {
@@ -288,7 +289,7 @@ def test_weights_gathered_in_float8_give_the_same_result(launched, assert_same_r
 
 @pytest.mark.parametrize("name", NEAR_RESULT)
 def test_16_bits_give_nearly_those(launched, settings, alone, assert_same_result, name):
-    assert_same_result(launched / name, alone(settings(**NEAR_RESULT[name][1])), tolerance=1e-2)
+    assert_same_result(launched / name, alone(settings(**NEAR_RESULT[name][1])), tolerance=5e-3)
 
 
 def test_the_compared_runs_clip_and_move_their_weights_far_more_than_the_tolerance(settings, alone, saved_model):

@@ -108,6 +108,7 @@ def small_program(monkeypatch):
 
 
 def test_a_budget_lowers_the_size_only_if_nothing_else_fits(train, small_program, caplog):
+    caplog.set_level("INFO")
     settings = EVEN | WATCHED | {"peft": True, "model__config__attention_dropout": 0.1, "device": "cpu"}
     resident = train(**settings)
     ample = train(**settings, swap__memory="8MiB")
