@@ -6,7 +6,7 @@ BIN := .venv/bin
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable ".[benchmark,diffusion,energy,excel,hub,mlflow,optimizers,parquet,quantization,report,s3,tensorboard,test,vision,wandb]"
 	touch $@
 
