@@ -23,6 +23,7 @@ from recipe_engine.files import keep_aside, write_atomically
 from recipe_engine.folder_lock import locked_folder, require_shared
 from recipe_engine.job_variables import local_rank_count, rank_count
 from recipe_engine.mesh import Mesh
+from recipe_engine.metric_names import headline_metrics
 from recipe_engine.ranks import Ranks
 from recipe_engine.run_records import FORMAT_VERSION, RECIPE_AS_RUN, read_summary, recipe_as_run
 from recipe_engine.same_base import (
@@ -57,6 +58,7 @@ class RunFolder:
         self.recipe = recipe
         self.previous = self._read_summary()
         self.summary: dict[str, Any] = {"status": "running", "reason": None, "step": 0, "best_validation": None}
+        self.summary["metrics"] = {}
         self.has_checkpoints = any(path.glob("checkpoints/step_*"))
         # A run that left nothing to lose may start over with any recipe.
         self.has_results = self.has_checkpoints or (path / "model").exists() or self.was_finished
@@ -175,6 +177,7 @@ class RunFolder:
 
     def log(self, split: str, step: int, values: Mapping[str, Any]) -> None:
         self.summary["step"] = step
+        self.summary["metrics"] |= headline_metrics(split, values)
         if split == "training":
             return
         # The first validation set is the one that counts, and it is logged first.
@@ -185,7 +188,7 @@ class RunFolder:
         self._write()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best_validation": self.summary["best_validation"]}
+        return {"best_validation": self.summary["best_validation"], "metrics": dict(self.summary["metrics"])}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.summary |= state

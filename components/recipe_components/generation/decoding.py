@@ -1,6 +1,6 @@
 """A model's reply as text."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,11 +9,20 @@ from torch import nn
 from recipe_components.generation.text_stream import TextStream
 from recipe_components.lm.generation import GenerationSettings, generate, stop_tokens_for
 from recipe_engine import Mesh
+from recipe_engine.rng import Generators
 
 
 class Reply(NamedTuple):
     text: str
     is_cut: bool
+    token_count: int = 0
+
+
+class Request(NamedTuple):
+    """A prompt as the model's arguments for one row, with the seed of the reply's draws."""
+
+    inputs: Mapping[str, Any]
+    seed: int = 0
 
 
 @dataclass
@@ -24,6 +33,17 @@ class Decoder:
     tokenizer: Any
     mesh: Mesh
     settings: GenerationSettings
+    stop_strings: Collection[str] = ()
+
+    def replies(
+        self, requests: Iterable[Request], is_plain: bool, shown_tokens: Collection[int] = ()
+    ) -> Iterator[tuple[int, Reply]]:
+        """Yield each reply as it is finished, with its request's number."""
+        for number, request in enumerate(requests):
+            (generators := Generators(self.mesh.device)).seed(request.seed)
+            with generators.preserved():
+                reply = self.reply(request.inputs, is_plain, None, shown_tokens)
+            yield number, reply
 
     def reply(
         self,
@@ -37,4 +57,4 @@ class Decoder:
         stream = TextStream(self.tokenizer, stops, is_plain, show, shown_tokens)
         settings = replace(self.settings, stop_tokens=stops, vocabulary=len(self.tokenizer))
         (completion,) = generate(self.model, self.mesh, [inputs], settings, stream)
-        return Reply(stream.text, completion.is_cut)
+        return Reply(stream.text, completion.is_cut, len(completion.tokens))
