@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from recipe_components.generation.text_stream import TextStream
-from recipe_components.lm.generation import GenerationSettings, generate, stop_tokens_for
+from recipe_components.generation.text_stream import ReplyFormat, TextStream
+from recipe_components.lm.generation import GenerationSettings, Task, complete, completions, stop_tokens_for
+from recipe_components.models.info import ModelInfo
 from recipe_engine import Mesh
-from recipe_engine.rng import Generators
 
 
 class Reply(NamedTuple):
@@ -27,7 +27,11 @@ class Request(NamedTuple):
 
 @dataclass
 class Decoder:
-    """Replies to one prompt at a time. The tokenizer's own end token also stops a reply."""
+    """Replies to prompts. The tokenizer's own end token also stops a reply.
+
+    Attributes:
+        stop_strings: A reply ends before the first of these, or of those in the model's generation config.
+    """
 
     model: nn.Module
     tokenizer: Any
@@ -38,12 +42,20 @@ class Decoder:
     def replies(
         self, requests: Iterable[Request], is_plain: bool, shown_tokens: Collection[int] = ()
     ) -> Iterator[tuple[int, Reply]]:
-        """Yield each reply as it is finished, with its request's number."""
-        for number, request in enumerate(requests):
-            (generators := Generators(self.mesh.device)).seed(request.seed)
-            with generators.preserved():
-                reply = self.reply(request.inputs, is_plain, None, shown_tokens)
-            yield number, reply
+        """Yield each reply as it is finished, with its request's number.
+
+        Requests are read about one batch ahead. An error in one is raised once all those before it have their replies.
+        """
+        settings, form = self._prepared(is_plain, shown_tokens)
+        streams: dict[int, TextStream] = {}
+
+        def tasks() -> Iterator[Task]:
+            for number, (inputs, seed) in enumerate(requests):
+                streams[number] = TextStream(form, inputs["input_ids"][0].tolist())
+                yield Task(inputs, seed, streams[number].put)
+
+        for number, (tokens, is_cut) in completions(self.model, self.mesh, tasks(), settings):
+            yield number, Reply(streams.pop(number).end(tokens), is_cut, len(tokens))
 
     def reply(
         self,
@@ -52,9 +64,18 @@ class Decoder:
         show: Callable[[str], None] | None = None,
         shown_tokens: Collection[int] = (),
     ) -> Reply:
-        """Generate a reply. `show` gets the text as it comes, with no control token but `shown_tokens`."""
+        """Generate a reply, with draws from the global generator.
+
+        `show` gets the text as it comes, with no control token but `shown_tokens`, and no part of a stop string.
+        """
+        settings, form = self._prepared(is_plain, shown_tokens)
+        stream = TextStream(form, inputs["input_ids"][0].tolist(), show)
+        tokens, is_cut = complete(self.model, self.mesh, Task(inputs, None, stream.put), settings)
+        return Reply(stream.end(tokens), is_cut, len(tokens))
+
+    def _prepared(self, is_plain: bool, shown_tokens: Collection[int]) -> tuple[GenerationSettings, ReplyFormat]:
         stops = stop_tokens_for(self.model, [self.tokenizer.eos_token_id, *self.settings.stop_tokens])
-        stream = TextStream(self.tokenizer, stops, is_plain, show, shown_tokens)
-        settings = replace(self.settings, stop_tokens=stops, vocabulary=len(self.tokenizer))
-        (completion,) = generate(self.model, self.mesh, [inputs], settings, stream)
-        return Reply(stream.text, completion.is_cut, len(completion.tokens))
+        given = self.stop_strings, getattr(ModelInfo(self.model).generation_config, "stop_strings", None) or ()
+        strings = [string for own in given for string in ([own] if isinstance(own, str) else own)]
+        form = ReplyFormat(self.tokenizer, stops, is_plain, shown_tokens, strings)
+        return replace(self.settings, stop_tokens=stops, vocabulary=len(self.tokenizer)), form

@@ -20,7 +20,7 @@ from recipe_components.models.weights import Weights
 from recipe_components.storage.backends import backend_for
 from recipe_components.storage.bus import Bus
 from recipe_components.swap.activations import ActivationStore
-from recipe_components.swap.budget import Budget, has_room_to_measure
+from recipe_components.swap.budget import Budget, bytes_in_use, has_room_to_measure
 from recipe_components.swap.fitting import settled_plan
 from recipe_components.swap.hooks import announce_blocks
 from recipe_components.swap.lookup import look_up_by_rows
@@ -206,6 +206,10 @@ class LayerSwap(Transform, Callback):
             yield
         finally:
             self._close()
+
+    def spare_bytes(self) -> int | None:
+        """Return what is left of the budget, within which generation keeps its KV cache."""
+        return None if self.memory is None else self.memory - bytes_in_use(self.device)
 
     def before_step(self, run: BaseRecipe) -> None:
         # Before the count starts, since the trial's reads are no part of the step.

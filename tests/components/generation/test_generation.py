@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import recipe_engine
 from recipe_components.checkpoint import export_checkpoint
-from recipe_components.generation.text_stream import TextStream
+from recipe_components.generation.text_stream import ReplyFormat, TextStream
 from recipe_components.lm import generation
 from recipe_components.models import GPTModule
 from recipe_components.storage.tensor_files import StoredTensor
@@ -219,10 +219,11 @@ def test_a_classifier_gives_its_label(finished, generate, cli):
 
 def test_text_is_shown_as_it_comes_and_never_as_half_a_character(tokenizer):
     shown = []
-    stream = TextStream(tokenizer, [2], False, shown.append)
-    for tokens in (tokenizer.encode("asked"), *([token] for token in tokenizer.encode(" a中b<|im_end|>c"))):
-        stream.put(torch.tensor(tokens))
-    assert shown == ["a", "中", "b"] and stream.has_stopped
+    stream = TextStream(ReplyFormat(tokenizer, [2], False), tokenizer.encode("asked"), shown.append)
+    tokens = tokenizer.encode(" a中b<|im_end|>")
+    for count in range(1, len(tokens) + 1):
+        stream.put(tokens[:count])
+    assert shown == ["a", "中", "b"] and stream.end(tokens) == "a中b"
 
 
 @pytest.mark.parametrize(

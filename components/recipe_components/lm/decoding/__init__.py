@@ -1,0 +1,1 @@
+"""Batched decoding. `lm.generation` is the way in."""

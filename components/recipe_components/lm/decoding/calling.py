@@ -1,0 +1,56 @@
+"""Calls a transformers model with a cache of ours."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from inspect import signature
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from recipe_components.building import BuiltModel
+from recipe_components.lm.mirrors import with_mirrors
+from recipe_components.models.blocks import plain_head, replaced_forward
+from recipe_engine import Mesh
+from recipe_engine.mesh import moved_to
+
+if TYPE_CHECKING:
+    from recipe_components.lm.decoding.kv_cache import RowCache
+
+# transformers has called the argument by each of these names.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+
+
+class CachedModel:
+    def __init__(self, model: Any, mesh: Mesh) -> None:
+        self.model, self.mesh, self.built = model, mesh, BuiltModel.of(model)
+        self.arguments = signature(model.forward).parameters
+        self.cache_name = next((name for name in _CACHE_NAMES if name in self.arguments), None)
+
+    def new_cache(self, most_rows: int = 0) -> "RowCache":
+        """Return one for decoding so many rows, or by default for a single call."""
+        from recipe_components.lm.decoding.kv_cache import SPARE_TOKENS, RowCache
+
+        return RowCache(self.model.config, most_rows, SPARE_TOKENS if most_rows else 0)
+
+    def __call__(self, cache: "RowCache", tokens: Tensor, positions: Tensor, others: Mapping[str, Any]) -> Tensor:
+        """Add the tokens to the cache, and return the logits after each row's last one."""
+        assert self.cache_name
+        optional = {"position_ids": positions, "logits_to_keep": 1}
+        inputs = {"input_ids": tokens, **others} | {key: own for key, own in optional.items() if key in self.arguments}
+        inputs = moved_to(with_mirrors(inputs, self.built), self.mesh.device)
+        logits = self.model(**inputs, **{self.cache_name: cache}, use_cache=True, return_dict=True).logits
+        cache.advance(tokens.shape[1])
+        return logits[:, -1]
+
+    @contextmanager
+    def without_head(self) -> Iterator[None]:
+        """Give logits of zero, where none are wanted. The head may be large and on disk."""
+
+        def zeros(hidden: Tensor) -> Tensor:
+            assert head
+            return hidden.new_zeros(len(hidden), 1, head.out_features)
+
+        with ExitStack() as stack:
+            if head := plain_head(self.model):
+                stack.enter_context(replaced_forward(head, zeros))
+            yield
