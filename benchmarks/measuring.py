@@ -6,13 +6,17 @@ import random
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from time import time
 from typing import Any
+
+import psutil
 
 HERE = Path(__file__).parent
 RECIPE_RUN = [sys.executable, "-m", "recipe_engine"]
@@ -129,6 +133,27 @@ def within(budget_gib: float, device: str) -> list[str]:
     """Return the overrides for a swap budget. A GPU is also made to refuse more."""
     cap = f"transforms.cap={{_target_: {HERE / 'gpu_cap.py'}:GpuCap, gib: {budget_gib}}}"
     return [f"swap.memory={budget_gib}GiB", *[cap] * (device != "cpu")]
+
+
+@contextmanager
+def dropping_cached_pages(seconds: float) -> Iterator[None]:
+    """Every so many seconds, drop those of the large files that we or our children have open, named or not."""
+    done = threading.Event()
+
+    def drop() -> None:
+        while not done.wait(seconds):
+            for process in (psutil.Process(), *psutil.Process().children()):
+                with suppress(OSError):
+                    for link in Path(f"/proc/{process.pid}/fd").iterdir():
+                        if link.is_file() and link.stat().st_size > 2**26:
+                            with link.open("rb") as file:
+                                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    threading.Thread(target=drop, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 def print_table(rows: Sequence[dict[str, str]]) -> None:

@@ -11,14 +11,11 @@ import os
 import resource
 import statistics
 import tempfile
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import psutil
 from measuring import (
     BYTES,
     HERE,
@@ -26,6 +23,7 @@ from measuring import (
     RECIPE_RUN,
     Measured,
     Pipes,
+    dropping_cached_pages,
     in_turns,
     measure,
     plan_and_measure,
@@ -184,26 +182,8 @@ class Bench:
         with self.reading_from_disk():
             return in_turns([partial(take_part, index) for index in range(len(runs))], self.folder)
 
-    @contextmanager
-    def reading_from_disk(self) -> Iterator[None]:
-        done = threading.Event()
-        if not self.arguments.warm:
-            threading.Thread(target=drop_cached_pages, args=(done, self.seconds_between_drops), daemon=True).start()
-        try:
-            yield
-        finally:
-            done.set()
-
-
-def drop_cached_pages(done: threading.Event, seconds: float) -> None:
-    """Of the large files that our child processes have open, named or not."""
-    while not done.wait(seconds):
-        for child in psutil.Process().children():
-            with suppress(OSError):
-                for link in Path(f"/proc/{child.pid}/fd").iterdir():
-                    if link.is_file() and link.stat().st_size > 2**26:
-                        with link.open("rb") as file:
-                            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    def reading_from_disk(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.arguments.warm else dropping_cached_pages(self.seconds_between_drops)
 
 
 def main() -> None:

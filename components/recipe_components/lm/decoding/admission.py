@@ -2,20 +2,16 @@
 
 import logging
 from collections.abc import Sequence
-from itertools import takewhile
-from typing import Protocol, Self, runtime_checkable
-
-from torch import nn
+from typing import Protocol, runtime_checkable
 
 from recipe_components.lm.decoding.calling import CachedModel
 from recipe_components.lm.decoding.continuous import ContinuousBatch
 from recipe_components.lm.decoding.prefill import Prefill
 from recipe_components.lm.decoding.rows import Row
 from recipe_components.lm.decoding.static import longest_independent
-from recipe_components.lm.decoding.suitability import Ability, ability_of, takes_media_once
+from recipe_components.lm.decoding.suitability import Finding, takes_media_once
 from recipe_components.models.device_memory import untaken_bytes
 from recipe_components.models.info import text_config
-from recipe_engine import Mesh
 
 log = logging.getLogger(__name__)
 
@@ -38,26 +34,21 @@ class HoldsMemoryBudget(Protocol):
 class Admission:
     """Keeps the KV cache within half of the free memory. The rest is for new prompts, and for copying the cache."""
 
-    def __init__(self, model: CachedModel, ability: Ability, most_rows: int) -> None:
-        self.model, self.row_size, self.most_rows = model, ability.row_size, most_rows
-        self.batch = ContinuousBatch(Prefill(model, ability.shares_prefixes), most_rows)
+    def __init__(self, model: CachedModel, finding: Finding, most_rows: int) -> None:
+        self.model, self.row_size, self.most_rows = model, finding.row_size, most_rows
+        self.batch = ContinuousBatch(Prefill(model, finding.shares_prefixes), most_rows)
         self.longest = longest_independent(model.model)
         self.logits_bytes = _BYTES_PER_LOGIT * getattr(text_config(model.model), "vocab_size", 0)
         self.room, self.is_shortage_reported = _free_bytes(model) // 2, False
-
-    @classmethod
-    def for_model(cls, model: nn.Module, mesh: Mesh, most_rows: int) -> Self | None:
-        cached = CachedModel(model, mesh)
-        return cls(cached, ability, most_rows) if (ability := ability_of(cached)) else None
 
     def suits(self, row: Row) -> bool:
         is_usual = not row.media or takes_media_once(self.model.model, row)
         return is_usual and row.room > 0 and row.greatest_length <= self.longest
 
     def next_rows(self, waiting: Sequence[Row]) -> list[Row]:
-        """Return those at the front that are to join now. An empty batch takes one at least."""
-        rows, joining = self.batch.rows, list[Row]()
-        for row in takewhile(self.suits, waiting[: self.most_rows - len(rows)]):
+        """Return the first few that suit, if they are to join now. An empty batch takes one at least."""
+        rows, joining, waiting = self.batch.rows, list[Row](), list(filter(self.suits, waiting))
+        for row in waiting[: self.most_rows - len(rows)]:
             if (rows or joining) and not self._go_together([*rows, *joining, row]):
                 break
             joining.append(row)

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from inspect import signature
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from recipe_components.building import BuiltModel
 from recipe_components.lm.mirrors import with_mirrors
 from recipe_components.models.blocks import plain_head, replaced_forward
+from recipe_components.models.matmul import linear_of_few_rows, repays_few_rows
+from recipe_components.models.placement import is_offloaded
 from recipe_engine import Mesh
 from recipe_engine.mesh import moved_to
 
@@ -25,6 +28,7 @@ class CachedModel:
         self.model, self.mesh, self.built = model, mesh, BuiltModel.of(model)
         self.arguments = signature(model.forward).parameters
         self.cache_name = next((name for name in _CACHE_NAMES if name in self.arguments), None)
+        self.linear_layers = [own for own in model.modules() if _is_plain_linear(own) and not mesh.splits_model]
 
     def new_cache(self, most_rows: int = 0) -> "RowCache":
         """Return one for decoding so many rows, or by default for a single call."""
@@ -43,6 +47,16 @@ class CachedModel:
         return logits[:, -1]
 
     @contextmanager
+    def with_thin_products(self, rows: int) -> Iterator[None]:
+        """Have the linear layers multiply in the way that is fastest for so few rows."""
+        is_faster = self.mesh.device.type == "cpu" and repays_few_rows(rows)
+        layers = [layer for layer in self.linear_layers if is_faster and _has_stock_forward(layer)]
+        with ExitStack() as stack:
+            for layer in layers:
+                stack.enter_context(replaced_forward(layer, partial(_thin_forward, layer)))
+            yield
+
+    @contextmanager
     def without_head(self) -> Iterator[None]:
         """Give logits of zero, where none are wanted. The head may be large and on disk."""
 
@@ -54,3 +68,16 @@ class CachedModel:
             if head := plain_head(self.model):
                 stack.enter_context(replaced_forward(head, zeros))
             yield
+
+
+def _is_plain_linear(module: nn.Module) -> bool:
+    """A quantized weight may be a tensor of another library's class."""
+    return type(module) is nn.Linear and (type(module.weight) is nn.Parameter or is_offloaded(module.weight))
+
+
+def _has_stock_forward(layer: nn.Module) -> bool:
+    return getattr(layer.forward, "__func__", None) is nn.Linear.forward
+
+
+def _thin_forward(layer: nn.Linear, input: Tensor) -> Tensor:
+    return linear_of_few_rows(input, layer.weight, layer.bias)

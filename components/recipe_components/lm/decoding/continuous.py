@@ -27,9 +27,10 @@ class ContinuousBatch:
         """Return those of each row's next token, which must be added to the row before the next call."""
         tokens = torch.tensor([(row.tokens or row.prompt)[-1:] for row in self.rows])
         positions, width = torch.tensor(self.cache.lengths)[:, None], max(self.cache.lengths)
-        is_padded = min(self.cache.lengths) < width
+        is_padded = min(self.cache.lengths) < width and self.cache.has_attention
         others = {"attention_mask": _padding_mask(positions, width)} if is_padded else {}
-        return self.model(self.cache, tokens, positions, others)
+        with self.model.with_thin_products(len(self.rows)):
+            return self.model(self.cache, tokens, positions, others)
 
     def release(self, row: Row) -> None:
         place = self.rows.index(row)

@@ -109,6 +109,10 @@ class RowCache(DynamicCache):
     def is_recurrent(self) -> bool:
         return any(_STATES[0] in vars(layer) for layer in self.layers)
 
+    @property
+    def has_attention(self) -> bool:
+        return any("keys" in vars(layer) and type(layer).__name__ != "DummyLayer" for layer in self.layers)
+
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         keys, values = self.buffers[layer_idx].append([key_states, value_states])
         self._show(layer_idx, max(self.lengths) + key_states.shape[-2])

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -80,7 +80,7 @@ class Prefill:
         while level := [own for own in level if len(own) > 1 and not wanted.isdisjoint(own)]:
             forks, branches = {}, defaultdict(list)
             for own in level:
-                common: Any = commonprefix(own)
+                common = _common_prefix(own)
                 gain = len(common) - len(known := self._longest_prefix(common))
                 if gain >= self.costs.least_shared and gain * (len(own) - 1) >= self.costs.call:
                     forks[common] = partial(self._continued, known, [common], {})
@@ -122,6 +122,11 @@ class Prefill:
         tokens = torch.tensor([own[len(prefix) :] + contexts[0][len(own) :] for own in contexts])
         self.model(cache, tokens, torch.arange(len(prefix), end).repeat(len(contexts), 1), media)
         return [cache.past_of(row, end - len(own)) for row, own in enumerate(contexts)]
+
+
+def _common_prefix(contexts: Sequence[Tokens]) -> Tokens:
+    pairs = zip(min(contexts), max(contexts), strict=False)
+    return tuple(token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def _context(row: Row) -> Tokens:

@@ -44,7 +44,7 @@ class Sampler:
         tokens, temperature = sent_to(torch.tensor([row.prompt]), self.mesh.device), self.settings.temperature
         processors = GenerationMixin.generate(
             self.model,
-            tokens,
+            input_ids=tokens,
             attention_mask=torch.ones_like(tokens),
             **({"temperature": temperature} if temperature else {}),
             do_sample=bool(temperature),

@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from recipe_components.lm.decoding import static
+from recipe_components.lm.decoding.calling import CachedModel
 from recipe_components.lm.decoding.rows import Row
 from recipe_components.lm.decoding.sampling import Sampler
 from recipe_components.models.info import ModelInfo
@@ -35,7 +35,8 @@ class Scheduler:
     ) -> None:
         self.sampler, self.generating, self.model, self.mesh = sampler, generating, sampler.model, sampler.mesh
         self.may_join = are_ranks_alike and bool(ModelInfo(self.model).generation_config)
-        self.most_rows = sampler.settings.batch_size
+        self.may_pad, self.most_rows = True, sampler.settings.batch_size
+        self.admission: Admission | None = None
         self.waiting: list[Row] = []
         self.in_flight: list[Row] = []
         self.rows_read = 0
@@ -50,7 +51,7 @@ class Scheduler:
                     finished = self._advance_within_memory()
                 yield from finished
         finally:
-            vars(self).pop("admission", None)
+            self.admission = None
         if self.refusal:
             raise self.refusal
 
@@ -67,14 +68,16 @@ class Scheduler:
                 self.refusal = error
         return bool(self.waiting)
 
-    @cached_property
-    def admission(self) -> "Admission | None":
-        """The continuous batch, if there can be one. A single row would gain nothing that repays the trial."""
-        if not self.may_join or self.rows_read == 1:
-            return None
-        from recipe_components.lm.decoding.admission import Admission
+    def _open_batch(self) -> "Admission | None":
+        """Return the continuous batch, if there can be one. A single row would gain nothing that repays the trial."""
+        if self.admission is None and self.may_join and self.rows_read > 1:
+            from recipe_components.lm.decoding.admission import Admission
+            from recipe_components.lm.decoding.suitability import examine
 
-        return Admission.for_model(self.model, self.mesh, self.most_rows)
+            finding = examine(model := CachedModel(self.model, self.mesh))
+            self.may_join, self.may_pad = not finding.objection, finding.may_pad
+            self.admission = Admission(model, finding, self.most_rows) if self.may_join else None
+        return self.admission
 
     def _advance_within_memory(self) -> list[Row]:
         try:
@@ -86,24 +89,24 @@ class Scheduler:
         self.most_rows = len(self.in_flight) // 2
         log.warning(f"generation: memory ran out with {len(self.in_flight)} rows. It goes on with {self.most_rows}.")
         self.waiting, self.in_flight = sorted(self.in_flight + self.waiting, key=lambda row: row.number), []
-        vars(self).pop("admission", None)
+        self.admission = None
         return []
 
     def _advance(self) -> list[Row]:
         """Go on until a row is finished, or until more rows must be read."""
-        admission = self.admission
-        if admission is None or (self.waiting and not admission.suits(self.waiting[0])):
-            first, *others = (row for row in self.waiting if admission is None or not admission.suits(row))
-            rows = [first, *static.companions(self.model, first, others)][: self.most_rows - len(self.in_flight)]
-            if rows:
-                static.finish(self._started(rows), self.sampler)
-                return self._ended(rows)
-        elif rows := admission.next_rows(self.waiting):
-            admission.batch.admit(self._started(rows), self.waiting)
-            if not self.waiting and len(self.in_flight) < self.most_rows:
-                return []
+        admission = self._open_batch()
+        is_next_static = bool(self.waiting) and not (admission and admission.suits(self.waiting[0]))
+        if is_next_static and not self.in_flight:
+            first, *others = (row for row in self.waiting if not (admission and admission.suits(row)))
+            rows = [first, *static.companions(self.model, first, others, self.may_pad)][: self.most_rows]
+            static.finish(self._started(rows), self.sampler)
+            return self._ended(rows)
         assert admission
         batch = admission.batch
+        if not is_next_static and (rows := admission.next_rows(self.waiting)):
+            batch.admit(self._started(rows), self.waiting)
+            if not self.waiting and len(self.in_flight) < self.most_rows:
+                return []
         while not (finished := [row for row in batch.rows if row.is_finished]):
             tokens = self.sampler.choose(batch.rows, batch.next_logits())
             self.sampler.extend(batch.rows, self.sampler.agreed(tokens))

@@ -23,13 +23,13 @@ def longest_independent(model: nn.Module) -> float:
     return min(fixed_rotation_length(model), config.floor_scale - 1) if is_tuned else fixed_rotation_length(model)
 
 
-def companions(model: nn.Module, first: Row, others: Sequence[Row]) -> list[Row]:
+def companions(model: nn.Module, first: Row, others: Sequence[Row], may_pad: bool) -> list[Row]:
     """Return those of the others that can go with the first row without changing any reply."""
     # As they decode, transformers' MiniMax is changed by padding, and its RWKV by the other rows.
     kind = getattr(text_config(model), "model_type", "")
     if first.media or kind == "rwkv" or not ModelInfo(model).generation_config:
         return []
-    may_pad = "position_ids" in signature(model.forward).parameters and not sees_left_padding(model)
+    may_pad = may_pad and "position_ids" in signature(model.forward).parameters and not sees_left_padding(model)
     most_padded = longest_independent(model) if may_pad and kind != "minimax" else 0
 
     def key(row: Row) -> Hashable:
@@ -47,7 +47,7 @@ def finish(rows: Sequence[Row], sampler: Sampler) -> None:
 
 
 def _by_transformers(rows: Sequence[Row], sampler: Sampler) -> None:
-    """`generate` knows how to call any of its models. It is left no choice of tokens, so it never sees a config."""
+    """`generate` knows how to call any of its models. It is left no choice of tokens, so it needs no config."""
     model: Any = sampler.model
     device = sampler.mesh.device
 

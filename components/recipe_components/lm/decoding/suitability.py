@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from recipe_components.lm.decoding.calling import CachedModel
 from recipe_components.lm.decoding.continuous import ContinuousBatch
-from recipe_components.lm.decoding.kv_cache import RowSize
+from recipe_components.lm.decoding.kv_cache import Past, RowSize
 from recipe_components.lm.decoding.prefill import Costs, Prefill
 from recipe_components.lm.decoding.rows import Row
 from recipe_components.models.info import text_config
@@ -37,26 +37,32 @@ _TEXTS = [[4, 6, 5, 7, 3, 9, 8, 5], [4, 6, 5, 8, 9, 7, 6], [7, 5, 3], [9, 3, 8, 
 _TRIAL_COSTS = Costs(call=2, most_per_call=64, most_per_round=64, least_shared=2)
 
 
-class Ability(NamedTuple):
-    """What the trial has shown of a model that can be batched continuously."""
+class Finding(NamedTuple):
+    """How a model can be batched.
 
-    shares_prefixes: bool
-    row_size: RowSize
+    Attributes:
+        objection: Why it needs static batches, if it does.
+        may_pad: Whether a static batch may have rows of unlike length.
+    """
+
+    objection: str | None = None
+    may_pad: bool = False
+    shares_prefixes: bool = False
+    row_size: RowSize = RowSize(0, [])
 
 
-_found: WeakKeyDictionary[nn.Module, dict[str, Ability | None]] = WeakKeyDictionary()
+_found: WeakKeyDictionary[nn.Module, dict[str, Finding]] = WeakKeyDictionary()
 
 
-def ability_of(model: CachedModel) -> Ability | None:
-    """Return None for a model that needs static batches. It is tried once, and ranks that share it must all ask."""
+def examine(model: CachedModel) -> Finding:
+    """Each model is tried once. Ranks that share it must all ask."""
     found, precision = _found.setdefault(model.model, {}), model.mesh.precision
     if precision not in found:
         # Quantized arithmetic makes much of a small difference, and would hide whether the cache is sound.
         with Generators(model.mesh.device).preserved(), model.built.unrounded():
-            outcome = _known_objection(model) or _try_out(model)
-        if isinstance(outcome, str):
-            log.info(f"generation: each batch of this model waits for its longest reply, because {outcome}.")
-        found[precision] = None if isinstance(outcome, str) else outcome
+            found[precision] = _known_objection(model) or _try_out(model)
+        if objection := found[precision].objection:
+            log.info(f"generation: each batch of this model waits for its longest reply, because {objection}.")
     return found[precision]
 
 
@@ -70,21 +76,21 @@ def takes_media_once(model: Any, row: Row) -> bool:
     return is_usual and not is_per_token and image in row.prompt and row.prompt[-1] != image
 
 
-def _known_objection(model: CachedModel) -> str | None:
+def _known_objection(model: CachedModel) -> Finding | None:
     """Name what a trial in 16 bits might miss."""
     kind = text_config(model.model).model_type
     if kind in _OWN_STATE or not model.cache_name:
-        return "it keeps a state of its own"
+        return Finding("it keeps a state of its own")
     try:
-        attends = not all(model.new_cache().is_linear)
+        attends = model.new_cache().has_attention
     except (NotImplementedError, KeyError) as error:
-        return first_line(error)
+        return Finding(first_line(error), may_pad=True)
     if attends and kind not in _ALIBI and "position_ids" not in signature(model.model.forward).parameters:
-        return "it cannot be told each row's position"
+        return Finding("it cannot be told each row's position")
     return None
 
 
-def _try_out(model: CachedModel) -> Ability | str:
+def _try_out(model: CachedModel) -> Finding:
     """Compare with the logits of whole texts, for which there is no cache."""
     width, mesh = max(map(len, _TEXTS)), model.mesh
     tokens = sent_to(torch.tensor([text + text[-1:] * (width - len(text)) for text in _TEXTS]), mesh.device)
@@ -94,7 +100,9 @@ def _try_out(model: CachedModel) -> Ability | str:
             if expected is None:
                 expected = model.model(input_ids=tokens, use_cache=False).logits
             batch = ContinuousBatch(Prefill(model, shares_prefixes, _TRIAL_COSTS), len(_TEXTS))
-            objection = None if _difference(batch, expected) <= tolerance else "rows that join it get other logits"
+            is_close = _difference(batch, expected) <= tolerance
+            is_right = (not shares_prefixes or _continues_state(model, batch.cache.past_of(0))) and is_close
+            objection = None if is_right else "rows that join it get other logits"
         except Exception as error:  # Models have errors of every kind for what they do not expect.
             if is_out_of_memory(error) or isinstance(error, RecipeError | TrainingError):
                 raise
@@ -102,8 +110,19 @@ def _try_out(model: CachedModel) -> Ability | str:
             objection = f"a trial of rows that join it fails ({first_line(error)})"
         objections = mesh.ranks.gather(objection) if mesh.splits_model else [objection]
         if not any(objections):
-            return Ability(shares_prefixes, batch.cache.row_size())
-    return next(filter(None, objections))
+            return Finding(None, True, shares_prefixes, batch.cache.row_size())
+    return Finding(next(filter(None, objections)))
+
+
+def _continues_state(model: CachedModel, past: Past) -> bool:
+    """The first Mamba's scan of several tokens starts from nothing, and a few logits may hardly show that."""
+    if not (key := next((key for key in past.states if key[1] == "recurrent_states"), None)):
+        return True
+    cache = model.new_cache()
+    cache.add([past, past._replace(states=past.states | {key: past.states[key] + 1000})])
+    with model.without_head():
+        model(cache, torch.tensor([_TEXTS[0][:2]] * 2), past.length + torch.arange(2).repeat(2, 1), {})
+    return bool((cache.past_of(0).states[key] - cache.past_of(1).states[key]).abs().max() > 1)
 
 
 def _difference(batch: ContinuousBatch, expected: Tensor) -> float:
