@@ -18,7 +18,7 @@ from recipe_engine.config.spec import Recipe
 from recipe_engine.declarations import DatasetInfo
 from recipe_engine.errors import OptionError, RecipeError
 from recipe_engine.mesh import Mesh
-from recipe_engine.protocols import ENDLESS, Callback, Loader, Purpose, Stateful
+from recipe_engine.protocols import ENDLESS, Callback, Evaluator, Loader, Purpose, Stateful
 
 log = logging.getLogger(__name__)
 
@@ -111,6 +111,11 @@ class Assembler:
         validation = {slot: self.build("dataloader", dataset=data, training=False) for slot, data in others.items()}
         # Last, so that it is the one that is checkpointed as "dataloader".
         return self.build("dataloader", dataset=datasets["dataset"], training=True), validation
+
+    def build_evaluators(self, datasets: dict[str, Any]) -> dict[str, Evaluator]:
+        validation = {slot: dataset for slot, dataset in datasets.items() if slot != "dataset"}
+        names = self.recipe.evaluator_names
+        return {name: self.build(f"evaluators.{name}", validation_data=validation) for name in names}
 
     def build_model(self) -> nn.Module:
         """Build the model that is trained."""

@@ -116,9 +116,16 @@ class Callback:
         """The run ends, by `run.error` if that is not None."""
 
 
+class Evaluator(Protocol):
+    """Measures the model whenever validation is due. It may be a `Callback` too."""
+
+    def evaluate(self, run: BaseRecipe) -> Mapping[str, Any]:
+        """Return metrics that are the same on every rank. They are logged, and can pick the best step or stop a run."""
+
+
 class Logger(Protocol):
     def log(self, split: str, step: int, values: Mapping[str, Any]) -> None:
-        """Record the values of "training", "validation" or "validation_<name>"."""
+        """Record the values of "training", "validation", "validation_<name>" or "evaluation_<name>"."""
 
 
 @runtime_checkable

@@ -11,9 +11,20 @@ from recipe_engine.assemble import Assembler
 from recipe_engine.callbacks import Callbacks
 from recipe_engine.config.spec import Recipe, split_of
 from recipe_engine.mesh import Mesh
+from recipe_engine.metric_names import EVALUATION
 from recipe_engine.metrics import Metrics
 from recipe_engine.pending_metrics import PendingMetrics
-from recipe_engine.protocols import Action, Batch, Checkpointer, Executor, Loader, Logger, Objective, StepScheduler
+from recipe_engine.protocols import (
+    Action,
+    Batch,
+    Checkpointer,
+    Evaluator,
+    Executor,
+    Loader,
+    Logger,
+    Objective,
+    StepScheduler,
+)
 from recipe_engine.rng import Generators
 from recipe_engine.run_folder import RunFolder
 
@@ -24,7 +35,7 @@ class BaseRecipe:
     Attributes:
         models: The further, frozen models, by name.
         batches: This rank's micro-batches of this step.
-        validation: The results of this step's validation, by split.
+        validation: The results of this step's validation and evaluators, by split.
         summary: The contents of summary.json, to which components may add.
         started: When the building began, by `time.monotonic`.
         stop_signal: The signal that the run is stopping on.
@@ -52,6 +63,7 @@ class BaseRecipe:
     validation: dict[str, dict[str, Any]]
     summary: dict[str, Any]
     started: float
+    evaluators: Mapping[str, Evaluator] = {}
     error: BaseException | None = None
     stop_signal: int | None = None
     resume_overrides: tuple[str, ...] = ()
@@ -76,6 +88,7 @@ class BaseRecipe:
         datasets = without_timeout(parts.build_datasets)
         folder.check_data(datasets)
         self.dataloader, self.validation_dataloaders = without_timeout(lambda: parts.build_dataloaders(datasets))
+        self.evaluators = without_timeout(lambda: parts.build_evaluators(datasets))
         self.step_scheduler = parts.build("step_scheduler", dataloader=self.dataloader)
         parts.injected["total_steps"] = self.step_scheduler.total_steps
 
@@ -134,6 +147,10 @@ class BaseRecipe:
                 metrics.record(self.callbacks.measure_validation(split := split_of(slot)))
                 self.validation[split] = metrics.as_validation()
                 self.log(split, self.step, self.validation[split])
+            for name, evaluator in self.evaluators.items():
+                if values := dict(evaluator.evaluate(self)):
+                    self.validation[EVALUATION + name] = values
+                    self.log(EVALUATION + name, self.step, values)
             self.callbacks.after_validation()
 
     def save(self) -> None:

@@ -13,7 +13,16 @@ from recipe_engine.errors import RecipeError
 FORMAT_VERSION = 1
 # Users edit recipe.yaml, so an edit can only be told by a copy that they leave alone.
 RECIPE_AS_RUN = "recipe_as_run.yaml"
-_IN_MANIFESTS = ("step", "bases", "precision", "distributed", "data_version", "model_version", "prompt_style")
+_IN_MANIFESTS = (
+    "step",
+    "bases",
+    "precision",
+    "distributed",
+    "data_version",
+    "model_version",
+    "prompt_style",
+    "evaluator_hashes",
+)
 
 
 def is_run(folder: Path) -> bool:
@@ -46,7 +55,7 @@ def read_summary(folder: Path) -> dict[str, Any] | None:
     return {} if (folder / RECIPE_AS_RUN).is_file() else None
 
 
-def logs_in(folder: Path, patterns: Sequence[str] = ("training", "validation*")) -> list[Path]:
+def logs_in(folder: Path, patterns: Sequence[str] = ("training", "validation*", "evaluation_*")) -> list[Path]:
     """List the run's logs. A user's file may have a name like theirs, but does not begin as their lines do."""
     return [path for pattern in patterns for path in sorted(folder.glob(f"{pattern}.jsonl")) if _is_log(path)]
 

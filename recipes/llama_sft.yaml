@@ -22,6 +22,13 @@ validation_dataset:
   path: ${bundled:examples/data/validation.jsonl}
   max_length: 1024
 
+# Replies to the validation prompts, and scores them. Add `path` for other rows, or `metrics: [exact_match, ...]`.
+evaluators:
+  task:
+    _target_: recipe_components.evaluation.Evaluator
+    max_rows: 32
+    max_new_tokens: 48
+
 dataloader:
   _target_: recipe_components.data.PackedLoader
   shuffle: true

@@ -7,7 +7,8 @@ other commands:
   recipe-run check RECIPE [OVERRIDE ...]   report every error, without loading weights
   recipe-run plan RECIPE [OVERRIDE ...]    show the steps, memory, disk and time that it needs
   recipe-run data RECIPE [OVERRIDE ...]    show what the model is taught
-  recipe-run generate RUN [--prompt TEXT]  prompt the result, or chat with it
+  recipe-run generate RUN [--prompt TEXT]  prompt the result, chat with it, or have it reply to a file of rows
+  recipe-run eval RUN [--base]             score its replies, against the base model's
   recipe-run report RUN [RUN ...]          write one HTML page of curves
   recipe-run export RUN --to DIR [--merge] write any checkpoint for Hugging Face, llama.cpp or ComfyUI
   recipe-run doctor                        check this machine's GPU, and measure its speed

@@ -222,7 +222,7 @@ def _group_entries(key: str, group: Node, findings: Findings) -> Iterator[tuple[
         findings.refuse(group, f"{key} must be a mapping of names of your choice, each with its own _target_.")
     else:
         for name, node in group.value.items():
-            if GROUPS[key].inner_slots:
+            if GROUPS[key].other.target:
                 yield from _with_inner_slots(key, name, node, findings)
             elif name in known or "_target_" in node.children or node.is_null or node.plain is False:
                 yield f"{key}.{name}", node

@@ -210,6 +210,16 @@ GROUPS: dict[str, Group] = {
     "transforms": Group(
         _TRANSFORM, {"freeze": replace(_TRANSFORM, purpose="freezes by pattern", target=_ours("models.Freeze"))}
     ),
+    "evaluators": Group(
+        Slot(
+            "scores the model's replies when validation is due",
+            _ours("evaluation.Evaluator"),
+            ("tokenizer", "processor", "training_data", "validation_data"),
+            ("evaluate",),
+            free_on_resume=True,
+            only_in_training=True,
+        )
+    ),
     "callbacks": Group(
         _CALLBACK,
         {
@@ -217,6 +227,7 @@ GROUPS: dict[str, Group] = {
             "expert_load": _callback("logs and evens out the experts' load", "callbacks.ExpertLoad", "default"),
             "optimizer_figures": _callback("logs the optimizer's own metrics", "optim.OptimizerFigures", "default"),
             "schedule_free": _callback("switches a schedule-free optimizer", "optim.ScheduleFree", "default"),
+            "leaks": _callback("counts validation prompts that are trained on", "evaluation.PromptLeaks", "default"),
             "stop_file": _callback("saves and stops when STOP appears", "callbacks.StopFile", "default"),
             "save_file": _callback("saves when SAVE appears", "callbacks.SaveFile", "default"),
             "signals": _callback("saves and stops on a signal", "callbacks.StopOnSignal", "default"),

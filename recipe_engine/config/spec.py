@@ -230,6 +230,10 @@ class Recipe:
         return self.validation_slots + ([self.held_out_slot] if holds_out else [])
 
     @property
+    def evaluator_names(self) -> list[str]:
+        return [path.removeprefix("evaluators.") for path in self.specs if path.startswith("evaluators.")]
+
+    @property
     def held_out_slot(self) -> str:
         """The name under which examples that the training set holds out are validated on."""
         return "validation_dataset_held_out" if "validation_dataset" in self.specs else "validation_dataset"

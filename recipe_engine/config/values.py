@@ -61,7 +61,9 @@ class ValueReader:
         kinds = {get_origin(choice) or choice for choice in choices}
         if node.broken:
             return None
-        if collections.abc.Callable in kinds and str not in kinds and isinstance(node.plain, str):
+        # Where an option takes both names of its own and functions, only a function has a dot.
+        is_target = isinstance(node.plain, str) and (Literal not in kinds or "." in node.plain)
+        if collections.abc.Callable in kinds and str not in kinds and is_target:
             node = node.with_value({"_target_": node, "_partial_": Node("true", node.origin)})
         if isinstance(node.value, str):
             return self._scalar(node, choices, kinds, path)

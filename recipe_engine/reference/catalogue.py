@@ -17,6 +17,7 @@ from recipe_engine.reference.docstrings import descriptions_of, paragraphs_of
 
 ANY_NAME = "<name>"
 
+_GROUPS_BY_METHODS = ("transforms", "loggers", "evaluators", "callbacks")
 _SETTINGS = {
     "seed": "Fixes the order of the data and every random draw.",
     "output_dir": "The run's folder, where a rerun resumes. By default, a new outputs/<recipe>/<time>/.",
@@ -125,7 +126,7 @@ def _key_for(name: str, target: Any) -> str | None:
     for key, slot in SLOTS.items():
         if slot.when_off and slot.when_off["_target_"] == name:
             return key
-    of_groups = {f"{key}.{ANY_NAME}": GROUPS[key].other.methods for key in ("transforms", "loggers", "callbacks")}
+    of_groups = {f"{key}.{ANY_NAME}": GROUPS[key].other.methods for key in _GROUPS_BY_METHODS}
     of_slots = {key: slot.methods for key, slot in SLOTS.items() if slot.methods not in ((), *of_groups.values())}
     for key, methods in (of_slots | {"model": ("load",)} | of_groups).items():
         if all(hasattr(target, method) for method in methods):

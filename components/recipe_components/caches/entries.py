@@ -17,7 +17,7 @@ _KEY = "[0-9a-f]{32}"
 _DRAFT = rf"\.{_KEY}"
 _IMAGE = "[0-9a-f]{64}"
 # The index is last, so that a store which is half removed is still known by it.
-STORE_FILES = ("tokens.bin", "lengths.bin", "notes.jsonl", "continues.bin", "index.json")
+STORE_FILES = ("tokens.bin", "lengths.bin", "notes.jsonl", "continues.bin", "rows.bin", "prompts.bin", "index.json")
 # The safetensors library writes its header with no spaces.
 _OUR_HEADER = b'{"__metadata__": {"format": "pt"}'
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from recipe_components.callbacks.score import Mode, Score, check_validation, validation_hashes
+from recipe_components.callbacks.score import Mode, Score, check_validation
 from recipe_engine import BaseRecipe, Callback, OptionError, Recipe
 
 
@@ -17,8 +17,9 @@ class EarlyStopping(Callback):
     Args:
         patience: How many such validations end the run.
         min_delta: How much better a metric must be to count.
-        metric: A key of the validation log.
-        mode: Whether a lower or a higher metric is better.
+        metric: A key of the validation log, or an evaluator's metric, such as `task/exact_match`.
+        mode: Whether a lower or a higher metric is better. By default higher for accuracy, F1 and an evaluator's
+            scores, and else lower.
         split: `validation` or `validation_<name>`. By default, the first set.
     """
 
@@ -28,7 +29,7 @@ class EarlyStopping(Callback):
         patience: PositiveInt = 3,
         min_delta: NonNegativeFloat = 0.0,
         metric: str = "val_loss",
-        mode: Mode = "min",
+        mode: Mode | None = None,
         split: str | None = None,
     ) -> None:
         self.patience = patience
@@ -40,7 +41,7 @@ class EarlyStopping(Callback):
 
     def on_start(self, run: BaseRecipe) -> None:
         """A kill just after the last save must not lead to more steps than an unbroken run takes."""
-        if self.hashes != (hashes := validation_hashes(run.summary)):
+        if self.hashes != (hashes := self.score.basis(run.summary) or {}):
             self.best, self.misses, self.hashes = math.inf, 0, hashes
         self._stop_if_stalled(run)
 
@@ -61,7 +62,9 @@ class EarlyStopping(Callback):
         return {"score": asdict(self.score), "best": self.best, "misses": self.misses, "hashes": self.hashes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["score"] == asdict(self.score):
+        # Until the mode had a default of its own for each metric, it was stored as "min".
+        is_as_before = self.score.mode is None and self.score.of({"": {self.score.metric: 1}}) > 0
+        if state["score"] in (asdict(self.score), asdict(self.score) | {"mode": "min"} if is_as_before else None):
             self.best, self.misses, self.hashes = state["best"], state["misses"], state["hashes"]
 
     @staticmethod

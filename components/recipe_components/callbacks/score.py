@@ -8,17 +8,21 @@ from typing import Any, Literal
 from recipe_engine import OptionError, Recipe, RecipeError
 from recipe_engine.config.spec import split_of
 from recipe_engine.errors import suggest
+from recipe_engine.metric_names import EVALUATION, headline_metrics, is_lower_better
 
 Mode = Literal["min", "max"]
 Results = Mapping[str, Mapping[str, Any]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Score:
-    """Names a metric of a validation set. With no `split`, that set is the first."""
+    """Names a metric of a validation set, which with no `split` is the first, or an evaluator's as `name/metric`.
+
+    With no `mode`, higher is better for accuracy, F1 and an evaluator's scores, and lower for all else.
+    """
 
     metric: str = "val_loss"
-    mode: Mode = "min"
+    mode: Mode | None = None
     split: str | None = None
 
     def of(self, results: Results) -> float:
@@ -26,23 +30,41 @@ class Score:
         value = self._metrics(results).get(self.metric)
         if not isinstance(value, int | float) or not math.isfinite(value):
             return math.inf
-        return value if self.mode == "min" else -value
+        is_score = self.metric in (*_of_evaluators(results), "val_accuracy", "val_f1") and not is_lower_better(
+            self.metric
+        )
+        return -value if self.mode == "max" or (self.mode is None and is_score) else value
 
     def require_in(self, results: Results, option: str) -> None:
         if self.metric not in (metrics := self._metrics(results)):
-            hint = suggest(self.metric, metrics, f"It gives {', '.join(metrics) or 'nothing'}.")
+            in_full = [name for name in metrics if name.endswith(f"/{self.metric}")]
+            hint = suggest(
+                self.metric, () if in_full else metrics, f"It gives {', '.join(in_full or metrics) or 'nothing'}."
+            )
             raise RecipeError(f"{option} is {self.metric}, which validation does not give.{hint}")
 
+    def basis(self, record: Mapping[str, Any]) -> dict[str, str] | None:
+        """Return the hashes of what it is measured on, from a run's summary or a checkpoint's manifest."""
+        if (name := self.metric.partition("/")[0]) in (own := record.get("evaluator_hashes", {})):
+            return {f"evaluators.{name}": own[name]}
+        return validation_hashes(record) if "data_hashes" in record else record.get("validation_hashes")
+
     def _metrics(self, results: Results) -> Mapping[str, Any]:
-        return results.get(self.split or next(iter(results), ""), {})
+        first = next((split for split in results if not split.startswith(EVALUATION)), "")
+        return {**results.get(self.split or first, {}), **_of_evaluators(results)}
+
+
+def _of_evaluators(results: Results) -> dict[str, Any]:
+    evaluations = (headline_metrics(split, own) for split, own in results.items() if split.startswith(EVALUATION))
+    return {name: value for own in evaluations for name, value in own.items()}
 
 
 def check_validation(recipe: Recipe, option: str, split_option: str, split: str | None) -> Iterator[OptionError]:
     splits = [split_of(slot) for slot in recipe.validated_slots]
-    if not splits:
+    if not (splits or recipe.evaluator_names):
         yield OptionError(option, "needs a validation set. Add validation_dataset, or dataset.validation_fraction.")
     elif split and split not in splits:
-        hint = suggest(split, splits, f"The recipe has {', '.join(splits)}.")
+        hint = suggest(split, splits, f"The recipe has {', '.join(splits) or 'none'}.")
         yield OptionError(split_option, f"names no validation set.{hint}")
     scheduler = recipe.specs.get("step_scheduler")
     if scheduler and not (scheduler.settings.get("val_every_steps", 1) or scheduler.settings.get("val_every_epochs")):

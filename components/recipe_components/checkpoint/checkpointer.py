@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from recipe_components.callbacks.score import Mode, Score, validation_hashes
+from recipe_components.callbacks.score import Mode, Score
 from recipe_components.checkpoint.background import Background
 from recipe_components.checkpoint.base_copy import keep_base_files
 from recipe_components.checkpoint.encoding import Encoded
@@ -46,8 +46,10 @@ class Checkpointer(Callback):
     Args:
         keep_last: How many of the newest checkpoints to keep. By default, all that were asked for.
         keep_best: Also save and keep those of this many best validations.
-        best_metric: The key of the validation log that decides which are best.
-        best_mode: Whether a lower or a higher metric is better.
+        best_metric: The key of the validation log that decides which are best, or an evaluator's metric, such as
+            `task/exact_match`.
+        best_mode: Whether a lower or a higher metric is better. By default higher for accuracy, F1 and an evaluator's
+            scores, and else lower.
         best_split: `validation` or `validation_<name>`. By default, the first set.
         background: Write while training goes on. That takes a copy of the state in the host's memory.
         remote: An fsspec URL, such as `s3://bucket/runs/a`, to copy checkpoints to and to resume from.
@@ -66,7 +68,7 @@ class Checkpointer(Callback):
         keep_last: PositiveInt | None = None,
         keep_best: NonNegativeInt = 0,
         best_metric: str = "val_loss",
-        best_mode: Mode = "min",
+        best_mode: Mode | None = None,
         best_split: str | None = None,
         background: bool = False,
         remote: str | None = None,
@@ -167,7 +169,7 @@ class Checkpointer(Callback):
                 run.step_scheduler.request("save")
 
     def _ranked(self, run: BaseRecipe) -> dict[Path, float]:
-        return self.store.ranked(self.score, validation_hashes(run.summary))
+        return self.store.ranked(self.score, run.summary)
 
     def save(self, run: BaseRecipe) -> None:
         self._wait_for_write(run)

@@ -52,6 +52,7 @@ class Snapshot:
             "model_version": run.recipe.model_version,
             "validation": dict(run.validation),
             "validation_hashes": validation_hashes(run.summary),
+            "evaluator_hashes": run.summary.get("evaluator_hashes", {}),
             "precision": run.mesh.precision,
             "stop_tokens": stop_tokens_of(run.dataloader),
             "distributed": run.mesh.axis_sizes,

@@ -46,10 +46,10 @@ class CheckpointStore:
         replaces = any(self.manifest(path).get("is_precaution") for path in self.saved()[-1:])
         return shutil.disk_usage(self.folder.parent).free >= size * (1 if replaces else 2)
 
-    def ranked(self, score: Score, hashes: Mapping[str, str]) -> dict[Path, float]:
-        """Return the scores of the checkpoints that were validated on the data with these hashes, the best first."""
+    def ranked(self, score: Score, summary: Mapping[str, Any]) -> dict[Path, float]:
+        """Return the scores of the checkpoints that were validated on the run's present data, the best first."""
         manifests = {path: self.manifest(path) for path in self.saved()}
-        alike = {path: item for path, item in manifests.items() if item.get("validation_hashes", hashes) == hashes}
+        alike = {path: item for path, item in manifests.items() if score.basis(item) in (None, score.basis(summary))}
         scores = {path: score.of(manifest.get("validation", {})) for path, manifest in alike.items()}
         return {path: scores[path] for path in sorted(scores, key=scores.__getitem__) if scores[path] < math.inf}
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from recipe_components.building.builder import TrainedWeights
-from recipe_components.callbacks.score import Score, validation_hashes
+from recipe_components.callbacks.score import Score
 from recipe_components.checkpoint.encoding import read_shared_state
 from recipe_components.checkpoint.manifest import read_manifest
 from recipe_components.checkpoint.store import CheckpointStore, checkpoint_in, name_of, step_of
@@ -119,12 +119,12 @@ class StoredRun:
     def _best(self) -> Path:
         options = self.recipe.specs["checkpoint"].options if "checkpoint" in self.recipe.specs else {}
         score = Score(**{key.removeprefix("best_"): item for key, item in options.items() if key.startswith("best_")})
-        if not (ranked := self.store.ranked(score, validation_hashes(self.summary))):
+        if not (ranked := self.store.ranked(score, self.summary)):
             raise RecipeError(
                 "--step best: no checkpoint is of a validated step. In a new run, set checkpoint.keep_best."
             )
         path, best = next(iter(ranked)), self.summary.get("best_validation")
-        if score == Score() and best and best["step"] != step_of(path.name):
+        if score in (Score(), Score(mode="min")) and best and best["step"] != step_of(path.name):
             log.warning(f"Step {best['step']} validated best, but has no checkpoint here. The best that has is used.")
         return path
 

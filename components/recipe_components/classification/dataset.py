@@ -12,21 +12,25 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
+import numpy as np
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch.nn.utils.rnn import pad_sequence
 
+from recipe_components.classification.labels import LabelPlaces, label_in, texts_in
 from recipe_components.data.cache import RowSource, refuse_bad_rows
 from recipe_components.data.examples import BadRow, Row
-from recipe_components.data.fields import as_text, by_folded_name, folded, look_up
+from recipe_components.data.fields import folded
 from recipe_components.data.file_rows import VOID_BY_KIND_OF_FILE, FileRows, data_listing, find_files
 from recipe_components.data.folders import FileListing
+from recipe_components.data.prompt_digests import DTYPE, PromptDigests, digest_of
+from recipe_components.data.row_sets import RowSet
 from recipe_components.data.tally import Tally
 from recipe_components.data.text_files import Encoding
 from recipe_components.traits import CLASSIFYING, LABELS
 from recipe_engine import OptionError, Void
 from recipe_engine.config.values import InputPath
-from recipe_engine.errors import some, suggest
+from recipe_engine.errors import some
 from recipe_engine.rng import permutation
 
 # Tokenizers with no limit give a huge number for it.
@@ -96,6 +100,8 @@ class LabelledDataset:
         )
         self.takes_numbers: bool = training_data.takes_numbers if training_data else bool(labels)
         limit = max_length or (tokenizer.model_max_length if tokenizer.model_max_length < _NO_LIMIT else None)
+        self.kept_rows: list[Row] = []
+        self.names = source.names
         self.examples = list(self._encoded(rows, tokenizer, limit, tally))
         tally.bad_rows = sorted(tally.bad_rows)[:10]
         refuse_bad_rows(tally, source.names, on_bad_row)
@@ -121,50 +127,47 @@ class LabelledDataset:
         for row in rows:
             tally.count("rows")
             try:
-                if not isinstance(row.value, dict):
-                    raise row.value if isinstance(row.value, BadRow) else BadRow("a row must be an object.")
-                values = [as_text(look_up(by_folded_name(row.value), field), field) for field in self.fields]
-                if empty := [field for field, value in zip(self.fields, values, strict=True) if not value.strip()]:
-                    raise BadRow(f"the {empty[0]} is empty. Fill it in.")
-                # Tables turn a column of whole numbers into 1.0 and 2.0 once one cell is empty.
-                if re.fullmatch(r"-?\d*\.\d+", label := re.sub(r"^(-?\d+)\.0+$", r"\1", values[-1].strip())):
-                    raise BadRow(f"the label is {label}, which is a score and not a class. Round it, or name it.")
-                yield _Labelled(row, values[:-1], label)
+                yield _Labelled(row, texts_in(row.value, self.fields[:-1]), label_in(row.value, self.fields[-1]))
             except BadRow as error:
                 tally.note_bad(row, str(error))
 
     def _encoded(
         self, rows: list[_Labelled], tokenizer: Any, limit: int | None, tally: Tally
     ) -> Iterator[dict[str, Any]]:
-        places = {str(place): place for place in range(len(self.labels) * self.takes_numbers)}
-        named = {name: place for place, name in enumerate(self.labels)}
-        # With names such as 1 to 5, a number cannot also be a place.
-        places = places | named if all(places.get(name, own) == own for name, own in named.items()) else named
+        places = LabelPlaces(self.labels, self.takes_numbers)
         for row, texts, label in rows:
-            if label not in places:
-                hint = suggest(label, self.labels, f"They are {some(self.labels, 6)}.")
-                tally.note_bad(row, f"the label {label} is not one of the training data's.{hint}")
+            try:
+                place = places.of(label)
+            except BadRow as error:
+                tally.note_bad(row, str(error))
                 continue
-            texts = [text.encode(errors="replace").decode() for text in texts]
+            self.kept_rows.append(row)
             tokens = tokenizer(*texts, return_attention_mask=False, verbose=False)
             if limit and len(tokens["input_ids"]) > limit:
                 tally.note("truncated", row)
                 tokens = tokenizer(*texts, return_attention_mask=False, truncation=True, max_length=limit)
-            yield {**tokens, "label": places[label]}
+            yield {**tokens, "label": place}
 
     def _hold_out(self, count: int, seed: int) -> None:
         if count >= len(self):
             raise OptionError("validation_fraction", f"leaves none of the {len(self)} examples to train on. Lower it.")
         order, held_out = permutation(len(self), seed, "split"), copy.copy(self)
-        held_out.examples, self.examples = (
-            [self.examples[index] for index in sorted(own)] for own in (order[:count], order[count:])
-        )
+        for part, own in ((held_out, sorted(order[:count])), (self, sorted(order[count:]))):
+            part.examples, part.kept_rows = [part.examples[at] for at in own], [part.kept_rows[at] for at in own]
         held_out.summary, held_out.warnings = f"{count:,} examples are held out.", []
         self.held_out = held_out
 
     @property
     def fingerprint(self) -> str:
         return hashlib.sha256(json.dumps([self.labels, self.examples]).encode()).hexdigest()
+
+    @property
+    def row_sets(self) -> list[RowSet]:
+        return [RowSet(self.kept_rows, self.names, fields=self.fields)]
+
+    def prompt_digests(self) -> PromptDigests:
+        digests = np.array([digest_of(texts_in(row.value, self.fields[:-1])) for row in self.kept_rows], DTYPE)
+        return PromptDigests(digests, digests)
 
     @cached_property
     def lengths(self) -> list[int]:

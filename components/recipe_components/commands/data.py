@@ -80,6 +80,7 @@ def _show_media(dataset: HasLatents, arguments: Namespace, report: list[tuple[in
 def _build(arguments: Namespace) -> tuple[Any, Any, list[tuple[int, str]]]:
     recipe = recipe_from(arguments, needs_inputs=True)
 
+    from recipe_components.evaluation.leaks import count_leaks, last_prompts, leak_report
     from recipe_engine.assemble import Assembler, report_of
     from recipe_engine.mesh import choose_mesh
     from recipe_engine.rng import Generators
@@ -95,7 +96,9 @@ def _build(arguments: Namespace) -> tuple[Any, Any, list[tuple[int, str]]]:
     if arguments.slot not in datasets:
         hint = suggest(arguments.slot, datasets, f"It has {', '.join(datasets)}.")
         raise RecipeError(f"--slot: the recipe has no data set {arguments.slot}.{hint}")
-    return datasets[arguments.slot], tokenizer, report_of(datasets[arguments.slot])
+    judged = last_prompts({slot: own for slot, own in datasets.items() if slot != "dataset"})
+    leaks = list(leak_report(count_leaks(datasets["dataset"], judged)))
+    return datasets[arguments.slot], tokenizer, report_of(datasets[arguments.slot]) + leaks
 
 
 def _examples(dataset: Any) -> Iterator[tuple[list[int], list[int]]]:

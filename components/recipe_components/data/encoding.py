@@ -10,6 +10,7 @@ from recipe_components.data.chat.template import ChatTemplate
 from recipe_components.data.examples import IGNORE_INDEX, BadRow, EncodedRow, Example, MarkedText, Row
 from recipe_components.data.lengths import LengthLimits, TooLong, pieces_of
 from recipe_components.data.messages import Message, Tools
+from recipe_components.data.prompt_digests import digests_in
 from recipe_components.data.reply_marks import unknown_parts
 from recipe_components.data.shapes import Conversation, ReadRow, ShapeReader
 from recipe_components.data.tally import Tally
@@ -76,7 +77,8 @@ class RowEncoder:
         else:
             found = iter([self._checked_tokens(content)])
         examples = [kept for example in found if (kept := self._finished(example, events))]
-        encoded = EncodedRow(examples, isinstance(content, Conversation))
+        digests = digests_in(content, self._image_hashes()) if examples else []
+        encoded = EncodedRow(examples, isinstance(content, Conversation), digests)
         tally.note_row(row, read, encoded, events)
         return encoded
 
@@ -93,6 +95,9 @@ class RowEncoder:
 
     def _has_images(self) -> bool:
         return False
+
+    def _image_hashes(self) -> list[str]:
+        return []
 
     def _read(self, row: Row) -> ReadRow:
         return self.shapes.read(row.value)

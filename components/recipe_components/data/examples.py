@@ -1,6 +1,6 @@
 """What the data modules hand to each other."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
@@ -52,6 +52,7 @@ class EncodedRow(NamedTuple):
 
     examples: list[Example]
     is_conversation: bool
+    prompt_digests: Sequence[int] = ()
 
 
 class Origin(NamedTuple):

@@ -115,6 +115,9 @@ class ImageRowEncoder(RowEncoder):
     def _has_images(self) -> bool:
         return bool(self.paths)
 
+    def _image_hashes(self) -> list[str]:
+        return [self.files.describe(path)[1] for path in self.row_paths]
+
     def _fit(self, example: Example, events: set[str]) -> Example | None:
         for run in self.runs:
             example["labels"][run.start : run.stop] = [IGNORE_INDEX] * (run.stop - run.start)

@@ -20,6 +20,7 @@ from recipe_components.data.hub_dataset import HubDataset
 from recipe_components.data.image_encoding import ImageRowEncoder, model_inputs, processed
 from recipe_components.data.image_files import IMAGE_SUFFIXES, MOST_PIXELS, ImageFiles, local_path
 from recipe_components.data.image_rows import IMAGE_FIELDS, part
+from recipe_components.data.row_sets import RowImages
 from recipe_components.data.token_store import NOTES, StoredExamples
 from recipe_components.data.tokenized_dataset import TokenizedDataset
 from recipe_components.traits import IMAGES
@@ -63,6 +64,7 @@ class ImageRows(TokenizedDataset):
         own = [file.parent for file in source.files] if isinstance(source, FileRows) else source.names
         folders = [Path(self.image_dir or folder).absolute() for folder in own]
         self.encoder = encoder = ImageRowEncoder(self.encoder, self.processor, self.files, folders, self.fields)
+        self.row_images = RowImages(self.files, folders, self.fields)
         super().prepare(_WithImages(source, encoder, self.max_rows))
         self.summary += f" They have {self.examples.tally.totals.get('images', 0):,} images."
         self.image_counts = vars(self.examples)["image_counts"]

@@ -6,6 +6,8 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from recipe_components.data.examples import Origin
+from recipe_components.data.prompt_digests import PromptDigests
+from recipe_components.data.row_sets import RowSet
 from recipe_engine import Span
 from recipe_engine.declarations import Declarations
 
@@ -20,6 +22,8 @@ class TokenDatasetInfo(Declarations):
         continues: For each example, whether it is of the same conversation as the one before. They stay together.
         checks_context: Whether it has compared its examples with the model's context itself.
         highest_token: Finds the highest token of all its examples, which may take a pass over them.
+        row_sets: The rows that its examples are from, which an evaluator prompts the model with.
+        prompt_digests: Gives the hashes of its prompts, to count those that another data set has too.
     """
 
     image_counts: Sequence[int] | None = None
@@ -28,6 +32,8 @@ class TokenDatasetInfo(Declarations):
     continues: np.ndarray | None = None
     checks_context: bool = False
     highest_token: Callable[[], int] | None = None
+    row_sets: Sequence[RowSet] = ()
+    prompt_digests: Callable[[], PromptDigests] | None = None
 
 
 @runtime_checkable

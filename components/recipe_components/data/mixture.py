@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import re
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from recipe_components.data.examples import Origin
 from recipe_components.data.grouping import shuffled
 from recipe_components.data.info import TokenDatasetInfo
 from recipe_components.data.interleaving import Interleaving, WhenExhausted
+from recipe_components.data.prompt_digests import joined_digests
 from recipe_components.data.prompt_style import shared_by
 from recipe_components.traits import LOSS_WEIGHTS
 from recipe_engine import ENDLESS, BaseRecipe, Callback, OptionError, Recipe, Span, Void
@@ -112,6 +114,10 @@ class Mixture(Callback):
             self.lengths = np.concatenate(lengths)
         if len({info.sequence_length for info in infos}) == 1:
             self.sequence_length = infos[0].sequence_length
+        own = [TokenDatasetInfo(member) for member in self.members]
+        self.row_sets = [rows for info in own for rows in info.row_sets] if all(info.row_sets for info in own) else []
+        if len(finders := [info.prompt_digests for info in own if info.prompt_digests]) == len(own):
+            self.prompt_digests = partial(joined_digests, finders)
 
     def highest_token(self) -> int:
         finders = (TokenDatasetInfo(member).highest_token for member in self.members)

@@ -192,6 +192,13 @@ class ShapeReader:
         has_shape = any(names.issuperset(shape.required) for shape in self.shapes)
         return not (holds_rows or is_message) and (has_shape or is_preference(names))
 
+    def is_prompt_row(self, value: Any) -> bool:
+        """Tell whether a value is a row, though it may lack its reply."""
+        if self.is_row(value) or not isinstance(value, dict):
+            return self.is_row(value)
+        names = {folded(name) for name in value}
+        return any(shape.required[0] in names for shape in self.shapes if len(shape.required) > 1)
+
     def read(self, row: Any) -> ReadRow:
         return self._read(self._fields(row, ()), row)
 
@@ -209,7 +216,8 @@ class ShapeReader:
             if shape.required[0] in fields and (takes_completion or "completion" not in shape.required)
         ]
         shape = max(asking, key=lambda own: len(fields.keys() & set(own.fields)), default=None)
-        absent = {*(shape.required[1:] if shape else ()), *(self.made & _REPLY_FIELDS)} - fields.keys()
+        replying = {*(shape.required[1:] if shape else ()), *(self.made & _REPLY_FIELDS)}
+        absent = {name for name in replying if is_absent(fields.get(name))}
         content = self._read(fields | dict.fromkeys(absent, "?"), row).content
         if isinstance(content, Conversation):
             has_reply = content.messages and content.messages[-1]["role"] == "assistant"

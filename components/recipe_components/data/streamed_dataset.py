@@ -30,7 +30,7 @@ class StreamedDataset(TokenizedDataset, ABC):
         """Yield the rows of one of the files, from its start."""
 
     def examples_of(self, row: Row) -> tuple[list[Example], Tally]:
-        ((examples, _),), counted = self.encoder.encode([row])
+        ((examples, *_),), counted = self.encoder.encode([row])
         return examples, counted
 
     def __len__(self) -> int:

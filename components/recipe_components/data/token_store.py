@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from recipe_components.data import prompt_digests
 from recipe_components.data.examples import IGNORE_INDEX, EncodedRow, Example
 from recipe_components.data.file_rows import hash_file
+from recipe_components.data.row_sets import RowSet
 from recipe_components.data.tally import Tally
 from recipe_components.data.token_shards import Shard
 
@@ -24,7 +26,9 @@ _FILES = ("tokens.bin", "lengths.bin")
 NOTES = "notes.jsonl"
 # A byte for each example: 1 if it is of the same conversation as the one before.
 _CONTINUES = "continues.bin"
-_ALL_FILES = (*_FILES, NOTES, _CONTINUES)
+# For each row of the source, the number of its examples and that of its prompts. Then those prompts' digests.
+_ROWS, _PROMPTS = "rows.bin", "prompts.bin"
+_ALL_FILES = (*_FILES, NOTES, _CONTINUES, _ROWS, _PROMPTS)
 
 
 class Chunk(NamedTuple):
@@ -32,6 +36,8 @@ class Chunk(NamedTuple):
     lengths: bytes
     notes: bytes
     continues: bytes
+    rows: bytes
+    prompts: bytes
 
 
 def to_chunk(rows: Sequence[EncodedRow]) -> Chunk:
@@ -42,7 +48,9 @@ def to_chunk(rows: Sequence[EncodedRow]) -> Chunk:
     tokens[labels != IGNORE_INDEX] |= _TAUGHT_BIT
     lengths = np.array([len(example["input_ids"]) for example in examples], _DTYPE)
     notes = "".join(json.dumps(example["note"]) + "\n" for example in examples if "note" in example)
-    return Chunk(tokens.tobytes(), lengths.tobytes(), notes.encode(), continues)
+    counts = np.array([(len(row.examples), len(row.prompt_digests)) for row in rows], _DTYPE)
+    digests = np.array([digest for row in rows for digest in row.prompt_digests], prompt_digests.DTYPE)
+    return Chunk(tokens.tobytes(), lengths.tobytes(), notes.encode(), continues, counts.tobytes(), digests.tobytes())
 
 
 def write_store(folder: Path, chunks: Iterable[Chunk], tally: Tally) -> None:
@@ -75,6 +83,7 @@ class StoredExamples:
     def __init__(self, folder: Path, chosen: np.ndarray | None = None) -> None:
         self.folder = folder
         self.chosen = chosen
+        self.row_sets: Sequence[RowSet] = ()
         index = json.loads((folder / "index.json").read_text(encoding="utf-8"))
         self.tally = Tally(**index["tally"])
         self.fingerprint: str = index["digest"]
@@ -102,6 +111,19 @@ class StoredExamples:
         """Look through the whole store, a piece at a time."""
         starts = range(0, len(self.tokens), _PIECE)
         return max((int((self.tokens[start : start + _PIECE] % _TAUGHT_BIT).max()) for start in starts), default=0)
+
+    def row_numbers(self) -> np.ndarray:
+        """Return the numbers, in the source, of the rows that these examples are from."""
+        counts = self._row_counts()[:, 0]
+        return np.unique(np.repeat(np.arange(len(counts)), counts)[slice(None) if self.chosen is None else self.chosen])
+
+    def prompt_digests(self) -> prompt_digests.PromptDigests:
+        counts, digests = self._row_counts()[:, 1], np.fromfile(self.folder / _PROMPTS, prompt_digests.DTYPE)
+        is_own = np.isin(np.arange(len(counts)), self.row_numbers()) & (counts > 0)
+        return prompt_digests.PromptDigests(digests[np.repeat(is_own, counts)], digests[counts.cumsum()[is_own] - 1])
+
+    def _row_counts(self) -> np.ndarray:
+        return np.fromfile(self.folder / _ROWS, _DTYPE).reshape(-1, 2).astype(np.int64)
 
     def as_shard(self) -> Shard:
         return Shard(self.folder / _FILES[0], _DTYPE, 0, len(self.tokens), mask=_TAUGHT_BIT - 1)

@@ -12,6 +12,7 @@ from recipe_components.data.encoding import RowEncoder
 from recipe_components.data.examples import Example
 from recipe_components.data.fields import placeholders
 from recipe_components.data.lengths import SPLIT_OR_TRUNCATE, LengthLimits
+from recipe_components.data.row_sets import RowImages, RowSet
 from recipe_components.data.shapes import SHAPES, ShapeReader
 from recipe_components.data.token_store import StoredExamples
 from recipe_engine import OptionError, Recipe, Void
@@ -45,6 +46,7 @@ class TokenizedDataset:
     # The examples themselves are compared on resume, so where they come from may change.
     free_on_resume: ClassVar[tuple[str, ...]] = ("path", "on_bad_row", "cache_dir", "rebuild_cache", "num_workers")
     checks_context = True
+    row_images: RowImages | None = None
     void_options: ClassVar[tuple[Void, ...]] = (Void("split_seed", without="validation_fraction"),)
 
     def __init__(
@@ -91,6 +93,9 @@ class TokenizedDataset:
             self._hold_out(self.validation_fraction)
         self.lengths, self.fingerprint = self.examples.lengths, self.examples.fingerprint
         self.continues, self.highest_token = self.examples.continues, self.examples.highest_token
+        for part in filter(None, (self.examples, self.held_out)):
+            part.row_sets = [RowSet(source, source.names, self.shapes, self.row_images, part.row_numbers)]
+        self.row_sets, self.prompt_digests = self.examples.row_sets, self.examples.prompt_digests
 
     def open(self, folder: Path, chosen: np.ndarray | None = None) -> StoredExamples:
         return StoredExamples(folder, chosen)

@@ -103,12 +103,12 @@ class WebDataset(StreamedDataset):
 
     def examples_of(self, row: Row) -> tuple[list[Example], Tally]:
         """Only count them, so that a shuffle buffer holds each image as its file has it."""
-        ((examples, _),), counted = self.counter.encode([row])
+        ((examples, *_),), counted = self.counter.encode([row])
         later = (partial(self._complete, row, number, len(examples)) for number in range(len(examples)))
         return [{"input_ids": [], "labels": [], "complete": complete} for complete in later], counted
 
     def _complete(self, row: Row, number: int, count: int) -> Example:
-        ((examples, _),), tally = self.encoder.encode([row])
+        ((examples, *_),), tally = self.encoder.encode([row])
         refuse_bad_rows(tally, self.names, "refuse")
         if len(examples) != count:
             raise RecipeError(

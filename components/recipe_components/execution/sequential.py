@@ -16,6 +16,7 @@ from recipe_components.execution.grouping import Grouping
 from recipe_components.execution.loss_scale import LossScale
 from recipe_components.execution.ordered_backward import backward_together
 from recipe_components.execution.splitter import Splitter
+from recipe_components.models.modes import evaluation_mode
 from recipe_components.models.rewind import Rewind
 from recipe_engine import Batch, Filler, Mesh, Metrics, Objective, RecipeError
 from recipe_engine.abilities import DerivesMetrics
@@ -85,13 +86,10 @@ class SequentialExecutor:
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> Metrics:
-        modes = {module: module.training for module in self.model.modules()}
-        self.model.eval()
         metrics = Metrics()
-        for own in self._scores(batches):
-            metrics.add(own)
-        for module, mode in modes.items():
-            module.training = mode
+        with evaluation_mode(self.model):
+            for own in self._scores(batches):
+                metrics.add(own)
         if not (metrics := self._of_all(self.mesh.ranks, metrics)).count:
             raise RecipeError("A validation set has nothing to score: every one of its labels is masked.")
         if isinstance(self.objective, DerivesMetrics):

@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -48,6 +48,8 @@ class Opened:
     Attributes:
         base: Loads the model that it was trained from, if that is known. An adapter is simply turned off.
         max_length: Where a classifier's texts were cut.
+        has_adapter: It is an adapter that is no run.
+        folder: Where its weights are, unless that is the hub.
     """
 
     mesh: Mesh
@@ -59,6 +61,9 @@ class Opened:
     base: Callable[[], nn.Module] | None
     is_classifier: bool
     max_length: int | None = None
+    takes_pairs: bool = False
+    has_adapter: bool = False
+    folder: Path | None = None
 
 
 def run_named(choice: Choice) -> StoredRun | None:
@@ -114,8 +119,6 @@ def open_model(choice: Choice, run: StoredRun | None, stack: ExitStack) -> Opene
 def _open_run(run: StoredRun, choice: Choice, stack: ExitStack) -> Opened:
     recipe = run.recipe
     data = recipe.specs["dataset"].options
-    if recipe.provides(CLASSIFIER) and not isinstance(data.get("text_field", ""), str):
-        raise RecipeError("This classifier takes a pair of texts, and a prompt is one. Load its model/ in Python.")
     checkpoint, mesh = checkpoint_of(choice, run), mesh_for(choice, run)
     models = RunModels(run, mesh, stack)
     return Opened(
@@ -128,6 +131,8 @@ def _open_run(run: StoredRun, choice: Choice, stack: ExitStack) -> Opened:
         models.base,
         recipe.provides(CLASSIFIER),
         data.get("max_length"),
+        takes_pairs=recipe.provides(CLASSIFIER) and not isinstance(data.get("text_field", ""), str),
+        folder=checkpoint or run.result,
     )
 
 
@@ -165,4 +170,5 @@ def _open_saved(name: str, choice: Choice, stack: ExitStack) -> Opened:
             log.warning(problem)
     load = partial(saved.load, free_bytes(mesh), stack)
     prompting, is_classifier = saved.record.prompting, saved.auto_class == CLASSIFYING
-    return Opened(mesh, saved.tokenizer, saved.processor, prompting, saved.stop_tokens, load, None, is_classifier)
+    opened = Opened(mesh, saved.tokenizer, saved.processor, prompting, saved.stop_tokens, load, None, is_classifier)
+    return replace(opened, has_adapter=bool(saved.adapter), folder=Path(name) if Path(name).exists() else None)

@@ -46,6 +46,7 @@ class Request(Choice):
     max_new_tokens: int
     temperature: float
     seed: int | None
+    stop: Sequence[str] = ()
 
 
 def generate(request: Request, run: StoredRun | None) -> None:
@@ -68,9 +69,11 @@ def generate(request: Request, run: StoredRun | None) -> None:
 def _check(request: Request, models: Opened) -> None:
     if models.tokenizer is None:
         raise RecipeError(f"{request.run} has no tokenizer, so it takes no text. Load the model in Python.")
+    if models.takes_pairs:
+        raise RecipeError("This classifier takes a pair of texts, and a prompt is one. Give it rows, with --data.")
     if request.image and models.processor is None:
         raise RecipeError(f"--image: the model of {request.run} sees no images. Leave it out.")
-    for flag in ("system", "base", "temperature", "tools", "row") if models.is_classifier else ():
+    for flag in ("system", "base", "temperature", "tools", "row", "stop") if models.is_classifier else ():
         if vars(request)[flag]:
             raise RecipeError(f"--{flag} is for a model that writes, and this is a classifier. Leave it out.")
 
@@ -114,7 +117,7 @@ def _show(text: str) -> None:
 def _speakers(request: Request, models: Opened, speaker: Callable[..., Speaker]) -> dict[str, Speaker]:
     stops, context = models.stop_tokens, models.prompting.context
     settings = GenerationSettings(request.max_new_tokens, request.temperature, stops, context=context)
-    decoder = Decoder(models.trained(), models.tokenizer, models.mesh, settings)
+    decoder = Decoder(models.trained(), models.tokenizer, models.mesh, settings, request.stop)
     if not request.base:
         return {"trained": speaker(decoder)}
     if (built := BuiltModel.of(decoder.model)).adapter_configs:

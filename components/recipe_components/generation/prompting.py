@@ -62,6 +62,10 @@ class Prompter:
             read = given if self.is_plain else Conversation([{"role": "user", "content": given}], None)
         else:
             read = self._typed.read(given)
+        return self.completed(read, system, tools)
+
+    def completed(self, read: Conversation | str, system: str | None, tools: Tools) -> Conversation | str:
+        """Give a row's prompt its system message and its tools."""
         if isinstance(read, str) != self.is_plain:
             kinds = ("a conversation", "plain text")
             raise BadRow(f"the row is {kinds[not self.is_plain]}, and this model is given {kinds[self.is_plain]}.")
@@ -94,6 +98,9 @@ class Prompter:
     def parse(self, reply: str, prompt: Prompt) -> ParsedReply:
         return self._parser.parse(reply, prompt.text, self.style.has_reasoning_apart)
 
+    def without_reasoning(self, reply: Message) -> str:
+        return self._parser.reasoning.words_of(reply).text
+
     @property
     def shown_tokens(self) -> set[int]:
         """The control tokens without which a call or reasoning could not be told from a reply's text."""
@@ -101,7 +108,8 @@ class Prompter:
 
     def _asked(self, conversation: Conversation, image_count: int) -> str:
         messages: list[Message] = [dict(message) for message in conversation.messages]
-        if request := next((message for message in messages if message["role"] == "user"), None):
+        are_placed = any(MARK in message["content"] for message in messages)
+        if not are_placed and (request := next((message for message in messages if message["role"] == "user"), None)):
             request["content"] = _with_marks(request["content"], image_count)
         return self._renderer.prompt(messages, conversation.tools)
 
@@ -147,6 +155,6 @@ class Prompter:
 
 
 def _with_marks(text: str, image_count: int) -> str:
-    if not image_count:
+    if not image_count or MARK in text:
         return text
     return text.replace(_PLACEHOLDER, MARK) if _PLACEHOLDER in text else MARK * image_count + text

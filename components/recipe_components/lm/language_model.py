@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +25,8 @@ from recipe_components.models.info import ModelInfo, head_of, position_limit, te
 from recipe_components.models.parts import parts_of
 from recipe_engine import Mesh, Purpose, RecipeError
 from recipe_engine.mesh import moved_to
+
+_by_module: WeakValueDictionary[int, "LanguageModel"] = WeakValueDictionary()
 
 
 class Reading(NamedTuple):
@@ -78,6 +81,13 @@ class LanguageModel:
         self.arranger = Arranger(model, self.mesh, probe, per_example, share_prefixes, is_noised)
         if self.logit_transform:
             intercept_head(model)
+        _by_module.setdefault(id(model), self)
+
+    @classmethod
+    def of(cls, model: nn.Module, mesh: Mesh) -> "LanguageModel":
+        """Return the one that the objective has made of a model, or a new one that leaves its training as it is."""
+        may_change = BuiltModel.of(model).purpose is not Purpose.TRAIN
+        return _by_module.get(id(model)) or cls(model, mesh, may_change, may_change, may_change)
 
     def require_causal(self) -> None:
         """Refuse a transformers model whose tokens see later ones. All ranks must ask."""

@@ -9,10 +9,11 @@ from typing import Any
 import rich.console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from recipe_components.loggers.reports import closing_report, opening_report, resume_command
+from recipe_components.loggers.reports import closing_report, evaluation_line, opening_report, resume_command
 from recipe_components.report.reading import lines_of
 from recipe_engine import BaseRecipe, Callback, Sample
 from recipe_engine.errors import printable
+from recipe_engine.metric_names import EVALUATION
 from recipe_engine.run_records import logs_in
 
 _MOST_SAMPLES = 3
@@ -44,6 +45,8 @@ class Console(Callback):
             self.started = monotonic()
 
     def log(self, split: str, step: int, values: Mapping[str, Any]) -> None:
+        if split.startswith(EVALUATION):
+            return _say(f"step {step}: {evaluation_line(split.removeprefix(EVALUATION), values)}")
         if split != "training":
             self.validation.setdefault(split, []).append(values["val_loss"])
             scores = "".join(

@@ -11,7 +11,7 @@ from recipe_engine.run_records import logs_in
 
 
 class JSONL(Callback):
-    """Write training.jsonl, validation.jsonl, validation_<name>.jsonl and samples.jsonl in the run's folder."""
+    """Write training.jsonl, validation.jsonl, validation_<name>.jsonl, evaluation_<name>.jsonl and samples.jsonl."""
 
     def __init__(self, output_dir: Path) -> None:
         self.folder = output_dir
@@ -33,4 +33,4 @@ class JSONL(Callback):
             append_line(self.folder / "samples.jsonl", step, {"prompt": prompt, **result})
 
     def _files(self) -> list[Path]:
-        return logs_in(self.folder, ("training", "validation*", "samples"))
+        return logs_in(self.folder, ("training", "validation*", "evaluation_*", "samples"))

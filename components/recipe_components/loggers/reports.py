@@ -3,7 +3,7 @@
 import math
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from recipe_components.building import BuiltModel
 from recipe_components.models.blocks import weight_counts
 from recipe_components.models.parts import lies_in, parts_of
 from recipe_components.parallel.stages import parameter_counts
+from recipe_components.report.scores import number, verdict, with_interval
 from recipe_components.schedule import StepScheduler
 from recipe_components.traits import DENOISER
 from recipe_engine import ENDLESS, BaseRecipe, run_folder
@@ -74,7 +75,25 @@ def closing_report(run: BaseRecipe, validation: Mapping[str, Sequence[float]]) -
         options = run.recipe.specs["step_scheduler"].options
         lifted = "".join(f" --step_scheduler.{key} null" for key in ("num_epochs", "max_tokens") if options.get(key))
         lines.append(f"Train for longer: {resume_command(run)} --step_scheduler.max_steps {2 * total}{lifted}")
-    return "\n".join(lines)
+    return "\n".join([*lines, *_evaluations(run)])
+
+
+def evaluation_line(name: str, values: Mapping[str, Any]) -> str:
+    numbers = {
+        key: own for key, own in values.items() if key not in ("epoch", "cut_off") and isinstance(own, int | float)
+    }
+    cut = f"; {values['cut_off']:,} replies were cut off" if values.get("cut_off") else ""
+    return f"{name} {', '.join(f'{key} {number(key, own)}' for key, own in numbers.items())}{cut}"
+
+
+def _evaluations(run: BaseRecipe) -> Iterator[str]:
+    for name, outcome in run.summary.get("evaluations", {}).items():
+        if before := outcome.get("base"):
+            steps = f"step {outcome['base_step']} -> step {outcome['step']}"
+            yield f"{name}, on {outcome['examples']:,} examples, {steps}, with the 95% interval of the change:"
+            for key, value in outcome["metrics"].items():
+                change = f"{with_interval(outcome['difference'], key, '+')}, {verdict(outcome['difference'], key)}"
+                yield f"  {key}: {number(key, before['metrics'][key])} -> {number(key, value)}  {change}"
 
 
 def resume_command(run: BaseRecipe) -> str:

@@ -24,6 +24,7 @@ from recipe_engine.declarations import CheckpointerInfo
 from recipe_engine.errors import first_line
 from recipe_engine.extras import first_missing, missing_extra
 from recipe_engine.files import write_atomically
+from recipe_engine.metric_names import EVALUATION
 
 log = logging.getLogger(__name__)
 
@@ -181,6 +182,8 @@ def default_name(output_dir: Path) -> str:
 def _name(split: str, name: str) -> str:
     if split == "training":
         return name
+    if split.startswith(EVALUATION):
+        return f"{split.removeprefix(EVALUATION)}/{name}"
     own = name if name.startswith("val_") else f"val_{name}"
     return own if split == "validation" else f"{split}/{own}"
 

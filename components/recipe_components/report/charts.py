@@ -39,6 +39,8 @@ def figures(runs: Sequence[Run]) -> list[dict[str, Any]]:
     names = {name for run in runs for split, log in run.logs.items() if split != "training" for name in log}
     scores = sorted(name for name in names - {"val_loss", "val_perplexity"} if name.startswith("val_"))
     validation = [Chart(name, f"Validation {name.removeprefix('val_')}") for name in ("val_loss", *scores)]
+    evaluated = dict.fromkeys(name for run in runs for name in run.logs["evaluation"])
+    validation += [Chart(name, name, from_zero=True) for name in evaluated]
     found = []
     for chart in (_LOSS, *validation, *_OTHERS):
         if traces := list(_traces(chart, runs, chart in validation)):
@@ -49,7 +51,7 @@ def figures(runs: Sequence[Run]) -> list[dict[str, Any]]:
 def _traces(chart: Chart, runs: Sequence[Run], of_validation: bool) -> Iterator[dict[str, Any]]:
     for number, run in enumerate(runs):
         splits = [split for split in run.logs if (split != "training") == of_validation]
-        for index, split in enumerate(splits):
+        for index, split in enumerate(["evaluation"] if chart.name in run.logs["evaluation"] else splits):
             if series := run.logs[split].get(chart.name):
                 label = run.label + (f" ({split.removeprefix('validation_')})" if "_" in split else "")
                 dash = _DASHES[(index + number // len(COLORS)) % len(_DASHES)]

@@ -13,6 +13,7 @@ import numpy as np
 
 from recipe_components.report.charts import COLORS, figures
 from recipe_components.report.reading import Run, Series, read_runs
+from recipe_components.report.replies import MOST_ROWS, evaluation_sections
 from recipe_components.report.samples import MOST_STEPS, samples_by_prompt
 from recipe_engine import RecipeError
 from recipe_engine.extras import missing_extra
@@ -35,6 +36,8 @@ def write_report(folders: Sequence[Path], path: Path) -> None:
         colors=COLORS,
         overview=[_overview(run) for run in runs],
         figures=figures(runs),
+        evaluations=list(evaluation_sections(runs)),
+        most_rows=MOST_ROWS,
         samples=samples_by_prompt(runs),
         most_steps=MOST_STEPS,
         differences=_differences(runs),

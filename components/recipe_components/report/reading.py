@@ -16,6 +16,7 @@ import yaml
 from recipe_engine import RecipeError
 from recipe_engine.config.dotted import dotted
 from recipe_engine.config.saved import masked, read_saved
+from recipe_engine.metric_names import EVALUATION
 
 
 @dataclass
@@ -75,7 +76,14 @@ def _read_run(folder: Path, label: str) -> Run:
             document = masked(read_saved(folder / "recipe.yaml"))  # An earlier release may have left secrets in it.
             recipe, settings = yaml.safe_dump(document, sort_keys=False, allow_unicode=True), dotted(document)
     paths = [folder / "training.jsonl", *sorted(folder.glob("validation*.jsonl"))]
-    return Run(folder, label, summary, recipe, settings, {path.stem: _read_series(path) for path in paths})
+    logs = {path.stem: _read_series(path) for path in paths}
+    by_evaluator = {
+        path.stem.removeprefix(EVALUATION): _read_series(path) for path in sorted(folder.glob(f"{EVALUATION}*.jsonl"))
+    }
+    logs["evaluation"] = {
+        f"{name}/{key}": own for name, log in by_evaluator.items() for key, own in log.items() if key != "epoch"
+    }
+    return Run(folder, label, summary, recipe, settings, logs)
 
 
 def _read_series(path: Path) -> dict[str, Series]:

@@ -1,0 +1,100 @@
+"""How likely a model finds a given reply. Its tokens and labels are those that training would give it."""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from recipe_components.data.collating import packed
+from recipe_components.data.encoding import RowEncoder
+from recipe_components.data.examples import IGNORE_INDEX, BadRow, Example, Row
+from recipe_components.data.image_encoding import ImageRowEncoder, model_inputs
+from recipe_components.data.image_rows import MARK
+from recipe_components.data.lengths import SPLIT_OR_TRUNCATE, LengthLimits
+from recipe_components.data.shapes import Conversation, ShapeReader
+from recipe_components.evaluation.cases import Case
+from recipe_components.generation.prompting import Prompter
+from recipe_components.lm import LanguageModel
+from recipe_components.models.info import context_in, text_config
+from recipe_engine import Mesh
+
+_BATCH_TOKENS = 2048
+# Running text is cut into pieces no longer than this, since a context may be far more than the memory holds.
+_LONGEST_PIECE = 4096
+
+
+class Likelihood:
+    def __init__(self, prompter: Prompter, model: nn.Module, mesh: Mesh) -> None:
+        self.prompter, self.model, self.mesh = prompter, model, mesh
+
+    def of_reference(self, case: Case) -> list[Example]:
+        return list(case.examples) or self._examples(case, case.reply)
+
+    def of_choices(self, case: Case) -> list[Example]:
+        """A reply counts with its stop token. Plain text may go on after a choice, so there it counts without."""
+        if isinstance(case.request, Conversation):
+            return [self._examples(case, {"role": "assistant", "content": text})[-1] for text in case.choices]
+        examples = [self._examples(case, text)[-1] for text in case.choices]
+        for example in examples if self.prompter.tokenizer.eos_token_id is not None else ():
+            example["labels"][-1] = IGNORE_INDEX
+        return examples
+
+    def losses(self, examples: Iterable[Example], batch_size: int) -> Iterator[tuple[float, int]]:
+        """Yield each example's summed negative log-likelihood, and the number of its label tokens."""
+        batch: list[Example] = []
+        for example in examples:
+            size = sum(len(own["input_ids"]) for own in (*batch, example))
+            if batch and (len(batch) == batch_size or size > _BATCH_TOKENS):
+                yield from self._losses(batch)
+                batch = []
+            batch.append(example)
+        yield from self._losses(batch) if batch else ()
+
+    def _losses(self, batch: list[Example]) -> list[tuple[float, int]]:
+        logprobs = self._lm.token_logprobs(packed(batch))
+        return [(-float(own.cpu().double().sum()), len(own)) for own in logprobs]
+
+    def _examples(self, case: Case, reply: Any) -> list[Example]:
+        encoder = self._of_text if case.request is None else self._of_replies
+        if isinstance(case.request, Conversation):
+            messages = [own | {"content": _placeholders(own["content"])} for own in (*case.request.messages, reply)]
+            row: dict[str, Any] = {"messages": messages, "tools": case.request.tools}
+        else:
+            row = {"prompt": _placeholders(str(case.request)), "completion": reply} if case.request else {"text": reply}
+        if case.images and case.image_files:
+            row["images"] = [str(path) for path in case.images]
+            encoder = ImageRowEncoder(encoder, self.prompter.processor, case.image_files, [Path()], ["images"])
+        (encoded,), tally = encoder.encode([Row(row, 0, 0)])
+        if tally.bad_rows:
+            raise BadRow(str(tally.bad_rows[0][-1]).partition(" Set max_length")[0])
+        if isinstance(encoder, ImageRowEncoder):
+            example = encoded.examples[-1]
+            del example["note"]
+            example["image_inputs"] = model_inputs(encoder.inputs, example["input_ids"], len(case.images))
+        return encoded.examples
+
+    @cached_property
+    def _lm(self) -> LanguageModel:
+        return LanguageModel.of(self.model, self.mesh)
+
+    @cached_property
+    def _of_replies(self) -> RowEncoder:
+        return self._encoder(None)
+
+    @cached_property
+    def _of_text(self) -> RowEncoder:
+        context = context_in(text_config(self.model))
+        longest = min(context.tokens if context else _LONGEST_PIECE, _LONGEST_PIECE)
+        return self._encoder(self.prompter.prompting.context or longest)
+
+    def _encoder(self, piece_length: int | None) -> RowEncoder:
+        limits = LengthLimits(piece_length, SPLIT_OR_TRUNCATE, context_in(text_config(self.model)))
+        own = self.prompter.prompting
+        shapes = ShapeReader({}, {})
+        return RowEncoder(self.prompter.tokenizer, shapes, "last_reply", limits, own.variables, own.drops_reasoning)
+
+
+def _placeholders(text: str) -> str:
+    return text.replace(MARK, "<image>")

@@ -1,0 +1,182 @@
+"""Puts cases to a model, whether it writes or classifies."""
+
+import itertools
+import json
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import nn
+
+from recipe_components.classification.labels import LabelPlaces, label_in, texts_in
+from recipe_components.data.examples import BadRow, Row
+from recipe_components.data.file_rows import hash_file
+from recipe_components.data.prompt_digests import digest_of, digests_in
+from recipe_components.data.row_sets import RowSet
+from recipe_components.data.shapes import Conversation
+from recipe_components.evaluation.cases import Answer, Case, Words, sound
+from recipe_components.evaluation.likelihood import Likelihood
+from recipe_components.evaluation.metrics import Reads
+from recipe_components.evaluation.reading import CaseReader, mark_right_choices, words_of
+from recipe_components.generation.decoding import Decoder, Request
+from recipe_components.generation.labelling import label_inputs
+from recipe_components.lm import GenerationSettings
+from recipe_components.lm.generation import room_after
+from recipe_engine import Mesh, RecipeError
+from recipe_engine.errors import some
+from recipe_engine.rng import derive_seed
+
+
+class Task(Protocol):
+    def read(self, row: Row, rows: RowSet) -> Case:
+        """Make a case of a row, or raise `BadRow`."""
+
+    def check(self, case: Case, model: nn.Module, reads: Collection[Reads]) -> None:
+        """Raise `BadRow` if this model cannot be given the case."""
+
+    def answers(
+        self, cases: Sequence[Case], model: nn.Module, mesh: Mesh, reads: Collection[Reads]
+    ) -> Iterator[tuple[int, Answer]]:
+        """Yield each answer once it is whole, with its case's number. The caller turns gradients and dropout off."""
+
+
+@dataclass
+class Writing:
+    """The task of a model that writes."""
+
+    reader: CaseReader
+    settings: GenerationSettings
+    stop_strings: Sequence[str] = ()
+
+    def read(self, row: Row, rows: RowSet) -> Case:
+        return self.reader.read(row, rows)
+
+    def check(self, case: Case, model: nn.Module, reads: Collection[Reads]) -> None:
+        room_after(case.prompt_length, model, self.settings.max_new_tokens)
+
+    def answers(
+        self, cases: Sequence[Case], model: nn.Module, mesh: Mesh, reads: Collection[Reads]
+    ) -> Iterator[tuple[int, Answer]]:
+        answers = [Answer(right=case.right_choice) for case in cases]
+        likelihood, done = Likelihood(self.reader.prompter, model, mesh), iter(range(len(cases)))
+        parts = {"likelihood": self._with_losses, "choices": self._with_picks}
+        for fill in (fill for name, fill in parts.items() if name in reads):
+            list(done)
+            done = fill(likelihood, cases, answers)
+        if "reply" in reads:
+            list(done)
+            done = self._with_replies(
+                Decoder(model, self.reader.prompter.tokenizer, mesh, self.settings, self.stop_strings), cases, answers
+            )
+        return ((number, answers[number]) for number in done)
+
+    def _with_replies(self, decoder: Decoder, cases: Sequence[Case], answers: list[Answer]) -> Iterator[int]:
+        prompter, prompts = self.reader.prompter, {}
+
+        def request(number: int, case: Case) -> Request:
+            prompt = self.reader.prompt_of(case)
+            prompts[number] = prompt._replace(inputs={})
+            return Request(prompt.inputs, case.seed)
+
+        requests = sound(((case.place, partial(request, number, case)) for number, case in enumerate(cases)), False)
+        for number, reply in decoder.replies(requests, prompter.is_plain, prompter.shown_tokens):
+            answer, prompt, text = answers[number], prompts.pop(number), reply.text
+            if prompter.is_plain and cases[number].prompt.endswith(" ") and not prompt.text.endswith(" "):
+                text = text.removeprefix(" ")  # The model was left to write the prompt's last space itself.
+            answer.completion, answer.is_cut = text, reply.is_cut
+            answer.words = words_of(text if prompter.is_plain else prompter.parse(text, prompt).message, prompter)
+            yield number
+
+    def _with_losses(self, likelihood: Likelihood, cases: Sequence[Case], answers: list[Answer]) -> Iterator[int]:
+        for number, losses in self._losses(likelihood, likelihood.of_reference, cases):
+            answers[number].loss, answers[number].label_tokens = (sum(own) for own in zip(*losses, strict=True))
+            yield number
+
+    def _with_picks(self, likelihood: Likelihood, cases: Sequence[Case], answers: list[Answer]) -> Iterator[int]:
+        for number, losses in self._losses(likelihood, likelihood.of_choices, cases):
+            answers[number].picked = int(np.argmin([loss for loss, _ in losses]))
+            yield number
+
+    def _losses(self, likelihood: Likelihood, encode: Any, cases: Sequence[Case]) -> Iterator[tuple[int, list[Any]]]:
+        by_case = enumerate(sound(((case.place, partial(encode, case)) for case in cases), False))
+        owners, examples = itertools.tee((number, example) for number, own in by_case for example in own)
+        losses = likelihood.losses((example for _, example in examples), self.settings.batch_size)
+        for number, own in itertools.groupby(zip(owners, losses, strict=True), lambda pair: pair[0][0]):
+            yield number, [loss for _, loss in own]
+
+
+@dataclass
+class Labelling:
+    """The task of a classifier, whose texts are cut at `max_length` as those of its training data were."""
+
+    tokenizer: Any
+    max_length: int | None
+    batch_size: int
+
+    def read(self, row: Row, rows: RowSet) -> Case:
+        case = Case(row.value, rows.place_of(row), texts_in(row.value, rows.fields[:-1]))
+        try:
+            case.reference = Words(label_in(row.value, rows.fields[-1]))
+        except BadRow as error:
+            case.lack = str(error)
+        return case
+
+    def check(self, case: Case, model: nn.Module, reads: Collection[Reads]) -> None:
+        if "label" in reads and case.reference:
+            places = LabelPlaces(_labels_of(model), takes_numbers=True)
+            case.right_choice = places.of(case.reference.text)
+            case.reference = Words(places.labels[case.right_choice])
+
+    def answers(
+        self, cases: Sequence[Case], model: Any, mesh: Mesh, reads: Collection[Reads]
+    ) -> Iterator[tuple[int, Answer]]:
+        # Texts of one length go together, since some models would see padding. A decoder needs its token even so.
+        size = self.batch_size if getattr(model.config.get_text_config(), "pad_token_id", None) is not None else 1
+        by_length, labels = defaultdict(list), _labels_of(model)
+        for number, case in enumerate(cases):
+            inputs = label_inputs(list(case.request), self.tokenizer, model, self.max_length)  # type: ignore[arg-type]
+            by_length[inputs["input_ids"].shape[1]].append((number, inputs))
+        for batch in (own[start : start + size] for own in by_length.values() for start in range(0, len(own), size)):
+            inputs = {key: torch.cat([own[key] for _, own in batch]).to(mesh.device) for key in batch[0][1]}
+            with mesh.autocast():
+                picks = model(**inputs).logits.argmax(1).tolist()
+            for (number, _), pick in zip(batch, picks, strict=True):
+                right, label = cases[number].right_choice, labels[pick]
+                yield number, Answer(label, Words(label), picked=pick, right=right, label_count=len(labels))
+
+
+def _labels_of(model: Any) -> list[str]:
+    return [label for _, label in sorted(model.config.id2label.items())]
+
+
+def read_cases(task: Task, row_sets: Sequence[RowSet], seed: int, max_rows: int | None, skips_bad: bool) -> list[Case]:
+    """Read the first rows, taking from each set in turn. A case's draws depend on the seed and on its row alone."""
+    by_set = (zip(itertools.repeat(rows), rows) for rows in row_sets)
+    found = itertools.islice(filter(None, itertools.chain.from_iterable(itertools.zip_longest(*by_set))), max_rows)
+    cases = list(sound(((rows.place_of(row), partial(task.read, row, rows)) for rows, row in found), skips_bad))
+    if not cases:
+        raise RecipeError(f"{some(name for rows in row_sets for name in rows.names)}: there is no row to use.")
+    mark_right_choices(cases)
+    repeats: Counter[int] = Counter()  # Copies of a row get replies of their own, as whoever copies it would expect.
+    for case in cases:
+        repeats[content := derive_seed(json.dumps(case.row, sort_keys=True, default=_stable))] += 1
+        case.seed = derive_seed("reply", seed, content, repeats[content])
+    return cases
+
+
+def _stable(value: Any) -> str:
+    """Write what JSON cannot. The text of an object such as an image has its address, which differs each time."""
+    return str(value).partition(" at 0x")[0]
+
+
+def prompt_digest(case: Case) -> int:
+    """Return the hash that training data has for the same prompt."""
+    images = [hash_file(path) for path in case.images]
+    if isinstance(case.request, Conversation):
+        reply = {"role": "assistant", "content": ""}
+        return digests_in(Conversation([*case.request.messages, reply], None), images)[-1]
+    return digest_of(case.request if isinstance(case.request, list) else [case.request or case.reply or ""], images)
