@@ -95,6 +95,7 @@ def _check(
     import_paths = list(dict.fromkeys([*checker.importer.used_folders, *extra_folders]))
     secrets = find_secrets(typed, root)
     recipe = Recipe(path, import_paths=import_paths, specs=specs, turned_off=turned_off, secrets=secrets, **scalars)
+    recipe.is_stored = not is_to_train
     if "distributed" in specs.keys() - faulty:
         _divide_ranks(recipe, rank_count, findings)
     are_all_known = faulty <= specs.keys()  # What a target that failed to import would provide is unknown.

@@ -163,6 +163,7 @@ class Recipe:
         models: For each further model, a recipe that has just that model and its own transforms.
         model_version: The rules by which models are built. A run keeps those that it began with. Under 1, a wrapper
             is built as AutoModelForCausalLM makes it, peft chooses LoRA's targets, and experts are not quantized.
+        is_stored: It is that of a run which is opened for its result, so the slots that only training needs are off.
     """
 
     path: Path
@@ -179,6 +180,7 @@ class Recipe:
     accept_corrected_data: bool = False
     accept_changed_base: bool = False
     model_version: int = 2
+    is_stored: bool = False
 
     @property
     def all_specs(self) -> dict[str, Spec]:

@@ -61,7 +61,7 @@ def _of_evaluators(results: Results) -> dict[str, Any]:
 
 def check_validation(recipe: Recipe, option: str, split_option: str, split: str | None) -> Iterator[OptionError]:
     splits = [split_of(slot) for slot in recipe.validated_slots]
-    if not (splits or recipe.evaluator_names):
+    if not (splits or recipe.evaluator_names or recipe.is_stored):
         yield OptionError(option, "needs a validation set. Add validation_dataset, or dataset.validation_fraction.")
     elif split and split not in splits:
         hint = suggest(split, splits, f"The recipe has {', '.join(splits) or 'none'}.")

@@ -1,7 +1,7 @@
 """How likely a model finds a given reply. Its tokens and labels are those that training would give it."""
 
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from recipe_components.data.collating import packed
 from recipe_components.data.encoding import RowEncoder
 from recipe_components.data.examples import IGNORE_INDEX, BadRow, Example, Row
 from recipe_components.data.image_encoding import ImageRowEncoder, model_inputs
+from recipe_components.data.image_files import ImageFiles
 from recipe_components.data.image_rows import MARK
 from recipe_components.data.lengths import SPLIT_OR_TRUNCATE, LengthLimits
 from recipe_components.data.shapes import Conversation, ShapeReader
@@ -28,6 +29,7 @@ _LONGEST_PIECE = 4096
 class Likelihood:
     def __init__(self, prompter: Prompter, model: nn.Module, mesh: Mesh) -> None:
         self.prompter, self.model, self.mesh = prompter, model, mesh
+        self._encoder = cache(self._new_encoder)
 
     def of_reference(self, case: Case) -> list[Example]:
         return list(case.examples) or self._examples(case, case.reply)
@@ -57,21 +59,21 @@ class Likelihood:
         return [(-float(own.cpu().double().sum()), len(own)) for own in logprobs]
 
     def _examples(self, case: Case, reply: Any) -> list[Example]:
-        encoder = self._of_text if case.request is None else self._of_replies
+        encoder = self._encoder(case.request is None, case.image_files)
         if isinstance(case.request, Conversation):
             messages = [own | {"content": _placeholders(own["content"])} for own in (*case.request.messages, reply)]
             row: dict[str, Any] = {"messages": messages, "tools": case.request.tools}
         else:
             row = {"prompt": _placeholders(str(case.request)), "completion": reply} if case.request else {"text": reply}
-        if case.images and case.image_files:
+        if case.images:
             row["images"] = [str(path) for path in case.images]
-            encoder = ImageRowEncoder(encoder, self.prompter.processor, case.image_files, [Path()], ["images"])
         (encoded,), tally = encoder.encode([Row(row, 0, 0)])
         if tally.bad_rows:
             raise BadRow(str(tally.bad_rows[0][-1]).partition(" Set max_length")[0])
-        if isinstance(encoder, ImageRowEncoder):
+        for example in encoded.examples:
+            example.pop("note", None)
+        if case.images and isinstance(encoder, ImageRowEncoder):
             example = encoded.examples[-1]
-            del example["note"]
             example["image_inputs"] = model_inputs(encoder.inputs, example["input_ids"], len(case.images))
         return encoded.examples
 
@@ -79,21 +81,13 @@ class Likelihood:
     def _lm(self) -> LanguageModel:
         return LanguageModel.of(self.model, self.mesh)
 
-    @cached_property
-    def _of_replies(self) -> RowEncoder:
-        return self._encoder(None)
-
-    @cached_property
-    def _of_text(self) -> RowEncoder:
-        context = context_in(text_config(self.model))
-        longest = min(context.tokens if context else _LONGEST_PIECE, _LONGEST_PIECE)
-        return self._encoder(self.prompter.prompting.context or longest)
-
-    def _encoder(self, piece_length: int | None) -> RowEncoder:
-        limits = LengthLimits(piece_length, SPLIT_OR_TRUNCATE, context_in(text_config(self.model)))
-        own = self.prompter.prompting
-        shapes = ShapeReader({}, {})
-        return RowEncoder(self.prompter.tokenizer, shapes, "last_reply", limits, own.variables, own.drops_reasoning)
+    def _new_encoder(self, is_running_text: bool, files: ImageFiles | None) -> RowEncoder:
+        own, context = self.prompter.prompting, context_in(text_config(self.model))
+        piece_length = own.context or min(context.tokens if context else _LONGEST_PIECE, _LONGEST_PIECE)
+        limits = LengthLimits(piece_length if is_running_text else None, SPLIT_OR_TRUNCATE, context)
+        shapes, processor = ShapeReader({}, {}), self.prompter.processor
+        plain = RowEncoder(self.prompter.tokenizer, shapes, "last_reply", limits, own.variables, own.drops_reasoning)
+        return ImageRowEncoder(plain, processor, files, [Path()], ["images"]) if files and processor else plain
 
 
 def _placeholders(text: str) -> str:

@@ -3,6 +3,7 @@
 import gc
 import hashlib
 import logging
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -27,7 +28,10 @@ from recipe_components.prompting_options import Options, flag_of
 from recipe_components.traits import DENOISER
 from recipe_engine import OptionError, RecipeError
 from recipe_engine.assemble import Assembler
+from recipe_engine.config.dotted import dotted
+from recipe_engine.config.saved import read_saved
 from recipe_engine.declarations import DatasetInfo
+from recipe_engine.errors import some
 from recipe_engine.files import with_home
 from recipe_engine.rng import Generators
 
@@ -83,7 +87,10 @@ class Subject:
         """Build the run's first validation set, and return it with its slot."""
         if not (self.run and self.run.recipe.validated_slots):
             lack = "has no validation data" if self.run else "is not a run, so it has no validation data"
-            raise RecipeError(f"{self.name} {lack}. Name the rows to evaluate on with --data FILE.")
+            saved = dotted(read_saved(self.run.folder / "recipe.yaml")) if self.run else {}
+            paths = [path for key, path in saved.items() if re.fullmatch(r"evaluators\.[^.]+\.path", key)]
+            hint = f" Its evaluators read {some(paths)}." if paths else ""
+            raise RecipeError(f"{self.name} {lack}. Name the rows to evaluate on with --data FILE.{hint}")
         recipe, scratch = self.run.recipe, Path(self.stack.enter_context(tempfile.TemporaryDirectory()))
         parts, slot = Assembler(recipe, self.mesh, scratch), recipe.validated_slots[0]
         parts.injected |= {"tokenizer": self.models.tokenizer, "processor": self.models.processor}
@@ -114,10 +121,6 @@ class Subject:
         if not (self.models.base or self.models.has_adapter):
             remedy = "Name its run, or evaluate the base on the same --data."
             raise RecipeError(f"--base: {self.name} is a whole model, which does not hold its base. {remedy}")
-        if self.is_classifier:
-            raise RecipeError(
-                "--base: a classifier's base has no head for its labels, so it only guesses. Leave it out."
-            )
 
     @contextmanager
     def base(self) -> Iterator[nn.Module]:

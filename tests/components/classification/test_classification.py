@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForMaskedLM, AutoModelForSequenceC
 from recipe_components.checkpoint import export_checkpoint
 from recipe_components.classification import Classification, LabelledDataset
 from recipe_engine import Callback, RecipeError
-from tests.helpers import assert_identical, assert_same_run, gradients_of, write_jsonl
+from tests.helpers import assert_identical, assert_same_run, gradients_of, read_jsonl, write_jsonl
 from tests.quantized import quantize, save_tiny
 from tests.scaled_rope import scaled_rope_model
 
@@ -242,3 +242,18 @@ def test_an_adapter_on_a_wrapper_or_a_gguf_file_loads_in_the_stock_libraries(cla
     ours = classify(base, peft=True, step_scheduler__max_steps=1)
     assert (result := cli("verify", ours.folder, ours.folder / "model")).status == 0, result.out
     assert "ok        behaviour" in result.out
+
+
+@pytest.mark.parametrize("adapter", [None, {"rank": 2}])
+def test_a_classifier_is_evaluated_and_labels_a_file(classify, base, tokenizer, cli, adapter):
+    run = classify(base, evaluators={"task": {}}, peft=adapter)
+    export_checkpoint(run.folder, "whole", merge=bool(adapter))
+    picks = loss_and_choices(AutoModelForSequenceClassification.from_pretrained("whole"), tokenizer, ROWS)[1]
+    expected = {name: run.validation[-1][f"val_{name}"] for name in ("accuracy", "f1")}
+    outcome = json.loads(cli("eval", run.folder, "--json", "--base").out)
+    assert outcome["metrics"] == pytest.approx(expected) == run.summary["evaluations"]["task"]["metrics"]
+    assert outcome["base"]["metrics"]["accuracy"] == pytest.approx(run.validation[0]["val_accuracy"])
+    Path("texts.txt").write_text("\n".join(row["text"] for row in ROWS * 2))
+    assert cli("generate", "whole", "--data", "texts.txt", "--to", "out.jsonl").status == 0
+    assert [row["completion"] for row in read_jsonl("out.jsonl")] == [LABELS[pick] for pick in picks * 2]
+    assert run.summary["leaks"] == {"validation_dataset": {"prompts": 7, "in_training": 7}}

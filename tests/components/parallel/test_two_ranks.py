@@ -211,6 +211,11 @@ def sampling(prompt="Why?"):
     return STOP | {"callbacks__sample_text": {"prompts": [prompt], "max_new_tokens": 4, "temperature": 0.5}}
 
 
+EVALUATING = {
+    "evaluators__task": {"metrics": ["chrf", "perplexity"], "max_rows": 3, "max_new_tokens": 3, "temperature": 0.5}
+}
+
+
 def sampling_an_image(seeing):
     image = str(ROOT / "examples/shapes/train_00a.png")
     return seeing() | SEEING | sampling({"text": "What?", "image": image})
@@ -274,7 +279,7 @@ def launched(recipe, settings, seeing, alone, saved_model, packed, tmp_path_fact
         "seeing_shard": (SHARD, seeing() | SEEING),
         "seeing_replicate": (REPLICATE, seeing() | SEEING | BUCKETS),
         "seeing_lora": (SHARD, seeing() | SEEING | LORA),
-        **{f"sampled_{name}": (layout, sampling()) for name, layout in SAMPLED.items()},
+        **{f"sampled_{name}": (layout, sampling() | EVALUATING) for name, layout in SAMPLED.items()},
         "sampled_image": (SHARD, sampling_an_image(seeing)),
         "spiked": (SHARD, SAVING),
         "gone_back": (SHARD, SAVING | GOING_BACK | {"output_dir": "spiked"} | STOP),
@@ -333,11 +338,19 @@ def test_ranks_give_the_samples_and_the_result_of_one_process(launched, settings
     assert outcome(launched, f"sampled_{name}")["error"] is None
     folders = (
         launched / f"sampled_{name}",
-        alone(settings(**sampling_an_image(seeing) if name == "image" else sampling())),
+        alone(settings(**sampling_an_image(seeing) if name == "image" else sampling() | EVALUATING)),
     )
     ours, theirs = ([line["text"] for line in read_jsonl(folder / "samples.jsonl")] for folder in folders)
     assert ours == theirs and all(ours)
     torch.testing.assert_close(*(stock_weights(folder) for folder in folders), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", SAMPLED)
+def test_ranks_give_the_replies_and_the_scores_of_one_process(launched, settings, alone, name):
+    folders = launched / f"sampled_{name}", alone(settings(**sampling() | EVALUATING))
+    ours, theirs = (read_jsonl(folder / "evaluations/task/step_000000.jsonl") for folder in folders)
+    assert [line["completion"] for line in ours] == [line["completion"] for line in theirs] and len(ours) == 3
+    assert [line["scores"] for line in ours] == [pytest.approx(line["scores"], rel=1e-4) for line in theirs]
 
 
 def stock_weights(folder):

@@ -174,3 +174,15 @@ def test_the_report_does_not_wait_for_torch():
     command = [sys.executable, "-X", "importtime", "-m", "recipe_engine", "report", write_run("run")]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
     assert "plotly" in imports and "torch" not in imports
+
+
+def test_an_evaluators_first_and_last_replies_stand_side_by_side_as_text(report, train):
+    path = write_jsonl(Path("asked.jsonl"), [{"question": MARKUP, "answer": SCRIPT}])
+    run = train(evaluators={"task": {"path": path, "metrics": ["exact_match", "perplexity"], "max_new_tokens": 2}})
+    for step, reply in ((0, SCRIPT), (3, MARKUP)):
+        file = run.folder / f"evaluations/task/step_{step:06d}.jsonl"
+        write_jsonl(file, [json.loads(file.read_text()) | {"completion": reply}])
+    page = report(run.folder)
+    assert page.locator(".replies .text").all_inner_texts() == [MARKUP, SCRIPT, SCRIPT, MARKUP]
+    assert curves(page, "task/perplexity") == [[(line["step"], line["perplexity"]) for line in run.evaluation_task]]
+    assert rows(page, "evaluations .scores")[0][:2] == ["exact_match", "0.0% (0.0% to 79.3%)"]
