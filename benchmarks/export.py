@@ -41,6 +41,7 @@ def main() -> None:
         if not (run := arguments.run):
             words = [f"model.pretrained_model_name_or_path={arguments.model}", f"output_dir={scratch}/run"]
             words += ["step_scheduler.max_steps=2", "lr_scheduler.lr_warmup_steps=0", "validation_dataset=null"]
+            words += ["evaluators=null"]
             subprocess.run([*RECIPE_RUN, "llama_sft", *words], check=True, stdout=sys.stderr)
             run = Path(scratch, "run")
         print_table([measured(run, Path(scratch, "export"), flags) for flags in EXPORTS])

@@ -15,6 +15,7 @@ from recipe_components.quantization.qat import quantization_config
 
 MODEL, GROUP_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 32
 COMMON = [
+    "evaluators=null",
     f"model.pretrained_model_name_or_path={MODEL}",
     "optimizer.lr=1e-4",
     "step_scheduler={global_batch_size: 8, local_batch_size: 4, max_steps: 30}",

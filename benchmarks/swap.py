@@ -43,7 +43,8 @@ class Bench:
         self.arguments = arguments
         self.folder = folder
         self.seconds_between_drops = 0.5
-        self.common = [f"device={arguments.device}", "validation_dataset=null", "lr_scheduler=null", *overrides]
+        self.common = [f"device={arguments.device}", "validation_dataset=null", "lr_scheduler=null"]
+        self.common += ["evaluators=null", *overrides]
         self.model = [f"model.pretrained_model_name_or_path={arguments.model}"]
         if Path(arguments.model).is_dir() and not any(Path(arguments.model).glob("*.safetensors")):
             self.model = [f"model.pretrained_model_name_or_path={random_model(Path(arguments.model), folder)}", BYTES]

@@ -32,6 +32,8 @@ from recipe_engine.declarations import DatasetInfo
 
 log = logging.getLogger(__name__)
 
+_LATER = "Use `recipe-run eval` on the result or its checkpoints."
+
 if TYPE_CHECKING:
     MetricName = str
 else:
@@ -104,12 +106,20 @@ class Evaluator(Callback):
             task = Writing(CaseReader(prompting, tokenizer, processor, plain, system, offered), settings, stop or ())
         if path is None:
             slot, dataset = next(iter(validation_data.items()))
-            self.exam = Exam.of_dataset(task, dataset, slot, chosen, recipe.seed, max_rows)
+            try:
+                self.exam = Exam.of_dataset(task, dataset, slot, chosen, recipe.seed, max_rows)
+            except RecipeError as error:
+                if metrics:
+                    raise
+                log.warning(f"An evaluator is left out, since it cannot use the validation data. {error.problems[0]}")
         else:
             wording = (columns or {}, format or {}) if columns or format else (prompting.columns, prompting.format)
             paths = [Path(own) for own in (path if isinstance(path, list) else [path])]
             rows = rows_in(paths, ShapeReader(*wording), like, processor is not None)
             self.exam = Exam.of_rows(task, [rows], chosen, recipe.seed, max_rows, on_bad_row == "skip")
+        if self.exam and recipe.axis_sizes["cp_size"] > 1 and self.exam.reads & {"likelihood", "choices"}:
+            log.warning(f"An evaluator is left out, since distributed.cp_size cuts the rows that it scores. {_LATER}")
+            self.exam = None
         self.settings = max_new_tokens, temperature, stop, plain
 
     def prompt_digests(self) -> np.ndarray:
@@ -183,12 +193,9 @@ class Evaluator(Callback):
             yield NoEffect("", f"has no effect {obstacle}")
         try:
             named = map_specs(options["metrics"] or [], lambda spec: spec.target)
-            chosen = metrics_named(named, recipe.provides(CLASSIFIER))
+            metrics_named(named, recipe.provides(CLASSIFIER))
         except RecipeError as error:
             yield OptionError("metrics", f"cannot be used: {error}")
-            return
-        if recipe.axis_sizes["cp_size"] > 1 and any(own.reads in ("likelihood", "choices") for own in chosen):
-            yield OptionError("metrics", "has one that needs whole rows, which distributed.cp_size cuts. Remove it.")
         for option in ("columns", "format", "encoding", "field") if options["path"] is None else ():
             if options[option]:
                 yield NoEffect(option, "has no effect without path: a validation set is read with its own options.")
@@ -196,11 +203,10 @@ class Evaluator(Callback):
 
 def _obstacle(has_own_rows: bool, recipe: Recipe) -> str | None:
     """Say why nothing can be evaluated. That is no error, since a recipe's evaluator should not bar an override."""
-    later = "Use `recipe-run eval` on the result or its checkpoints."
     if not (has_own_rows or recipe.validated_slots):
         return "without rows. Name them in its path, or add a validation set."
     if recipe.axis_sizes["pp_size"] > 1:
-        return f"under distributed.pp_size, whose stages cannot pass single tokens on. {later}"
+        return f"under distributed.pp_size, whose stages cannot pass single tokens on. {_LATER}"
     if "distributed" in recipe.specs and recipe.specs["distributed"].options.get("sequence_parallel"):
-        return f"under distributed.sequence_parallel, which cannot share out a single token. {later}"
+        return f"under distributed.sequence_parallel, which cannot share out a single token. {_LATER}"
     return None
