@@ -15,6 +15,7 @@ from torch import Tensor
 import recipe_engine
 from recipe_components.data.examples import IGNORE_INDEX
 from recipe_components.doctor.checks import Failed, NotAvailable, require_close
+from recipe_components.lm.decoding.calling import CachedModel
 from recipe_components.lm.generation import GenerationSettings, generate
 from recipe_components.models.placement import value_of
 from recipe_components.planning.rates import device_option
@@ -109,6 +110,10 @@ class TinyRuns:
             shortfall = logits.amax(1) - logits[range(len(reply)), reply]
             if not (shortfall <= 2 * _TOLERANCES[self.mesh.precision] * logits.std(1)).all():
                 raise Failed(f"greedy decoding gives {reply}, where the CPU would choose {logits.argmax(1).tolist()}")
+        from recipe_components.lm.decoding.suitability import examine
+
+        if objection := examine(CachedModel(model, self.mesh)).objection:
+            raise Failed(f"continuous batching is left out, because {objection}")
         return f"{sum(len(reply.tokens) for reply in replies)} tokens agree"
 
     def seconds_per_block(self) -> float:

@@ -19,7 +19,8 @@ from recipe_components.doctor import collective, kernels, timing
 from recipe_components.doctor.checks import carry_out
 from recipe_components.doctor.runs import TinyRuns
 from recipe_components.kernels import gated_mlp
-from recipe_components.lm import chunked_loss, generation
+from recipe_components.lm import chunked_loss
+from recipe_components.lm.decoding import continuous, suitability
 from recipe_components.planning.rates import Rates
 from recipe_engine import Mesh
 
@@ -91,11 +92,9 @@ def test_a_checkpoint_that_loses_the_generators_fails(runs, monkeypatch):
 
 
 def test_generation_that_attends_to_the_padding_fails(runs, monkeypatch):
-    def unmasked(rows, usual=generation._padded_on_the_left):
-        inputs = usual(rows)
-        return inputs | {"attention_mask": torch.ones_like(inputs["attention_mask"])}
-
-    monkeypatch.setattr(generation, "_padded_on_the_left", unmasked)
+    monkeypatch.setattr(continuous, "_padding_mask", lambda lengths, width: torch.ones(len(lengths), width + 1).long())
+    assert "continuous batching is left out" in carry_out("generation", runs.check_generation).detail
+    monkeypatch.setattr(suitability, "_try_out", lambda model: suitability.Finding())
     assert "where the CPU would choose" in carry_out("generation", runs.check_generation).detail
 
 

@@ -87,6 +87,6 @@ def test_each_prompt_gets_its_own_scaling_and_short_ones_go_together(model_type)
     lm.generate([prompt.tolist() for prompt in prompts], GenerationSettings(5))
     options = {"max_new_tokens": 5, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
     expected = [torch.cat(scaled_rope_model(model_type).generate(prompt[None], **options).logits) for prompt in prompts]
-    # The first calls are the trial and the short prompts' prefill. Of those two, the longer joins first.
-    together = torch.stack([expected[1], expected[0]], 1).flatten(0, 1)
+    # The first calls are the trial and the short prompts' prefill.
+    together = torch.stack(expected[:2], 1).flatten(0, 1)
     torch.testing.assert_close(torch.cat(seen[-20:]), torch.cat([together, *expected[2:]]))

@@ -1,5 +1,6 @@
 """Components that act differently on each rank."""
 
+import json
 import os
 import signal
 import time
@@ -11,6 +12,8 @@ from typing import ClassVar, Literal
 import torch
 from torch.distributed import distributed_c10d
 
+from recipe_components.lm import GenerationSettings
+from recipe_components.lm.generation import generate
 from recipe_components.objectives import NextToken
 from recipe_components.parallel import gradient_sum
 from recipe_components.parallel.wire import Wire
@@ -244,3 +247,18 @@ class Reentrant(Planned):
         for _ in range(2):
             hidden = torch.utils.checkpoint.checkpoint(self.blocks[1], hidden, use_reentrant=True)
         return self.head(hidden)
+
+
+class Generates(Callback):
+    """Writes the replies to two lists of prompts. If `apart`, each rank then takes only one of the lists."""
+
+    def __init__(self, apart: bool = False):
+        self.apart = apart
+
+    def after_step(self, run):
+        lists = [[[*range(20, 40), *range(start, start + count)] for count in (1, 7, 3)] for start in (50, 90)]
+        settings, ranks = GenerationSettings(4, 0.5, stop_tokens=range(60), batch_size=2, seed=1), run.mesh.ranks
+        together = [generate(run.model, run.mesh, prompts, settings) for prompts in lists]
+        apart = ranks.gather(generate(run.model, run.mesh, lists[ranks.rank], settings)) if self.apart else together
+        if ranks.is_first:
+            (run.output_dir / "replies.json").write_text(json.dumps([together, apart]))

@@ -200,6 +200,7 @@ NOISY = {
     "callbacks__own": {"_target_": "tests.components.parallel.parts.OwnState"},
 }
 SAMPLED = {"replicate": REPLICATE, "shard": SHARD, "tensor": TENSOR}
+GENERATING = {"shard": SHARD, "tensor": TENSOR, "expert": EXPERT}
 PREFERRING = {
     "shard": {"distributed": SHARD},
     "swap": {"distributed": REPLICATE, "swap": True, "models.reference.swap": True},
@@ -219,6 +220,11 @@ EVALUATING = {
 def sampling_an_image(seeing):
     image = str(ROOT / "examples/shapes/train_00a.png")
     return seeing() | SEEING | sampling({"text": "What?", "image": image})
+
+
+def generating(name, apart=False):
+    callback = {"_target_": "tests.components.parallel.parts.Generates", "apart": apart}
+    return STOP | {"callbacks__generates": callback} | ({"architecture": "mixtral"} if name == "expert" else {})
 
 
 def on_one_rank(does):
@@ -280,6 +286,7 @@ def launched(recipe, settings, seeing, alone, saved_model, packed, tmp_path_fact
         "seeing_replicate": (REPLICATE, seeing() | SEEING | BUCKETS),
         "seeing_lora": (SHARD, seeing() | SEEING | LORA),
         **{f"sampled_{name}": (layout, sampling() | EVALUATING) for name, layout in SAMPLED.items()},
+        **{f"generated_{name}": (layout, generating(name, name == "shard")) for name, layout in GENERATING.items()},
         "sampled_image": (SHARD, sampling_an_image(seeing)),
         "spiked": (SHARD, SAVING),
         "gone_back": (SHARD, SAVING | GOING_BACK | {"output_dir": "spiked"} | STOP),
@@ -351,6 +358,14 @@ def test_ranks_give_the_replies_and_the_scores_of_one_process(launched, settings
     ours, theirs = (read_jsonl(folder / "evaluations/task/step_000000.jsonl") for folder in folders)
     assert [line["completion"] for line in ours] == [line["completion"] for line in theirs] and len(ours) == 3
     assert [line["scores"] for line in ours] == [pytest.approx(line["scores"], rel=1e-4) for line in theirs]
+
+
+@pytest.mark.parametrize("name", GENERATING)
+def test_ranks_that_share_a_model_batch_their_replies_as_one_process(launched, settings, alone, name):
+    assert outcome(launched, f"generated_{name}")["error"] is None
+    folders = launched / f"generated_{name}", alone(settings(**generating(name)))
+    ours, theirs = (json.loads((folder / "replies.json").read_text()) for folder in folders)
+    assert ours == theirs and len({len(tokens) for own in ours[0] for tokens, _ in own}) > 1
 
 
 def stock_weights(folder):

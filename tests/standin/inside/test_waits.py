@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
+from recipe_components.lm import GenerationSettings, LanguageModel
 from recipe_components.lm.mirrors import Mirrored
 from recipe_engine import Metrics
 from tests.standin import waits
@@ -47,3 +49,21 @@ def test_other_architectures_wait_no_more(train, architecture):
 def test_frozen_norms_beside_trained_weights_wait_no_more(train):
     frozen = {"precision": "bf16", "transforms__freeze__patterns": ["ln_1", "ln_2.bias"]}
     assert_few_waits(train("gpt2", device="cuda", **COUNTING | frozen))
+
+
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_a_step_of_generation_waits_once_and_gives_the_tokens_of_the_cpu(saved_model, temperature):
+    model = AutoModelForCausalLM.from_pretrained(saved_model("mistral"))
+    model.generation_config.update(eos_token_id=None, repetition_penalty=1.3)
+    prompts = [list(range(length, 2 * length)) for length in (3, 20, 9)]
+
+    def replies(count):
+        return LanguageModel(model).generate(prompts, GenerationSettings(count, temperature, seed=0))
+
+    expected, counts = replies(9), []
+    model.cuda()
+    for count in (1, 4, 9):  # The first may also try the model out.
+        with waits.recorded() as noted:
+            ours = replies(count)
+        counts.append(len(noted))
+    assert ours == expected and counts[2] - counts[1] == 5, "\n".join(noted)
