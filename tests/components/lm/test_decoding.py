@@ -10,9 +10,10 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 from recipe_components.building import BuiltModel, build_model
 from recipe_components.data.examples import BadRow
 from recipe_components.lm import GenerationSettings, LanguageModel
-from recipe_components.lm.decoding import admission, kv_cache
+from recipe_components.lm.decoding import admission, kv_cache, padded_keys
 from recipe_components.lm.decoding.sampling import Sampler
 from recipe_components.lm.generation import Task, completions, generate
+from recipe_components.models import matmul
 from recipe_components.swap.window import Window
 from recipe_engine import Callback, Mesh, Purpose, load_recipe
 from tests import vision
@@ -116,6 +117,7 @@ def test_rows_that_join_and_leave_get_the_replies_of_stock_generate_with_and_wit
     built, stock, logits_by_row, monkeypatch, architecture
 ):
     monkeypatch.setattr(kv_cache, "SPARE_TOKENS", 2)
+    monkeypatch.setattr(padded_keys, "_CALL_BYTES", 2**10)
     model = stock(architecture)
     expected = [alone(model, prompt, min(end, MOST)) for prompt, end in zip(PROMPTS, ENDS, strict=True)]
     for swap in (None, True):
@@ -198,6 +200,15 @@ def test_rows_with_images_get_the_replies_of_stock_generate(seeing, logits_by_ro
     for number, (tokens, logits) in enumerate(alone(model, own, 3) for own in prompts):
         assert ours[number].tokens == tokens
         torch.testing.assert_close(torch.stack(logits_by_row[number]), logits, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("rows", [3, 5, 16])
+def test_the_product_for_a_few_rows_is_the_usual_one(monkeypatch, rows):
+    monkeypatch.setattr(matmul, "_has_both_on_amd", torch.backends.mkldnn.is_available)
+    layer, inputs = torch.nn.Linear(512, 520).requires_grad_(False), torch.randn(rows, 1, 512)
+    ours = matmul.linear_of_few_rows(inputs, layer.weight, layer.bias)
+    torch.testing.assert_close(ours, layer(inputs))
+    assert ours.is_contiguous()
 
 
 def test_a_model_that_fails_the_trial_gets_static_batches_without_padding(stock, caplog):

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from recipe_components.lm.decoding.padded_keys import with_padding_known
+
 # Any other kind of layer, such as a compressed one, holds more than this module knows how to move.
 _KNOWN_LAYERS = (
     "DynamicLayer",
@@ -115,8 +117,9 @@ class RowCache(DynamicCache):
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         keys, values = self.buffers[layer_idx].append([key_states, value_states])
-        self._show(layer_idx, max(self.lengths) + key_states.shape[-2])
-        return keys, values
+        count = key_states.shape[-2]
+        self._show(layer_idx, max(self.lengths) + count)
+        return with_padding_known(keys, [length + count for length in self.lengths]), values
 
     def advance(self, count: int) -> None:
         self.lengths = [length + count for length in self.lengths]

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 # These keep a state where no row can be taken out of it.
 _OWN_STATE = ("minimax", "recurrent_gemma", "rwkv", "xlstm")
+# These give other logits for a token that they decode than for the same in a whole text.
+_DECODE_OTHERWISE = ("git", "kosmos-2.5", "paligemma")
 # These take no positions and need none.
 _ALIBI = ("bloom", "mpt")
 # Where a model has its own version of one of these, images may change how the later tokens are given to it.
@@ -34,6 +36,8 @@ _GENERATION_STEPS = (
 )
 # Each is a prompt and the two tokens after it. Two share a prefix, and the last joins when the first has left.
 _TEXTS = [[4, 6, 5, 7, 3, 9, 8, 5], [4, 6, 5, 8, 9, 7, 6], [7, 5, 3], [9, 3, 8, 4, 7, 6, 5, 9, 4, 3]]
+# As a share of the logits' spread. In 16 bits, a real model's rounding comes to 0.04, and a wrong mask to more than 1.
+_TOLERANCE_IN_FP32, _TOLERANCE_IN_16_BITS = 5e-3, 0.3
 _TRIAL_COSTS = Costs(call=2, most_per_call=64, most_per_round=64, least_shared=2)
 
 
@@ -81,6 +85,8 @@ def _known_objection(model: CachedModel) -> Finding | None:
     kind = text_config(model.model).model_type
     if kind in _OWN_STATE or not model.cache_name:
         return Finding("it keeps a state of its own")
+    if model.model.config.model_type in _DECODE_OTHERWISE:
+        return Finding("padding would change its replies")
     try:
         attends = model.new_cache().has_attention
     except (NotImplementedError, KeyError) as error:
@@ -93,14 +99,17 @@ def _known_objection(model: CachedModel) -> Finding | None:
 def _try_out(model: CachedModel) -> Finding:
     """Compare with the logits of whole texts, for which there is no cache."""
     width, mesh = max(map(len, _TEXTS)), model.mesh
-    tokens = sent_to(torch.tensor([text + text[-1:] * (width - len(text)) for text in _TEXTS]), mesh.device)
-    expected, tolerance = None, 1e-3 if mesh.dtype is torch.float32 else 5e-2
+    # Spread out, since the first tokens are often control tokens, on which a model makes much of any rounding.
+    step = max(getattr(text_config(model.model), "vocab_size", 0) // 20, 1)
+    texts = [[step * token for token in text] for text in _TEXTS]
+    tokens = sent_to(torch.tensor([text + text[-1:] * (width - len(text)) for text in texts]), mesh.device)
+    expected, tolerance = None, _TOLERANCE_IN_FP32 if mesh.dtype is torch.float32 else _TOLERANCE_IN_16_BITS
     for shares_prefixes in (True, False):
         try:
             if expected is None:
                 expected = model.model(input_ids=tokens, use_cache=False).logits
             batch = ContinuousBatch(Prefill(model, shares_prefixes, _TRIAL_COSTS), len(_TEXTS))
-            is_close = _difference(batch, expected) <= tolerance
+            is_close = _difference(batch, texts, expected) <= tolerance
             is_right = (not shares_prefixes or _continues_state(model, batch.cache.past_of(0))) and is_close
             objection = None if is_right else "rows that join it get other logits"
         except Exception as error:  # Models have errors of every kind for what they do not expect.
@@ -125,9 +134,9 @@ def _continues_state(model: CachedModel, past: Past) -> bool:
     return bool((cache.past_of(0).states[key] - cache.past_of(1).states[key]).abs().max() > 1)
 
 
-def _difference(batch: ContinuousBatch, expected: Tensor) -> float:
+def _difference(batch: ContinuousBatch, texts: list[list[int]], expected: Tensor) -> float:
     """Return the largest error of a token's logits, as a share of their spread."""
-    rows = [Row(number, {"input_ids": torch.tensor([text[:-2]])}, 2) for number, text in enumerate(_TEXTS)]
+    rows = [Row(number, {"input_ids": torch.tensor([text[:-2]])}, 2) for number, text in enumerate(texts)]
     ours, theirs = [], []
     for joining in (rows[:-1], rows[-1:]):
         if batch.rows:
@@ -136,7 +145,7 @@ def _difference(batch: ContinuousBatch, expected: Tensor) -> float:
         ours.append(batch.next_logits())
         for row in batch.rows:
             theirs.append(expected[row.number, row.length - 1])
-            row.tokens.append(_TEXTS[row.number][row.length])
+            row.tokens.append(texts[row.number][row.length])
     # A model may rule tokens out with the lowest number that there is.
     found, wanted = (own.float().clamp(min=-1e4) for own in (torch.cat(ours), torch.stack(theirs)))
-    return float(((found - wanted).square().mean(1).sqrt() / wanted.std(1).clamp(min=1e-6)).max())
+    return float(((found - wanted).std(1) / wanted.std(1).clamp(min=1e-6)).max())
