@@ -51,10 +51,13 @@ class CachedModel:
         """Have the linear layers multiply in the way that is fastest for so few rows."""
         is_faster = self.mesh.device.type == "cpu" and repays_few_rows(rows)
         layers = [layer for layer in self.linear_layers if is_faster and _has_stock_forward(layer)]
-        with ExitStack() as stack:
+        try:
             for layer in layers:
-                stack.enter_context(replaced_forward(layer, partial(_thin_forward, layer)))
+                vars(layer)["forward"] = partial(_thin_forward, layer)
             yield
+        finally:
+            for layer in layers:  # A method that was put back would keep the layer alive until the next collection.
+                vars(layer).pop("forward", None)
 
     @contextmanager
     def without_head(self) -> Iterator[None]:
