@@ -38,7 +38,7 @@ def kernel_checks(mesh: Mesh) -> Iterator[tuple[str, Check]]:
 
 def declared_trials() -> list[Trial]:
     """Find the trials that a run consults, so that a new kernel is checked without being listed here."""
-    names = (f"{own.__name__}.{found.name}" for own in (kernels, lm) for found in pkgutil.iter_modules(own.__path__))
+    names = (found.name for own in (kernels, lm) for found in pkgutil.walk_packages(own.__path__, f"{own.__name__}."))
     modules = (*map(import_module, names), symmetric, pinned)
     return list(dict.fromkeys(item for own in modules for item in vars(own).values() if isinstance(item, Trial)))
 

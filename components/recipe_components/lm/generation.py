@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from recipe_components.data.examples import BadRow
@@ -16,7 +17,6 @@ from recipe_components.lm.decoding.scheduler import Scheduler
 from recipe_components.lm.fused_attention import without_cudnn
 from recipe_components.models.blocks import replaced_forward
 from recipe_components.models.info import ModelInfo, head_of, position_limit, token_list
-from recipe_components.models.matmul import linear_of_few_rows
 from recipe_components.models.placement import is_offloaded
 from recipe_components.models.token_rows import rows_in
 from recipe_components.storage.tensor_files import PIECE_ELEMENTS
@@ -147,5 +147,5 @@ def head_in_tiles(model: nn.Module) -> Iterator[None]:
 def _product_in_tiles(layer: nn.Linear, hidden: Tensor) -> Tensor:
     rows = max(PIECE_ELEMENTS // layer.in_features, 1)
     starts = range(0, layer.out_features, rows)
-    logits = torch.cat([linear_of_few_rows(hidden, layer.weight[start : start + rows]) for start in starts], -1)
+    logits = torch.cat([F.linear(hidden, layer.weight[start : start + rows]) for start in starts], -1)
     return logits if layer.bias is None else logits + layer.bias.to(logits.dtype)

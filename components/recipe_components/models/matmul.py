@@ -17,10 +17,6 @@ FEWEST_MULTIPLICATIONS = 2**23
 # Where fewer terms go into each sum, the time goes to writing the result, which only torch's own call can do in place.
 FEWEST_TERMS = 128
 
-# In a step of decoding, MKL spends more time on repacking each matrix than on so few rows.
-_FEW_ROWS = range(4, 41)
-_FEWEST_WEIGHTS_FOR_FEW_ROWS = 2**18
-
 _CPU_INFO = Path("/proc/cpuinfo")
 
 
@@ -44,18 +40,9 @@ _chosen = [CpuMatmuls()]
 @cache
 def is_onednn_faster() -> bool:
     """MKL uses AVX-512 only on Intel's processors, so on AMD's it gets half of what they can do."""
-    return _has_both_on_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-
-
-@cache
-def _has_both_on_amd() -> bool:
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return has_both and _CPU_INFO.exists() and "AuthenticAMD" in _CPU_INFO.read_text()
-
-
-def repays_few_rows(rows: int) -> bool:
-    """Tell whether `linear_of_few_rows` is the faster way for so many rows. That is known only of AMD's processors."""
-    return rows in _FEW_ROWS and _has_both_on_amd()
+    is_wide = has_both and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_wide and _CPU_INFO.exists() and "AuthenticAMD" in _CPU_INFO.read_text()
 
 
 @contextmanager
@@ -119,19 +106,6 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if not _is_for_onednn(inputs, weight):
         return F.linear(inputs, weight, bias)
     return once_saved(_LinearGradients.apply(inputs, weight, bias), partial(_by_onednn, inputs, weight, bias))
-
-
-def linear_of_few_rows(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Outside autograd, give oneDNN the weight as its rows, so that it repacks the inputs and not the weight."""
-    count, width = inputs.shape[:-1].numel(), inputs.shape[-1]
-    is_plain = inputs.is_cpu and inputs.dtype is weight.dtype is torch.float32 and not torch.is_autocast_enabled("cpu")
-    is_large = weight.numel() >= _FEWEST_WEIGHTS_FOR_FEW_ROWS and weight.is_contiguous()
-    if not (is_plain and is_large and repays_few_rows(count)):
-        return F.linear(inputs, weight, bias)
-    # Whole vectors of eight are faster, and make for few shapes.
-    columns = F.pad(inputs.reshape(count, width).T, (0, -count % 8)).contiguous()
-    output = _by_onednn(weight, columns.T)[:, :count].T.contiguous().view(*inputs.shape[:-1], -1)
-    return output if bias is None else output.add_(bias)
 
 
 def hollow_output(inputs: Tensor, width: int) -> Tensor:

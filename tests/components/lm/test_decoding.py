@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,14 +11,13 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 from recipe_components.building import BuiltModel, build_model
 from recipe_components.data.examples import BadRow
 from recipe_components.lm import GenerationSettings, LanguageModel
-from recipe_components.lm.decoding import admission, kv_cache, padded_keys
+from recipe_components.lm.decoding import admission, calling, cpu_kernels, kv_cache
 from recipe_components.lm.decoding.sampling import Sampler
 from recipe_components.lm.generation import Task, completions, generate
-from recipe_components.models import matmul
 from recipe_components.swap.window import Window
 from recipe_engine import Callback, Mesh, Purpose, load_recipe
 from tests import vision
-from tests.helpers import assert_identical
+from tests.helpers import ARCHITECTURES, assert_identical
 from tests.hybrids import HYBRIDS, tiny_model
 
 CPU = Mesh(torch.device("cpu"), "fp32")
@@ -117,7 +117,6 @@ def test_rows_that_join_and_leave_get_the_replies_of_stock_generate_with_and_wit
     built, stock, logits_by_row, monkeypatch, architecture
 ):
     monkeypatch.setattr(kv_cache, "SPARE_TOKENS", 2)
-    monkeypatch.setattr(padded_keys, "_CALL_BYTES", 2**10)
     model = stock(architecture)
     expected = [alone(model, prompt, min(end, MOST)) for prompt, end in zip(PROMPTS, ENDS, strict=True)]
     for swap in (None, True):
@@ -202,13 +201,34 @@ def test_rows_with_images_get_the_replies_of_stock_generate(seeing, logits_by_ro
         torch.testing.assert_close(torch.stack(logits_by_row[number]), logits, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("rows", [3, 5, 16])
-def test_the_product_for_a_few_rows_is_the_usual_one(monkeypatch, rows):
-    monkeypatch.setattr(matmul, "_has_both_on_amd", torch.backends.mkldnn.is_available)
-    layer, inputs = torch.nn.Linear(512, 520).requires_grad_(False), torch.randn(rows, 1, 512)
-    ours = matmul.linear_of_few_rows(inputs, layer.weight, layer.bias)
-    torch.testing.assert_close(ours, layer(inputs))
-    assert ours.is_contiguous()
+needs_kernels = pytest.mark.skipif(not cpu_kernels.DECODING.suits(CPU.device, CPU.dtype), reason="no AVX2 or compiler")
+
+
+@needs_kernels
+@pytest.mark.parametrize(("rows", "outputs", "width"), [(2, 1, 3), (9, 7, 1025), (16, 50, 64), (41, 13, 2100)])
+def test_the_cpu_kernel_multiplies_as_torch_does_on_any_number_of_threads(monkeypatch, rows, outputs, width):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    layer, inputs = torch.nn.Linear(width, outputs).requires_grad_(False), torch.randn(width, 1, rows).permute(2, 1, 0)
+    torch.testing.assert_close(cpu_kernels.linear(inputs, layer.weight, layer.bias), layer(inputs))
+
+
+@needs_kernels
+@pytest.mark.parametrize(("swap", "key_heads"), [(None, 2), (True, 4)])
+def test_the_cpu_kernels_give_the_logits_of_stock(built, logits_by_row, monkeypatch, tmp_path, swap, key_heads):
+    settings = ARCHITECTURES["mistral"] | {"head_dim": 64, "num_key_value_heads": key_heads, "eos_token_id": None}
+    tiny_model("mistral", settings).bfloat16().save_pretrained(tmp_path)
+    model, spy = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32), Mock(wraps=cpu_kernels._library())
+    monkeypatch.setattr(calling, "FEWEST_WEIGHTS_FOR_KERNELS", 0)
+    with built(**{"model.pretrained_model_name_or_path": tmp_path, "swap": swap}) as ours:
+        shapes = shapes_of_calls(ours.module)
+        logits_by_row.clear()
+        monkeypatch.setattr(cpu_kernels, "_library", lambda: spy)
+        replies(ours.module)
+    assert spy.attend.call_count == 4 * sum(width == 1 for _, width in shapes)
+    assert spy.linear.call_count >= 4 * 7 * shapes.count((3, 1)) > 0
+    for number, (prompt, end) in enumerate(zip(PROMPTS, ENDS, strict=True)):
+        expected = alone(model, prompt, min(end, MOST))[1]
+        torch.testing.assert_close(torch.stack(logits_by_row[number]), expected, rtol=1e-4, atol=1e-5)
 
 
 def test_a_model_that_fails_the_trial_gets_static_batches_without_padding(stock, caplog):

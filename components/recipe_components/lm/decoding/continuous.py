@@ -29,7 +29,7 @@ class ContinuousBatch:
         positions, width = torch.tensor(self.cache.lengths)[:, None], max(self.cache.lengths)
         is_padded = min(self.cache.lengths) < width and self.cache.has_attention
         others = {"attention_mask": _padding_mask(positions, width)} if is_padded else {}
-        with self.model.with_thin_products(len(self.rows)):
+        with self.model.with_cpu_kernels():
             return self.model(self.cache, tokens, positions, others)
 
     def release(self, row: Row) -> None:

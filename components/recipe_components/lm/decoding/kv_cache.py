@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from recipe_components.lm.decoding.padded_keys import with_padding_known
+from recipe_components.lm.decoding.cpu_kernels import CachedKeys
 
 # Any other kind of layer, such as a compressed one, holds more than this module knows how to move.
 _KNOWN_LAYERS = (
@@ -100,11 +100,12 @@ class RowCache(DynamicCache):
         lengths: How many tokens each row has in it.
     """
 
-    def __init__(self, config: Any, most_rows: int = 0, spare: int = 0) -> None:
+    def __init__(self, config: Any, most_rows: int = 0, spare: int = 0, uses_cpu_kernels: bool = False) -> None:
         super().__init__(config=config)
         if unknown := {type(layer).__name__ for layer in self.layers}.difference(_KNOWN_LAYERS):
             raise NotImplementedError(f"its cache has a {min(unknown)}")
         self.lengths: list[int] = []
+        self.uses_cpu_kernels = uses_cpu_kernels
         self.buffers = [_Buffers(vars(own).get("sliding_window"), most_rows, spare) for own in self.layers]
 
     @property
@@ -117,9 +118,8 @@ class RowCache(DynamicCache):
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         keys, values = self.buffers[layer_idx].append([key_states, value_states])
-        count = key_states.shape[-2]
-        self._show(layer_idx, max(self.lengths) + count)
-        return with_padding_known(keys, [length + count for length in self.lengths]), values
+        self._show(layer_idx, max(self.lengths) + key_states.shape[-2])
+        return keys.as_subclass(CachedKeys) if self.uses_cpu_kernels else keys, values
 
     def advance(self, count: int) -> None:
         self.lengths = [length + count for length in self.lengths]

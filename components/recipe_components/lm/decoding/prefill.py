@@ -11,7 +11,6 @@ import torch
 from recipe_components.lm.decoding.calling import CachedModel
 from recipe_components.lm.decoding.kv_cache import Past
 from recipe_components.lm.decoding.rows import Row
-from recipe_components.lm.mixers import grouped
 from recipe_components.models.passes import Passes
 from recipe_engine.rng import Generators
 
@@ -44,6 +43,10 @@ class _Call(NamedTuple):
     @property
     def size(self) -> int:
         return len(self.rows) * (len(self.rows[0].prompt) - len(self.prefix))
+
+    @property
+    def padding(self) -> int:
+        return sum(len(self.rows[0].prompt) - len(row.prompt) for row in self.rows)
 
 
 class Prefill:
@@ -96,10 +99,16 @@ class Prefill:
         for row in (row for row in rows if not row.media):
             by_prefix[self._longest_prefix(_context(row))].append(row)
         for prefix, own in by_prefix.items():
-            for numbers in grouped([len(row.prompt) for row in own], self.costs.call if self.may_pad else 0):
-                count = max(self.costs.most_per_call // (len(own[numbers[0]].prompt) - len(prefix)), 1)
-                for start in range(0, len(numbers), count):
-                    yield _Call(prefix, [own[number] for number in numbers[start : start + count]])
+            call = _Call(prefix, [])
+            for row in sorted(own, key=lambda row: -len(row.prompt)):
+                longer = _Call(prefix, [*call.rows, row])
+                # A call ends once its padding would cost more than another call.
+                is_wasteful = longer.padding > (self.costs.call if self.may_pad else 0)
+                if call.rows and (is_wasteful or longer.size > self.costs.most_per_call):
+                    yield call
+                    longer = _Call(prefix, [row])
+                call = longer
+            yield call
 
     def _together(self, calls: Sequence[_Call]) -> dict[Row, Past]:
         works = [partial(self._continued, prefix, list(map(_context, rows)), rows[0].media) for prefix, rows in calls]
