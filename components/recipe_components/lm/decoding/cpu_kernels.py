@@ -55,7 +55,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 def _product(inputs: Tensor, weight: Tensor) -> Tensor:
-    if not (weight.is_contiguous() and weight.shape[1:] == inputs.shape[-1:]):
+    if not (weight.is_contiguous() and weight.shape[1:] == inputs.shape[-1:] and weight.dtype is inputs.dtype):
         return F.linear(inputs, weight)
     inputs, output = inputs.contiguous(), inputs.new_empty(*inputs.shape[:-1], len(weight))
     addresses = inputs.data_ptr(), weight.data_ptr(), output.data_ptr()
