@@ -173,6 +173,8 @@ class RunFolder:
         command = resume_command(self.path, resume_overrides) if can_resume else None
         reason = without_secrets(str(reason), self.recipe.secrets)
         self.summary |= {"status": status, "reason": reason, "resume_command": command}
+        if status == "stopped" and resume_overrides:  # Its own recipe would stop it again, as early stopping does.
+            self.summary["stays_stopped"] = True
         self._write()
 
     def log(self, split: str, step: int, values: Mapping[str, Any]) -> None:

@@ -18,7 +18,7 @@ COMMANDS = {
     "check": check,
     **{
         name: from_components(f"commands.{name}")
-        for name in ("plan", "data", "generate", "report", "export", "verify", "doctor", "cache")
+        for name in ("plan", "data", "sweep", "generate", "report", "export", "verify", "doctor", "cache")
     },
     "list": listing,
     "new": new,

@@ -7,6 +7,7 @@ other commands:
   recipe-run check RECIPE [OVERRIDE ...]   report every error, without loading weights
   recipe-run plan RECIPE [OVERRIDE ...]    show the steps, memory, disk and time that it needs
   recipe-run data RECIPE [OVERRIDE ...]    show what the model is taught
+  recipe-run sweep RECIPE [OVERRIDE ...]   train a grid, as in --optimizer.lr 1e-4,3e-4 --output_dir DIR
   recipe-run generate RUN [--prompt TEXT]  prompt the result, or chat with it
   recipe-run report RUN [RUN ...]          write one HTML page of curves
   recipe-run export RUN --to DIR [--merge] write any checkpoint for Hugging Face, llama.cpp or ComfyUI
