@@ -7,7 +7,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable ".[benchmark,diffusion,energy,excel,hub,metrics,mlflow,optimizers,parquet,quantization,report,s3,tensorboard,test,vision,wandb]"
+	$(BIN)/pip install --constraint constraints.txt --editable ".[benchmark,diffusion,energy,excel,harness,hub,metrics,mlflow,optimizers,parquet,quantization,report,s3,tensorboard,test,vision,wandb]"
 	touch $@
 
 run: install

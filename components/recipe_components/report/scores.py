@@ -36,7 +36,8 @@ def verdict(difference: Mapping[str, Any], name: str) -> str:
     low, high = difference["intervals"][name]
     if None in (low, high) or low <= 0 <= high:
         return "may be noise"
-    return "better" if (high < 0) == is_lower_better(name) else "worse"
+    is_lower = difference.get("lower_is_better", {}).get(name, is_lower_better(name))  # A benchmark's task says so.
+    return "better" if (high < 0) == is_lower else "worse"
 
 
 def score_rows(outcome: Mapping[str, Any]) -> list[list[str]]:

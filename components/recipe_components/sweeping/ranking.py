@@ -1,8 +1,9 @@
 """The metric by which a sweep's runs are compared, and the table of them."""
 
 import logging
-from collections.abc import Sequence
-from pathlib import Path
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from rich.cells import cell_len
 
@@ -10,66 +11,96 @@ from recipe_components.sweeping.record import Line, as_text
 from recipe_engine import Recipe, RecipeError
 from recipe_engine.config.spec import split_of
 from recipe_engine.errors import printable, suggest
-from recipe_engine.run_records import read_summary
 
 log = logging.getLogger(__name__)
 
 _WIDEST_VALUE = 40
+# The contents of each run's summary.json, by its folder.
+Summaries = Mapping[str, Mapping[str, Any]]
 
 
-def expected_metrics(recipes: Sequence[Recipe]) -> list[str]:
-    """List the metrics that the runs are known to give, the most telling first. Components may add others."""
-    splits = [split_of(slot) for recipe in recipes for slot in recipe.validated_slots]
-    prefixes = ["" if split == "validation" else f"{split}/" for split in splits]
-    of_validation = [prefix + name for prefix in prefixes for name in ("val_loss", "val_perplexity")]
-    return list(dict.fromkeys([*of_validation, "loss"]))
-
-
-def check_metric(metric: str, expected: Sequence[str]) -> None:
-    """Refuse a name that no run can give. One that only a component could add gets a warning."""
-    if metric in expected:
+def check_metric(metric: str, recipes: Sequence[Recipe]) -> None:
+    """Refuse a name that no run can give. Some names are known only once a run has given them."""
+    known, prefix, name = ["loss"], *metric.rpartition("/")[::2]
+    may_be_added = False
+    for recipe in recipes:
+        for split in map(split_of, recipe.validated_slots):
+            own = "" if split == "validation" else split
+            known += [f"{own}/{name}".lstrip("/") for name in ("val_loss", "val_perplexity")]
+            may_be_added |= prefix == own and name.startswith("val_")
+        for own, metrics in _evaluators(recipe).items():
+            is_listed = bool(metrics) and all(isinstance(name, str) and name.isidentifier() for name in metrics)
+            if prefix == own and not is_listed:
+                return
+            known += [f"{own}/{name}" for name in ([*metrics, "cut_off"] if is_listed else ["<its metric>"])]
+    if metric in known:
         return
-    longer = [name for name in expected if name.endswith(f"/{metric}")]
-    hint = f" Did you mean {longer[0]}?" if longer else suggest(metric, expected, f"They give {', '.join(expected)}.")
-    prefix, _, name = metric.rpartition("/")
-    siblings = [own.rpartition("/")[2] for own in expected if own.rpartition("/")[0] == prefix and own != "loss"]
-    if not siblings or ("val_loss" in siblings and not name.startswith("val_")):
+    known = list(dict.fromkeys(known))
+    longer = [own for own in known if own.endswith(f"/{metric}")]
+    hint = f" Did you mean {longer[0]}?" if longer else suggest(metric, known, f"They give {', '.join(known)}.")
+    if not may_be_added:
         raise RecipeError(f"--metric is {metric}, which these runs do not give.{hint}")
     log.warning(f"--metric is {metric}, which the runs give only if one of their components adds it.{hint}")
 
 
+def usual_metric(lines: Sequence[Line], recipes: Sequence[Recipe]) -> str:
+    """Return the first evaluator's first metric, else the first validation loss, else the training loss."""
+    given = [name for line in sorted(lines, key=lambda line: not line.is_done) for name in line.metrics]
+    evaluators = [f"{name}/" for recipe in recipes for name in _evaluators(recipe)]
+    of_evaluators = (name for prefix in evaluators for name in given if name.startswith(prefix))
+    of_validation = (name for name in given if name.endswith("val_loss"))
+    return next(of_evaluators, None) or next(of_validation, "loss")
+
+
+def _evaluators(recipe: Recipe) -> dict[str, Any]:
+    specs = ((path.partition(".")[2], spec) for path, spec in recipe.specs.items() if path.startswith("evaluators."))
+    return {name: spec.settings.get("metrics") for name, spec in specs}
+
+
 def ranked(lines: Sequence[Line], metric: str, is_lower_better: bool) -> list[Line]:
-    """Return the runs that are done and have a finite value, the best first. Ties keep the grid's order."""
-    scored = [line for line in lines if line.is_done and line.metrics.get(metric) is not None]
-    return sorted(scored, key=lambda line: line.metrics[metric] or 0, reverse=not is_lower_better)
+    """Return the runs that are done and have a finite value, the best first. The lower val_loss breaks a tie."""
+
+    def merits(line: Line) -> tuple[float, float]:
+        value, loss = line.metrics[metric] or 0, line.metrics.get("val_loss")
+        return value if is_lower_better else -value, math.inf if loss is None else loss
+
+    return sorted((line for line in lines if line.is_done and line.metrics.get(metric) is not None), key=merits)
 
 
-def table(lines: Sequence[Line], best_first: Sequence[Line], metric: str) -> str:
+def table(lines: Sequence[Line], best_first: Sequence[Line], metric: str, summaries: Summaries) -> str:
     """Lay out the runs in order. Those that have no place in it come last, with the reason."""
     places = {line.folder: str(place) for place, line in enumerate(best_first, 1)}
-    rows = [["", metric, *lines[0].overrides, "folder", "status"]]
+    names = dict.fromkeys([metric, *("val_loss" for line in lines if "val_loss" in line.metrics)])
+    rows = [["", *names, *lines[0].overrides, "folder", "status"]]
     for line in [*best_first, *(line for line in lines if line.folder not in places)]:
-        value = line.metrics.get(metric)
-        score = "-" if metric not in line.metrics else "not finite" if value is None else f"{value:.5g}"
-        reason = f": {line.reason}" if line.reason and line.status != "finished" else ""
+        scores = (_score(line, name, summaries.get(line.folder, {})) for name in names)
         choices = (_shortened(as_text(choice)) for choice in line.overrides.values())
-        rows.append(
-            [places.get(line.folder, "-"), score, *choices, line.folder, line.status.replace("_", " ") + reason]
+        status = line.status.replace("_", " ") + (
+            f": {line.reason}" if line.reason and line.status != "finished" else ""
         )
+        rows.append([places.get(line.folder, "-"), *scores, *choices, line.folder, status])
     rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     padded = ([cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)] for row in rows)
     return "\n".join("  ".join(row).rstrip() for row in padded)
 
 
-def warn_of_unlike_validation(folder: Path, lines: Sequence[Line], metric: str) -> None:
-    split, _, name = metric.rpartition("/")
-    slot = (split or "validation").replace("validation", "validation_dataset", 1)
-    hashes = {(read_summary(folder / line.folder) or {}).get("data_hashes", {}).get(slot) for line in lines}
-    if name.startswith("val_") and len(hashes) > 1:
-        log.warning(
-            f"the runs differ in their validation examples or tokens, so {metric} does not compare them fairly."
-        )
+def _score(line: Line, metric: str, summary: Mapping[str, Any]) -> str:
+    """Write a value, with its 95% interval if an evaluator has given one."""
+    if (value := line.metrics.get(metric)) is None:
+        return "not finite" if metric in line.metrics else "-"
+    evaluator, _, name = metric.partition("/")
+    low, high = summary.get("evaluations", {}).get(evaluator, {}).get("intervals", {}).get(name, (None, None))
+    return f"{value:.5g}" + ("" if None in (low, high) else f" ({low:.3g} to {high:.3g})")
+
+
+def warn_of_unlike_examples(lines: Sequence[Line], metric: str, summaries: Summaries) -> None:
+    prefix = metric.rpartition("/")[0]
+    slot = (prefix or "validation").replace("validation", "validation_dataset", 1)
+    found = [summaries.get(line.folder, {}) for line in lines]
+    hashes = {own.get("evaluator_hashes", {}).get(prefix) or own.get("data_hashes", {}).get(slot) for own in found}
+    if metric != "loss" and len(hashes) > 1:
+        log.warning(f"the runs were scored on different examples or tokens, so {metric} does not compare them fairly.")
 
 
 def _shortened(text: str) -> str:

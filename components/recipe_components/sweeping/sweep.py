@@ -23,6 +23,7 @@ from recipe_engine.extras import first_missing, missing_extra
 from recipe_engine.files import with_home
 from recipe_engine.folder_lock import locked_folder
 from recipe_engine.metric_names import is_lower_better
+from recipe_engine.run_records import read_summary
 from recipe_engine.streams import forgiving_streams
 
 log = logging.getLogger(__name__)
@@ -62,17 +63,18 @@ def run_sweep(sweep: Sweep) -> None:
         warnings = stack.enter_context(warnings_once())
         with redirect_stdout(sys.stderr):  # A component's own prints must not end up among the results.
             runs = checked_runs(sweep.recipe, sweep.grid, sweep.rank_count, folder)
-            expected = ranking.expected_metrics([run.recipe for run in runs])
-            ranking.check_metric(metric := sweep.metric or expected[0], expected)
-            workers = workers_for(sweep.devices, runs[0].recipe, sweep.rank_count)
-            stack.enter_context(locked_folder(replace(runs[0].recipe, output_dir=folder)))
+            recipes = [run.recipe for run in runs]
+            if sweep.metric:
+                ranking.check_metric(sweep.metric, recipes)
+            workers = workers_for(sweep.devices, recipes[0], sweep.rank_count)
+            stack.enter_context(locked_folder(replace(recipes[0], output_dir=folder)))
             lines = [run.line for run in runs]
             others = _take_folder(folder, runs)
             runner = Runner(folder, runs, lambda: write_record(folder, [*lines, *others]), warnings)
             runner.save()
-            _announce(sweep, lines, len(workers), metric)
+            _announce(sweep, lines, len(workers))
             runner.run(workers)
-        _show_results(sweep, folder, lines, metric)
+        _show_results(sweep, folder, lines, sweep.metric or ranking.usual_metric(lines, recipes))
     if runner.stop_signal:
         log.info("The same command goes on from here.")
         raise Signalled(runner.stop_signal)
@@ -81,7 +83,7 @@ def run_sweep(sweep: Sweep) -> None:
         count = f"{len(runner.broken_off)} of {len(runs)} runs"
         raise TrainingError(f"{count} did not finish. See {logs}. The same command tries them again.")
     given = list(dict.fromkeys(name for line in lines if line.is_done for name in line.metrics))
-    if sweep.metric and given and metric not in given:
+    if (metric := sweep.metric) and given and metric not in given:
         hint = suggest(metric, given, f"They give {', '.join(given)}.")
         raise RecipeError(f"--metric is {metric}, which no run has given.{hint} With another, no run is trained again.")
 
@@ -98,7 +100,7 @@ def _take_folder(folder: Path, runs: Sequence[Run]) -> list[Line]:
     return others
 
 
-def _announce(sweep: Sweep, lines: Sequence[Line], worker_count: int, metric: str) -> None:
+def _announce(sweep: Sweep, lines: Sequence[Line], worker_count: int) -> None:
     if len(lines) == 1:
         log.warning(
             "no override has a choice, so there is one run. Write choices with commas: --optimizer.lr 1e-4,3e-4"
@@ -108,14 +110,15 @@ def _announce(sweep: Sweep, lines: Sequence[Line], worker_count: int, metric: st
     left = sum(not line.is_done for line in lines)
     plan = f"{left} to train, {min(worker_count, left)} at a time" if left else "all are done"
     output = f" Each one's output goes to {sweep.output_dir / log_name('<folder>')}." if left else ""
-    log.info(f"{len(lines)} {'run' if len(lines) == 1 else 'runs'}, compared by {metric}: {plan}.{output}")
+    log.info(f"{len(lines)} {'run' if len(lines) == 1 else 'runs'}: {plan}.{output}")
 
 
 def _show_results(sweep: Sweep, folder: Path, lines: Sequence[Line], metric: str) -> None:
     is_lower = sweep.mode == "min" if sweep.mode else is_lower_better(metric)
     best_first = ranking.ranked(lines, metric, is_lower)
-    ranking.warn_of_unlike_validation(folder, best_first, metric)
-    print(ranking.table(lines, best_first, metric), end="\n\n")
+    summaries = {line.folder: read_summary(folder / line.folder) or {} for line in lines}
+    ranking.warn_of_unlike_examples(best_first, metric, summaries)
+    print(ranking.table(lines, best_first, metric, summaries), end="\n\n")
     if best_first:
         among = "" if len(best_first) == len(lines) else f" of the {len(best_first)} that have a place"
         best = sweep.output_dir / best_first[0].folder

@@ -78,7 +78,7 @@ def test_a_run_that_is_not_done_or_not_finite_has_no_place_and_values_stay_text(
     found = [("finished", 2.0), ("stopped", 0.1), ("finished", None), ("stopped_early", 0.0), ("failed", 0.2)]
     lines = [Line({"k": "\x1b[2J[b]"}, f"r{at}", own, "why", {"m": value}) for at, (own, value) in enumerate(found)]
     assert [line.folder for line in ranked(lines, "m", False)] == ["r0", "r3"]
-    assert table(lines, ranked(lines, "m", True), "m").replace('"\\u001b[2J[b]"', "<the value  >").splitlines() == [
+    assert table(lines, ranked(lines, "m", True), "m", {}).replace('"\\u001b[2J[b]"', "<the value  >").splitlines() == [
         "   m           k               folder  status",
         "1  0           <the value  >  r3      stopped early: why",
         "2  2           <the value  >  r0      finished",

@@ -172,6 +172,15 @@ def test_each_run_is_an_ordinary_one_and_the_table_is_in_the_order_of_their_own_
     assert f"The highest loss: {folder}/{highest}\n" in again.out
 
 
+def test_the_first_evaluators_first_metric_decides_and_val_loss_breaks_its_ties(sweep):
+    words = (*RATES, "evaluators.task={max_new_tokens: 1, max_rows: 2}", "evaluators.more.metrics=[perplexity]")
+    result = sweep(*words)
+    scores = [read_jsonl(f"grid/{name}/evaluation_task.jsonl")[-1]["exact_match"] for name in ("lr-0.001", "lr-0.01")]
+    assert scores == [0, 0] and "1  0 (0 to 0.658)" in result.out
+    assert "The highest task/exact_match: grid/lr-0.01\n" in result.out
+    assert "The lowest more/perplexity: grid/lr-0.01\n" in sweep(*words, "--metric", "more/perplexity").out
+
+
 def test_finished_runs_are_kept_however_the_grid_is_widened_narrowed_or_moved(sweep):
     assert sweep(*RATES, "--seed", "1").started == ["lr-0.001", "lr-0.01"]
     assert sweep("--seed", "1", "--optimizer.lr", "0.01,0.1,0.001").started == ["lr-0.1"]
@@ -277,9 +286,11 @@ def test_no_secret_is_written_or_shown_and_a_renewed_one_is_no_change(sweep):
         (["--callbacks.trouble.token", "hunter,2"], "comma in a secret"),
         (["--callbacks.trouble.url", "ftp://ann:hunter,2@localhost"], "comma in a secret"),
         ([*RATES, "--checkpoint.remote", "memory://runs"], "would resume from the other's checkpoints"),
-        ([*RATES, "--metric", "accuracy"], "They give val_loss, val_perplexity, loss."),
+        ([*RATES, "--metric", "accuracy"], "They give loss, val_loss, val_perplexity."),
         ([*RATES, "--metric", "task/exact_match"], "which these runs do not give"),
         ([*RATES, "--metric", "val_loss", "validation_dataset=null"], "which these runs do not give"),
+        ([*RATES, "--metric", "contains", "evaluators.task.metrics=[contains]"], "Did you mean task/contains?"),
+        ([*RATES, "--metric", "task/chrf", "evaluators.task.metrics=[contains]"], "which these runs do not give"),
         ([*RATES, "--devices", "0,1"], "as cuda:0,cuda:1"),
         ([*RATES, "--devices", "cpu,cuda:0"], "several types"),
         ([*RATES, "--devices", "cuda:99"], "this machine has only"),
