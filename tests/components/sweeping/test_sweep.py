@@ -173,7 +173,8 @@ def test_each_run_is_an_ordinary_one_and_the_table_is_in_the_order_of_their_own_
 
 
 def test_the_first_evaluators_first_metric_decides_and_val_loss_breaks_its_ties(sweep):
-    words = (*RATES, "evaluators.task={max_new_tokens: 1, max_rows: 2}", "evaluators.more.metrics=[perplexity]")
+    write_jsonl(Path("long.jsonl"), [{"question": name, "answer": "more than one token"} for name in "ab"])
+    words = (*RATES, "evaluators.task={max_new_tokens: 1, path: long.jsonl}", "evaluators.more.metrics=[perplexity]")
     result = sweep(*words)
     scores = [read_jsonl(f"grid/{name}/evaluation_task.jsonl")[-1]["exact_match"] for name in ("lr-0.001", "lr-0.01")]
     assert scores == [0, 0] and "1  0 (0 to 0.658)" in result.out
