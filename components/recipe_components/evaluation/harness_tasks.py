@@ -10,6 +10,7 @@ import datasets
 import yaml
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
+from lm_eval.tasks._index import TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from recipe_engine import RecipeError
@@ -21,8 +22,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# A name that the harness knows, or a task's file.
-Spec = str | Path
 _FILE_READERS = ("json", "csv", "parquet", "arrow", "text")
 _FOLLOWED = ("until", "max_gen_toks", "do_sample", "temperature")
 _NARROW_DRAWS = ("top_p", "top_k", "min_p")
@@ -43,17 +42,17 @@ def load_tasks(benchmark: "Benchmark", generation: Mapping[str, Any]) -> dict[st
     except _Unknown:
         found = _find(benchmark.tasks, manager := TaskManager(include_path=folders), True)
     # Before any is loaded, because HumanEval's module runs code as it is imported.
-    for spec, configs in found.items():
+    for name, configs in found.items():
         if not benchmark.confirm_run_unsafe_code and any(own.get("unsafe_code") for own in configs):
             remedy = "Add --confirm-run-unsafe-code, on a machine where that can do no harm."
-            raise RecipeError(f"--tasks: {spec} runs code that the model writes, with no sandbox. {remedy}")
+            raise RecipeError(f"--tasks: {name} runs code that the model writes, with no sandbox. {remedy}")
     loaded: dict[str, Any] = {"tasks": {}, "groups": {}}
-    for spec, configs in found.items():
-        with _without_download_counts(), _explained(spec, configs):
-            own = manager.load([load_yaml(spec) if isinstance(spec, Path) else spec])
+    for name, configs in found.items():
+        with _without_download_counts(), _explained(name, configs):
+            own = manager.load([name])
         if twice := own["tasks"].keys() & loaded["tasks"].keys():
             raise RecipeError(
-                f"--tasks: {some(sorted(twice))} is in {spec} and in an earlier one. Name each task once."
+                f"--tasks: {some(sorted(twice))} is in {name} and in an earlier one. Name each task once."
             )
         for kind in loaded:
             loaded[kind] |= own[kind]
@@ -66,26 +65,32 @@ def _holds_tasks(folder: Path) -> bool:
     return folder.is_dir() and any(folder.glob("*.yaml"))
 
 
-def _find(names: Sequence[str], manager: Any, has_defaults: bool) -> dict[Spec, list[dict[str, Any]]]:
-    """Return what each name stands for, with the configs of all that is in it. None of their code is imported."""
-    found: dict[Spec, list[dict[str, Any]]] = {}
-    for name in names:
-        path = with_home(name)
-        if _holds_tasks(path):
-            files = {file: config for file in sorted(path.glob("*.yaml")) if "task" in (config := _read(file))}
-            configs = {file: list(_configs_in(config, manager, has_defaults, file)) for file, config in files.items()}
-            members = [member for own in configs.values() for member in own[1:]]  # They are loaded with their group.
-            own = {file: own for file, own in configs.items() if files[file] not in members}
-        elif path.suffix in (".yaml", ".yml"):
-            own = {path: list(_configs_in(_read(path), manager, has_defaults, path))} if "task" in _read(path) else {}
+def _find(typed: Sequence[str], manager: Any, has_defaults: bool) -> dict[str, list[dict[str, Any]]]:
+    """Return the names that were meant, each with the configs of all that is in it. None of their code is imported."""
+    found: dict[str, list[dict[str, Any]]] = {}
+    for text in typed:
+        path = with_home(text)
+        is_local = _holds_tasks(path) or path.suffix in (".yaml", ".yml")
+        if is_local:
+            files = sorted(path.glob("*.yaml")) if path.is_dir() else [path]
+            if not (names := [name for file in files if (name := _register(file, manager))]):
+                raise RecipeError(f"--tasks: {text} has no task of lm-evaluation-harness, whose name is under `task`.")
         else:
-            matches = manager.match_tasks([name]) if has_defaults or name in manager.task_index else []
-            found |= {match: list(_configs_in(match, manager, has_defaults, "--tasks")) for match in matches or [name]}
-            continue
-        if not own:
-            raise RecipeError(f"--tasks: {name} has no task of lm-evaluation-harness, whose file has the key `task`.")
-        found |= own.items()
+            names = (manager.match_tasks([text]) if has_defaults else []) or [text]
+        own = {name: list(_configs_in(name, manager, has_defaults, text if is_local else "--tasks")) for name in names}
+        members = [member for configs in own.values() for member in configs[1:]]  # They are loaded with their group.
+        found |= {name: configs for name, configs in own.items() if configs[0] not in members}
     return found
+
+
+def _register(file: Path, manager: Any) -> str | None:
+    """Put a file's task or group into the index, in place of any other of its name, and return that."""
+    config, entries = _read(file), dict[str, Any]()
+    if not isinstance(name := config.get("group", config.get("task")), str):
+        return None
+    TaskIndex.process_cfg(config, file, entries)
+    manager.task_index[name] = entries[name]
+    return name
 
 
 def _configs_in(
@@ -132,7 +137,7 @@ def _without_download_counts() -> Iterator[None]:
 
 
 @contextmanager
-def _explained(spec: Spec, configs: Sequence[Mapping[str, Any]]) -> Iterator[None]:
+def _explained(name: str, configs: Sequence[Mapping[str, Any]]) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # A task's own code may raise anything.
@@ -152,7 +157,7 @@ def _explained(spec: Spec, configs: Sequence[Mapping[str, Any]]) -> Iterator[Non
             remedy = MORE_DETAIL
         is_wrapped = isinstance(error, datasets.exceptions.DatasetGenerationError)
         cause = first_line(error.__cause__ if is_wrapped and error.__cause__ else error)
-        raise RecipeError(f"--tasks: {spec} cannot be loaded: {type(error).__name__}: {cause}. {remedy}") from error
+        raise RecipeError(f"--tasks: {name} cannot be loaded: {type(error).__name__}: {cause}. {remedy}") from error
 
 
 def _set_options(name: str, task: Any, num_fewshot: int | None, generation: Mapping[str, Any]) -> None:
