@@ -172,7 +172,9 @@ def test_the_base_gets_the_same_prompts_and_the_difference_is_paired(ours, stock
 def test_sentencepiece_and_a_table_of_positions_that_texts_outgrow(ours, stock, tasks, is_transform_known, monkeypatch):
     torch.manual_seed(0)
     sizes = {"vocab_size": SIZE, "n_positions": 24, "num_hidden_layers": 1, "initializer_range": 1.0}
-    AutoModelForCausalLM.from_config(AutoConfig.for_model("gpt2", **ARCHITECTURES["gpt2"] | sizes)).save_pretrained("m")
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("gpt2", **ARCHITECTURES["gpt2"] | sizes))
+    model.lm_head.weight.data[7:263] *= 0.01  # So that it writes words, and no bytes that are half of a character.
+    model.save_pretrained("m")
     small_tokenizer("llama").save_pretrained("m")
     if not is_transform_known:
         monkeypatch.setattr(harness_likelihood.ContinuationScorer, "_transform", None)
