@@ -15,6 +15,11 @@ from recipe_components.evaluation.metrics import Metric
 
 # A score that is no mean, such as BLEU, takes a pass over the examples for each part that the jackknife leaves out.
 _MOST_PARTS = 20
+_BOUNDS: dict[str, tuple[float, float]] = {
+    **dict.fromkeys(("perplexity", "word_perplexity", "byte_perplexity"), (1, math.inf)),
+    **dict.fromkeys(("bits_per_byte", "ter"), (0, math.inf)),
+    **dict.fromkeys(("bleu", "chrf"), (0, 100)),
+}
 
 Results = Mapping[str, Any]
 
@@ -99,7 +104,7 @@ def _as_counts(score: _Score, sides: Sequence[Sequence[tuple[str, Any]]]) -> tup
     items = [item for side in sides for _, item in side if item is not None]
     are_means = set(score.aggregations.values()) == {mean} and all(np.isscalar(item) for item in items)
     bounds = (0.0, 1.0) if are_means and all(item in (0, 1) for item in items) else (-math.inf, math.inf)
-    bounds = (1.0, math.inf) if score.metric.endswith("perplexity") else bounds
+    bounds = _BOUNDS.get(score.metric, bounds)
     if are_means and score.is_weighted_by_size:
         rows = [[(0, 0) if item is None else (item, 1) for _, item in side] for side in sides]
         return Metric(score.name, "reply", _unused, bounds=bounds), [np.array(own, float) for own in rows]
