@@ -1,6 +1,7 @@
 """`recipe-run sweep` from the command line. Each run is a real process, and most are forked to skip the imports."""
 
 import fcntl
+import gc
 import json
 import multiprocessing
 import os
@@ -66,6 +67,7 @@ def forked(words, environment=(), is_leader=False):
     ours, theirs = os.pipe()
 
     def run():
+        gc.freeze()  # A collection would copy all of the memory that it shares with the tests.
         os.close(ours)
         if is_leader:
             os.setsid()
@@ -113,6 +115,7 @@ def sweep(cli, monkeypatch):
         return result
 
     monkeypatch.setattr(process, "start", start)
+    monkeypatch.setattr("plotly.offline.get_plotlyjs", lambda: "")  # Megabytes, in each report.
     assert cli("tiny.yaml", "output_dir=alone").status == 0  # It also imports all that the forks need.
     return run
 
@@ -343,6 +346,8 @@ def test_on_a_signal_each_run_saves_and_stops_and_the_same_command_goes_on(sweep
     leader.join(60)
     assert leader.exitcode == 128 + number and all(map(has_ended, runs))
     assert statuses() == ["stopped", "stopped", "waiting"] and Path("grid/seed-42/checkpoints/step_000001").is_dir()
+    if number == signal.SIGTERM:  # Both leave the same behind.
+        return
     Path("mended").touch()
     assert cli(*WAITING, "callbacks.trouble.kind=wait").status == 0 and statuses() == ["finished"] * 3
     assert Path("grid/seed-42.log").read_text().count("step 1/3") == 1
