@@ -35,7 +35,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for number, (name, case) in enumerate(cases(Path(folder)).items()):
             subprocess.run([*RECIPE_RUN, "doctor", "--device", device], check=True, stdout=sys.stderr)
-            words, output = [*case, *SHORT, f"device={device}"], Path(folder) / str(number)
+            words, output = [*case, *SHORT, "evaluators=null", f"device={device}"], Path(folder) / str(number)
             planned = json.loads(subprocess.check_output([*RECIPE_RUN, "plan", *words, "--json"]))["time"]["seconds"]
             steps = measure([*RECIPE_RUN, *words, f"output_dir={output}"], output).steps
             real = sum(step["num_tokens_per_step"] / step["tps"] for step in steps)

@@ -22,6 +22,10 @@ class Declarations:
         return own if name.startswith("_") else getattr(self._owner, name, own)
 
 
+class LeftOut(str):
+    """An option's default, where it means more than the same word would in a recipe."""
+
+
 class ContextLength(NamedTuple):
     """How many tokens a model was made to see at once. It is strict if the model cannot run on more at all."""
 

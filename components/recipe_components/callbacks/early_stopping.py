@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from recipe_components.callbacks.score import Mode, Score, check_validation
+from recipe_components.callbacks.score import BY_METRIC, Mode, Score, check_validation
 from recipe_engine import BaseRecipe, Callback, OptionError, Recipe
 
 
@@ -25,16 +25,16 @@ class EarlyStopping(Callback):
 
     def __init__(
         self,
-        recipe: Recipe,  # Unused, but programs pass it by position.
+        recipe: Recipe | None,
         patience: PositiveInt = 3,
         min_delta: NonNegativeFloat = 0.0,
         metric: str = "val_loss",
-        mode: Mode | None = None,
+        mode: Mode = BY_METRIC,
         split: str | None = None,
     ) -> None:
         self.patience = patience
         self.min_delta = min_delta
-        self.score = Score(metric, mode, split)
+        self.score = Score(metric, mode, split).settled(recipe.evaluator_names if recipe else ())
         self.best = math.inf
         self.misses = 0
         self.hashes: dict[str, str] = {}
@@ -62,9 +62,7 @@ class EarlyStopping(Callback):
         return {"score": asdict(self.score), "best": self.best, "misses": self.misses, "hashes": self.hashes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        # Until the mode had a default of its own for each metric, it was stored as "min".
-        is_as_before = self.score.mode is None and self.score.of({"": {self.score.metric: 1}}) > 0
-        if state["score"] in (asdict(self.score), asdict(self.score) | {"mode": "min"} if is_as_before else None):
+        if state["score"] == asdict(self.score):
             self.best, self.misses, self.hashes = state["best"], state["misses"], state["hashes"]
 
     @staticmethod

@@ -1,28 +1,29 @@
 """One validation metric, by which steps are compared."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from recipe_engine import OptionError, Recipe, RecipeError
 from recipe_engine.config.spec import split_of
+from recipe_engine.declarations import LeftOut
 from recipe_engine.errors import suggest
 from recipe_engine.metric_names import EVALUATION, headline_metrics, is_lower_better
 
 Mode = Literal["min", "max"]
 Results = Mapping[str, Mapping[str, Any]]
 
+# Higher is better for accuracy, F1 and an evaluator's scores, and lower for all else.
+BY_METRIC: Any = LeftOut("min")
 
-@dataclass
+
+@dataclass(frozen=True)
 class Score:
-    """Names a metric of a validation set, which with no `split` is the first, or an evaluator's as `name/metric`.
-
-    With no `mode`, higher is better for accuracy, F1 and an evaluator's scores, and lower for all else.
-    """
+    """Names a metric of a validation set, which with no `split` is the first, or an evaluator's as `name/metric`."""
 
     metric: str = "val_loss"
-    mode: Mode | None = None
+    mode: Mode = BY_METRIC
     split: str | None = None
 
     def of(self, results: Results) -> float:
@@ -30,10 +31,14 @@ class Score:
         value = self._metrics(results).get(self.metric)
         if not isinstance(value, int | float) or not math.isfinite(value):
             return math.inf
-        is_score = self.metric in (*_of_evaluators(results), "val_accuracy", "val_f1") and not is_lower_better(
-            self.metric
-        )
-        return -value if self.mode == "max" or (self.mode is None and is_score) else value
+        evaluators = [split.removeprefix(EVALUATION) for split in results if split.startswith(EVALUATION)]
+        return value if self.settled(evaluators).mode == "min" else -value
+
+    def settled(self, evaluators: Collection[str]) -> "Score":
+        """Return it with the mode that its metric has among these evaluators, if none was named."""
+        is_score = self.metric in ("val_accuracy", "val_f1") or self.metric.rpartition("/")[0] in evaluators
+        by_metric: Mode = "max" if is_score and not is_lower_better(self.metric) else "min"
+        return replace(self, mode=by_metric) if isinstance(self.mode, LeftOut) else self
 
     def require_in(self, results: Results, option: str) -> None:
         if self.metric not in (metrics := self._metrics(results)):

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from recipe_components.callbacks.score import Mode, Score
+from recipe_components.callbacks.score import BY_METRIC, Mode, Score
 from recipe_components.checkpoint.background import Background
 from recipe_components.checkpoint.base_copy import keep_base_files
 from recipe_components.checkpoint.encoding import Encoded
@@ -68,7 +68,7 @@ class Checkpointer(Callback):
         keep_last: PositiveInt | None = None,
         keep_best: NonNegativeInt = 0,
         best_metric: str = "val_loss",
-        best_mode: Mode | None = None,
+        best_mode: Mode = BY_METRIC,
         best_split: str | None = None,
         background: bool = False,
         remote: str | None = None,

@@ -15,11 +15,11 @@ def check_checkpoint_options(options: Mapping[str, Any], recipe: Recipe) -> Iter
     if options["keep_best"]:
         yield from check_validation(recipe, "keep_best", "best_split", options["best_split"])
     for needed, dependents in (
-        ("keep_best", {"best_metric": "val_loss", "best_mode": None, "best_split": None}),
+        ("keep_best", {"best_metric": "val_loss", "best_mode": "min", "best_split": None}),
         ("restore_from", {"restore": "all"}),
     ):
         for option, default in dependents.items():
-            if not options[needed] and options[option] not in (default, "min"):
+            if not options[needed] and options[option] != default:
                 yield OptionError(option, f"has no effect without {needed}. Set that too, or remove this.")
     is_remote = options["remote"] or "://" in (options["restore_from"] or "")
     if options["remote_options"] and not is_remote:

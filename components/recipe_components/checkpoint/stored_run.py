@@ -124,7 +124,7 @@ class StoredRun:
                 "--step best: no checkpoint is of a validated step. In a new run, set checkpoint.keep_best."
             )
         path, best = next(iter(ranked)), self.summary.get("best_validation")
-        if score in (Score(), Score(mode="min")) and best and best["step"] != step_of(path.name):
+        if score == Score() and best and best["step"] != step_of(path.name):
             log.warning(f"Step {best['step']} validated best, but has no checkpoint here. The best that has is used.")
         return path
 

@@ -10,17 +10,13 @@ import numpy as np
 from recipe_components.data.examples import IGNORE_INDEX, BadRow, Example
 from recipe_components.data.info import TokenDatasetInfo
 from recipe_engine import RecipeError
-from recipe_engine.declarations import ContextLength, DatasetInfo
+from recipe_engine.declarations import ContextLength, DatasetInfo, LeftOut
 
 log = logging.getLogger(__name__)
 
 
-class _LeftOut(str):
-    """An option's default, where it means more than the same word would in a recipe."""
-
-
 # Plain text is cut into several examples, and any other row is truncated.
-SPLIT_OR_TRUNCATE: Any = _LeftOut("truncate")
+SPLIT_OR_TRUNCATE: Any = LeftOut("truncate")
 
 
 class TooLong(BadRow):
@@ -36,7 +32,7 @@ class LengthLimits:
     @property
     def piece_length(self) -> int | None:
         """The most tokens in a piece of plain text, if that is to be cut up."""
-        if not isinstance(self.on_long_row, _LeftOut) and self.max_length:
+        if not isinstance(self.on_long_row, LeftOut) and self.max_length:
             return None
         if not self.context or (self.max_length and not self.context.is_strict):
             return self.max_length

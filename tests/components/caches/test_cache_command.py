@@ -137,7 +137,7 @@ def test_nothing_of_the_users_is_removed_and_no_link_is_followed(tokenized, cach
     before = set(files_in("."))
     assert cache("--cache-dir", "mine")["data"]["count"] == 1
     cache("prune", "--all", "--cache-dir", "mine")
-    ours = {"tokens.bin", "lengths.bin", "notes.jsonl", "continues.bin", "index.json"}
+    ours = {"tokens.bin", "lengths.bin", "notes.jsonl", "continues.bin", "rows.bin", "prompts.bin", "index.json"}
     assert before - set(files_in(".")) - {entry.with_suffix(".lock")} == {entry / name for name in ours}
     assert (entry / "notes.txt").is_file() and Path("mine", outside.name).is_symlink()
 

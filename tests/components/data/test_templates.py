@@ -30,7 +30,7 @@ def encoder_for(name):
 
 def judged(name, row):
     tokenizer = tokenizer_for(EVERY[name])
-    ((examples, _),), tally = encoder_for(name).encode([Row(row, 0, 1)])
+    ((examples, *_),), tally = encoder_for(name).encode([Row(row, 0, 1)])
     if tally.bad_rows:
         return "refused", tally.causes([name]) if can_express(tokenizer, row) else []
     return verdict(examples, tally.stop_tokens, tally.warnings([name]), tokenizer, row)
@@ -84,7 +84,7 @@ def test_random_conversations_meet_the_rule_under_random_templates(seed):
 )
 def test_the_check_itself_finds_each_kind_of_fault(damage, fault):
     tokenizer, row = tokenizer_for(EVERY["chatml"]), KINDS["one reply"]
-    (((example,), _),), tally = encoder_for("chatml").encode([Row(row, 0, 1)])
+    (((example,), *_),), tally = encoder_for("chatml").encode([Row(row, 0, 1)])
     damaged = dict(zip(("input_ids", "labels"), damage(example["input_ids"], example["labels"]), strict=True))
     assert fault in "".join(faults_in([damaged], tally.stop_tokens, tokenizer, row, {}))
 
@@ -152,7 +152,9 @@ def test_a_long_conversation_is_not_held_once_for_each_reply():
 def taught(name, messages, **options):
     """Return the texts of a row's examples, their labels as text, and any warning or refusal."""
     tokenizer = tokenizer_for(EVERY[name])
-    ((examples, _),), tally = TokenizedDataset(tokenizer, **options).encoder.encode([Row({"messages": messages}, 0, 1)])
+    ((examples, *_),), tally = TokenizedDataset(tokenizer, **options).encoder.encode(
+        [Row({"messages": messages}, 0, 1)]
+    )
     labels = [label for example in examples for label in example["labels"] if label != -100]
     texts = [tokenizer.decode(example["input_ids"]) for example in examples]
     return texts, tokenizer.decode(labels), " ".join(tally.warnings([name]))
