@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         Transform,
     )
     from recipe_engine.recipe import BaseRecipe
+    from recipe_engine.result import Result
     from recipe_engine.void import Void
 
 __all__ = [
@@ -47,6 +48,7 @@ __all__ = [
     "Purpose",
     "Recipe",
     "RecipeError",
+    "Result",
     "Sample",
     "Span",
     "Stage",
@@ -66,6 +68,7 @@ _HOMES = {
     "Mesh": "mesh",
     "Metrics": "metrics",
     "Recipe": "config.spec",
+    "Result": "result",
     "Sample": "abilities",
     "Void": "void",
     "load_recipe": "config.loading",

@@ -50,6 +50,7 @@ class TargetInfo(Declarations):
         void_options: Rules for the options that another setting leaves without effect. Each gives a `NoEffect`.
         check_device: A static method of the options and a device's type, which yields what cannot run there.
         free_on_resume: The options that may change when a run resumes.
+        needs_source: A recipe must give it either `path` or `rows`.
         extra_by_module: The optional libraries that it imports, each with the extra that installs it.
         context_length: For a model, a static method that gives its `ContextLength` from the options, if it has one.
         identify: For a model, a static method that gives its `BaseIdentity` from the options. A run stays on that.
@@ -66,6 +67,7 @@ class TargetInfo(Declarations):
     void_options: Sequence[Void] = ()
     check_device: Callable[[Mapping[str, Any], str], Iterable[OptionError]] | None = None
     free_on_resume: Sequence[str] = ()
+    needs_source: bool = False
     extra_by_module: Mapping[str, str] = {}
     context_length: Callable[[Mapping[str, Any]], ContextLength | None] | None = None
     identify: Callable[[Mapping[str, Any]], BaseIdentity | None] | None = None

@@ -4,13 +4,13 @@ import logging
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 from recipe_engine.assemble import Assembler
-from recipe_engine.config.loading import check_recipe, python_overrides
+from recipe_engine.config.loading import check_recipe
+from recipe_engine.config.sources import Source, python_overrides
 from recipe_engine.config.spec import Recipe
 from recipe_engine.config.tree import Findings
 from recipe_engine.errors import (
@@ -22,10 +22,13 @@ from recipe_engine.errors import (
     first_line,
     is_contact_lost,
 )
+from recipe_engine.in_program import in_program
 from recipe_engine.job import Job
 from recipe_engine.job_variables import rank_count
 from recipe_engine.mesh import Mesh, mesh_for
 from recipe_engine.out_of_memory import memory_explained
+from recipe_engine.result import Result
+from recipe_engine.rng import Generators
 from recipe_engine.run_folder import RunFolder, claim_folder
 from recipe_engine.same_base import do_without_base, hold_commits
 from recipe_engine.streams import forgiving_streams
@@ -33,33 +36,26 @@ from recipe_engine.streams import forgiving_streams
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Result:
-    """Where a run is, and the contents of its summary.json."""
-
-    output_dir: Path
-    summary: dict[str, Any]
-
-
-def run(path: str | Path, overrides: Mapping[str, Any] | None = None) -> Result:
+def run(path: Source, overrides: Mapping[str, Any] | None = None) -> Result:
     """Train, or resume if the recipe's `output_dir` holds this run. Under torchrun, call it on every rank.
 
     Args:
-        path: A recipe file, or the name of a bundled recipe.
+        path: A recipe file, the name of a bundled recipe, or the recipe itself as a mapping.
         overrides: Values by dotted key, such as `{"swap.prefetch": 1}`. None removes a key.
 
     Raises:
         RecipeError: The recipe, its data or its checkpoint was refused.
-        SystemExit: The run has saved and stopped on a signal.
+        SystemExit: The run has saved and stopped on a signal. In a notebook, an interrupt stays a KeyboardInterrupt.
     """
-    return launch(check_recipe(path, python_overrides(overrides), Findings(), True, rank_count()))
+    with in_program():
+        return launch(check_recipe(path, python_overrides(overrides), Findings(), True, rank_count()))
 
 
 def launch(recipe: Recipe) -> Result:
     mesh, distributed = mesh_for(recipe, rank_count()), recipe.specs["distributed"]
     job = Job(mesh.device, timedelta(minutes=distributed.settings.get("timeout_minutes", 10)))
     try:
-        with forgiving_streams(), _file_problems_as(RecipeError):
+        with Generators(mesh.device).preserved(), forgiving_streams(), _file_problems_as(RecipeError):
             return _launch_in(job, recipe, replace(mesh, ranks=job.ranks))
     except Exception as error:
         if job.ranks.count > 1:
@@ -87,7 +83,7 @@ def _launch_in(job: Job, recipe: Recipe, mesh: Mesh) -> Result:
             with parts.in_use:
                 _train(parts, folder, job)
             summary = folder.summary
-    return Result(folder.path, summary)
+    return Result(folder.path, summary, recipe.objects)
 
 
 def _train(parts: Assembler, folder: RunFolder, job: Job) -> None:

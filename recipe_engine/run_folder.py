@@ -158,6 +158,8 @@ class RunFolder:
         }
         self._write()
         if self.is_writer:
+            for rows in self.recipe.given_rows:
+                rows.keep_in(self.path)
             self._write_recipe(to_yaml(self.recipe))
 
     def _write_recipe(self, text: str) -> None:
@@ -169,7 +171,7 @@ class RunFolder:
             write_atomically(path, text)
 
     def end(self, status: str, reason: str, resume_overrides: Sequence[str] = ()) -> None:
-        can_resume = status != "finished" and "checkpoint" in self.recipe.specs
+        can_resume = status != "finished" and "checkpoint" in self.recipe.specs and not self.recipe.objects
         command = resume_command(self.path, resume_overrides) if can_resume else None
         reason = without_secrets(str(reason), self.recipe.secrets)
         self.summary |= {"status": status, "reason": reason, "resume_command": command}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from recipe_engine.assemble import Assembler
 
@@ -211,3 +212,8 @@ def edit_json(path, **changes):
     """Set keys of a JSON file, and remove those that are given as `...`."""
     document = json.loads(Path(path).read_text()) | changes
     Path(path).write_text(json.dumps({key: value for key, value in document.items() if value is not ...}))
+
+
+def result_weights(folder):
+    (path,) = Path(folder, "model").glob("*.safetensors")
+    return load_file(path)

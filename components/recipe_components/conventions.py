@@ -85,5 +85,7 @@ def lacks_result(recipe: Recipe, folder: Path) -> bool:
 
 
 def is_noise(library: str, message: str) -> bool:
-    """Tell whether a library's message is only about kernels that we never use."""
+    """Tell whether a library's message is only about kernels or widgets that we never use."""
+    if "IProgress not found" in message:
+        return True
     return library in ("torchao", "bitsandbytes") and ("Failed to load" in message or "no triton" in message)

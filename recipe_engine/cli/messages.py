@@ -7,7 +7,8 @@ import textwrap
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from time import sleep
 from typing import NoReturn
 
@@ -17,6 +18,7 @@ from recipe_engine.errors import Failure, RecipeError, TrainingError, printable
 from recipe_engine.job_variables import local_rank, node, rank
 
 _OURS = ("recipe_engine", "recipe_components")
+_PRINTING_LIBRARIES = ("transformers", "huggingface_hub")
 _MOST_FOREIGN_WARNINGS = 5
 
 
@@ -66,6 +68,27 @@ def messages_on_stderr() -> Iterator[None]:
         logging.root.removeHandler(handler)
 
 
+@contextmanager
+def messages_in_program() -> Iterator[None]:
+    """Show messages as the command line does, unless the program has set up logging for itself. Undo that after."""
+    if logging.root.handlers:
+        yield
+        return
+    with ExitStack() as undo:
+        for logger in map(logging.getLogger, (*_OURS, "torch.utils._pytree")):
+            undo.callback(logger.setLevel, logger.level)
+        chosen = {name: level for name in _OURS if (level := logging.getLogger(name).level)}
+        undo.enter_context(messages_on_stderr())
+        for name, level in chosen.items():
+            logging.getLogger(name).setLevel(level)
+        for library in _PRINTING_LIBRARIES:
+            import_module(f"{library}.utils.logging")  # Now, or it would add its handler in the middle of the run.
+            logger = logging.getLogger(library)
+            undo.callback(vars(logger).update, handlers=list(logger.handlers), propagate=logger.propagate)
+        adopt_library_loggers()
+        yield
+
+
 def leave_failed_job(error: Exception, failure: Failure, shows_traceback: bool) -> NoReturn:
     """Each node shows the job's first error once."""
     if failure.rank == rank() or (failure.node != node() and local_rank() == 0):
@@ -87,7 +110,7 @@ def leave_failed_job(error: Exception, failure: Failure, shows_traceback: bool) 
 
 def adopt_library_loggers() -> None:
     """Send these libraries' messages through our handler, since they print by themselves once imported."""
-    for name in ("transformers", "huggingface_hub"):
+    for name in _PRINTING_LIBRARIES:
         logger = logging.getLogger(name)
         logger.handlers.clear()
         logger.propagate = True

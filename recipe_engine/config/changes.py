@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from recipe_engine.config.moves import followed, has_moved, is_lost
+from recipe_engine.config.objects import without_label
 from recipe_engine.config.saved import map_texts, masked, read_saved
 from recipe_engine.config.slots import GROUPS, SLOTS, known_slots, slot_at
 from recipe_engine.config.spec import Recipe
@@ -55,7 +56,8 @@ def changes_since(saved: Path, recipe: Recipe) -> Iterator[Change]:
     """Compare with a saved recipe. A secret that was renewed, or a path that has moved with the run, is no change."""
     document, folder = read_saved(saved), str(recipe.output_dir)
     document = map_texts(document, partial(followed, old_folder=document.get("output_dir"), folder=folder))
-    old, new = (_by_slot(masked(own, recipe.secrets), saved) for own in (document, yaml.safe_load(to_yaml(recipe))))
+    both = (map_texts(own, without_label) for own in (document, yaml.safe_load(to_yaml(recipe))))
+    old, new = (_by_slot(masked(own, recipe.secrets), saved) for own in both)
     for path in dict.fromkeys([*old, *new]):
         before, after, slot = old.get(path), new.get(path), slot_at(path)
         if before == after or path in ("output_dir", "import_paths", "accept_corrected_data"):

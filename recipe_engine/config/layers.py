@@ -14,10 +14,12 @@ from recipe_engine.errors import RecipeError
 Override = tuple[str, Node]
 
 
-def merge_layers(path: Path, overrides: Sequence[Override], findings: Findings) -> tuple[Node, list[Path]]:
-    """The merged tree, and the folders of its files, the recipe's own first."""
-    files = list(_with_bases(path, findings, (), itertools.count(1)))
-    root = Node({}, str(path))
+def merge_layers(
+    path: Path, overrides: Sequence[Override], findings: Findings, given: Node | None = None
+) -> tuple[Node, list[Path]]:
+    """The merged tree, and the folders of its files, the recipe's own first. `given` stands for the file's contents."""
+    files = list(_with_bases(path, findings, (), itertools.count(1), given))
+    root = Node({}, given.origin if given else str(path))
     for layer, (_, tree) in enumerate(files):
         _merge(root, _at_layer(tree, layer), ())
     for dotted, node in overrides:
@@ -26,11 +28,11 @@ def merge_layers(path: Path, overrides: Sequence[Override], findings: Findings) 
 
 
 def _with_bases(
-    path: Path, findings: Findings, heirs: tuple[Path, ...], numbers: Iterator[int]
+    path: Path, findings: Findings, heirs: tuple[Path, ...], numbers: Iterator[int], given: Node | None = None
 ) -> Iterator[tuple[Path, Node]]:
     if next(numbers) > MOST_FILES:
         raise RecipeError(f"{heirs[0]}: _base_ leads to more than {MOST_FILES} files, the limit. Name each once.")
-    tree = read_file(path, findings)
+    tree = given or read_file(path, findings)
     lineage = (*heirs, path.resolve())
     named = tree.children.pop("_base_", Node([], tree.origin))
     for base in named.value if isinstance(named.value, list) else [named]:
@@ -77,7 +79,7 @@ def _set(parent: Node, key: Key, new: Node) -> None:
         pass  # Turning on what is already on keeps its options.
     elif old and _removes(new) and not _is_slot(key):
         del parent.children[name]
-    elif not (old and name == "_target_" and old.value == new.value):
+    elif not (old and name == "_target_" and old.value == new.value and old.held is new.held):
         parent.children[name] = new
 
 

@@ -9,16 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from recipe_engine.bindings import from_components
-from recipe_engine.bundled import find_recipe
 from recipe_engine.config.axes import axis_sizes
 from recipe_engine.config.checker import Checker
 from recipe_engine.config.device_rules import device_type, problems_on
-from recipe_engine.config.interpolation import escape, interpolate
-from recipe_engine.config.layers import Override, merge_layers
-from recipe_engine.config.moves import followed
-from recipe_engine.config.saved import read_saved
+from recipe_engine.config.interpolation import interpolate
+from recipe_engine.config.layers import Override
+from recipe_engine.config.objects import Absent, describe, is_module, weights_digest
 from recipe_engine.config.secrets import find_secrets
 from recipe_engine.config.slots import GROUPS, SCALARS, SLOTS, known_slots, slot_at
+from recipe_engine.config.sources import Source, Typed, python_overrides, read_source
 from recipe_engine.config.spec import Recipe, Spec
 from recipe_engine.config.toy_validation import warn_of_toy_validation
 from recipe_engine.config.traits import OWN_SYNC, REPLICAS_FIRST, SPLIT_MODEL
@@ -27,16 +26,15 @@ from recipe_engine.config.values import ValueReader
 from recipe_engine.errors import NoEffect, OptionError, RecipeError, suggest
 from recipe_engine.extras import first_missing, missing_extra
 from recipe_engine.files import with_home
-from recipe_engine.run_records import is_run, recipe_as_run
 
 log = logging.getLogger(__name__)
 
 
-def load_recipe(path: str | Path, overrides: Mapping[str, Any] | None = None) -> Recipe:
+def load_recipe(path: Source, overrides: Mapping[str, Any] | None = None) -> Recipe:
     """Read and check a recipe without building anything.
 
     Args:
-        path: A recipe file, or the name of a bundled recipe.
+        path: A recipe file, the name of a bundled recipe, or the recipe itself as a mapping.
         overrides: Values by dotted key, such as `{"swap.prefetch": 1}`. None removes a key.
 
     Raises:
@@ -45,28 +43,24 @@ def load_recipe(path: str | Path, overrides: Mapping[str, Any] | None = None) ->
     return check_recipe(path, python_overrides(overrides), Findings(), needs_inputs=False)
 
 
-def python_overrides(overrides: Mapping[str, Any] | None) -> list[Override]:
-    return [(key, from_python(value, f"override {key}")) for key, value in (overrides or {}).items()]
-
-
 def check_recipe(
-    path: str | Path,
+    path: Source,
     overrides: Sequence[Override],
     findings: Findings,
     needs_inputs: bool | None,
     rank_count: int | None = None,
+    objects: Mapping[str, Any] | None = None,
 ) -> Recipe:
     """Read and check a recipe as `load_recipe` does, with overrides that know where they were typed.
 
     Args:
         needs_inputs: A missing data file is an error if True, a warning if False, and nothing if None.
         rank_count: By default, the fewest that the recipe allows.
+        objects: For a run's saved recipe, the `objects` of the recipe that it was started with.
     """
     try:
-        found, own = find_recipe(path), Path(f"{path}.yaml")
-        if own.is_file() and not Path(path).is_file() and not found.samefile(own):
-            findings.warnings.append(f"{path} is the bundled recipe. For your own copy, write {path}.yaml.")
-        recipe = _check(found, overrides, findings, rank_count, is_to_train=needs_inputs is not None)
+        source = read_source(path, overrides, findings)
+        recipe = _check(source, objects or {}, findings, rank_count, is_to_train=needs_inputs is not None)
     except RecipeError as error:
         raise RecipeError(*findings.errors, *error.problems) from error
     if needs_inputs is not None:
@@ -81,24 +75,27 @@ def check_recipe(
 
 
 def _check(
-    path: Path, overrides: Sequence[Override], findings: Findings, rank_count: int | None, is_to_train: bool
+    source: Typed, objects: Mapping[str, Any], findings: Findings, rank_count: int | None, is_to_train: bool
 ) -> Recipe:
-    typed, folders = merge_layers(path, overrides, findings)
-    if path.name == "recipe.yaml" and is_run(path.parent):
-        _follow_run(typed, path.parent.resolve(), overrides)
+    typed, path, folders = source
     nemo = from_components("nemo")
     root = nemo.translated(typed, path, findings, rank_count) if nemo.is_nemo(typed) else interpolate(typed, findings)
     scalars = _read_scalars(root, findings)
     extra_folders = [with_home(folder).resolve() for folder in scalars.pop("import_paths")]
-    checker = Checker([Path.cwd(), *folders, *extra_folders], findings)
+    checker = Checker([Path.cwd(), *folders, *extra_folders], findings, objects)
     specs, turned_off, faulty = _check_slots(root, checker, findings)
     import_paths = list(dict.fromkeys([*checker.importer.used_folders, *extra_folders]))
     secrets = find_secrets(typed, root)
     recipe = Recipe(path, import_paths=import_paths, specs=specs, turned_off=turned_off, secrets=secrets, **scalars)
     if "distributed" in specs.keys() - faulty:
         _divide_ranks(recipe, rank_count, findings)
-    are_all_known = faulty <= specs.keys()  # What a target that failed to import would provide is unknown.
+    absent = [own for spec in specs.values() for own in spec.family if isinstance(own.target, Absent)]
+    for spec in absent if is_to_train else ():
+        findings.refuse(spec.node, f"{spec.path} {spec.target.complaint}")  # type: ignore[attr-defined]
+    # What a target that failed to import would provide is unknown.
+    are_all_known = faulty <= specs.keys() and not absent
     _separate_models(recipe)
+    _identify_ready_models(recipe)
     for own in (recipe, *recipe.models.values()):
         for spec in (member for slot in own.specs.values() if slot.path not in faulty for member in slot.family):
             findings.errors += map(spec.place, from_components("conventions:check_options")(spec, own))
@@ -117,21 +114,6 @@ def _check(
     return recipe
 
 
-def _follow_run(typed: Node, folder: Path, overrides: Sequence[Override]) -> None:
-    """Make a run's own recipe resume that run, wherever it has been moved, unless the user has named another folder."""
-    named = typed.children.get("output_dir")
-    try:
-        before = read_saved(recipe_as_run(folder)).get("output_dir")
-    except RecipeError:  # It is reported if the run needs it.
-        before = named and named.value
-    given = {id(node) for _, override in overrides for _, node in override.walk()}
-    for key, node in typed.walk():
-        if isinstance(node.value, str) and id(node) not in given and key != ("output_dir",):
-            node.value = followed(node.value, before, escape(str(folder)))
-    if named is None or (id(named) not in given and named.value == before):
-        typed.children["output_dir"] = Node(escape(str(folder)), typed.origin, quoted=True)
-
-
 def _separate_models(recipe: Recipe) -> None:
     """Give each further model a recipe of its own, so that its transforms and the trained model's never meet."""
     for path in [path for path in recipe.specs if path.startswith("models.")]:
@@ -139,6 +121,15 @@ def _separate_models(recipe: Recipe) -> None:
         if name not in recipe.models:
             recipe.models[name] = replace(recipe, specs={}, axis_sizes=dict.fromkeys(recipe.axis_sizes, 1), models={})
         recipe.models[name].specs[slot or "model"] = recipe.specs.pop(path)
+
+
+def _identify_ready_models(recipe: Recipe) -> None:
+    """A checkpoint lacks frozen weights, so a run must not resume on another model of the same class."""
+    for own in (recipe, *recipe.models.values()):
+        if (spec := own.specs.get("model")) and is_module(spec.instance):
+            may_freeze = own is not recipe or any(path.startswith(("peft", "transforms.")) for path in own.specs)
+            if may_freeze or not all(weight.requires_grad for weight in spec.instance.parameters()):
+                spec.target_name = f"<python {describe(spec.instance)}, weights {weights_digest(spec.instance)}>"
 
 
 def _missing_extras(recipe: Recipe) -> Iterator[str]:
@@ -224,7 +215,7 @@ def _group_entries(key: str, group: Node, findings: Findings) -> Iterator[tuple[
         for name, node in group.value.items():
             if GROUPS[key].inner_slots:
                 yield from _with_inner_slots(key, name, node, findings)
-            elif name in known or "_target_" in node.children or node.is_null or node.plain is False:
+            elif name in known or node.names_target or node.is_null or node.plain is False:
                 yield f"{key}.{name}", node
             elif not node.broken:
                 findings.refuse(node, f"{key}.{name} needs a _target_.{suggest(name, known)}")

@@ -28,7 +28,7 @@ class Signature:
 
 
 def signature_of(target: Callable[..., Any]) -> Signature:
-    signature = Signature()
+    signature, by_name_only = Signature(), []
     for function in _constructors(target):
         try:
             parameters = list(inspect.signature(function).parameters.values())
@@ -43,8 +43,11 @@ def signature_of(target: Callable[..., Any]) -> Signature:
                 inherited = function is not _constructors(target)[0] and parameter.default is REQUIRED
                 option = Option(_annotation(parameter, function), None if inherited else parameter.default)
                 signature.options.setdefault(parameter.name, option)
+                by_name_only += [parameter.name] if parameter.kind is parameter.KEYWORD_ONLY else []
         if signature.others is not Any:
             break
+    for name in by_name_only:  # Last, as in one signature, so that adding one moves none of a parent's options.
+        signature.options[name] = signature.options.pop(name)
     return signature
 
 

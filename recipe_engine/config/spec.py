@@ -9,6 +9,8 @@ from typing import Any
 
 from recipe_engine.bindings import from_components
 from recipe_engine.config.axes import AXES
+from recipe_engine.config.objects import Ready, is_label
+from recipe_engine.config.rows import GivenRows
 from recipe_engine.config.signatures import Signature, class_made_by, signature_of
 from recipe_engine.config.targets import is_from_users_code, raised_at
 from recipe_engine.config.traits import HOLDS_OUT, SPLIT_MODEL
@@ -46,8 +48,13 @@ class Spec:
     written: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.kind = class_made_by(self.target)
+        self.kind = class_made_by(self.target) if self.instance is None else type(self.instance)
         self.info = TargetInfo(self.target)
+
+    @property
+    def instance(self) -> Any:
+        """The component itself, if a Python program has given it ready made."""
+        return self.target.instance if isinstance(self.target, Ready) else None
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -184,6 +191,17 @@ class Recipe:
     def all_specs(self) -> dict[str, Spec]:
         """The specs of this recipe and of its further models, by recipe path."""
         return self.specs | {spec.path: spec for recipe in self.models.values() for spec in recipe.specs.values()}
+
+    @property
+    def objects(self) -> dict[str, Any]:
+        """The targets that a saved recipe cannot name, by recipe path."""
+        specs = (own for spec in self.all_specs.values() for own in spec.family)
+        return {spec.path: spec.target for spec in specs if is_label(spec.target_name)}
+
+    @property
+    def given_rows(self) -> list[GivenRows]:
+        options = (item for spec in self.all_specs.values() for own in spec.family for item in own.options.values())
+        return [item for item in options if isinstance(item, GivenRows)]
 
     @property
     def is_of_frozen_model(self) -> bool:

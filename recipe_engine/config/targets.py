@@ -7,10 +7,12 @@ import pkgutil
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from recipe_engine.config.own_modules import OURS, importing_from, make_importable
 from recipe_engine.errors import RecipeError, first_line, suggest
 from recipe_engine.files import with_home
 
@@ -25,16 +27,16 @@ class Importer:
     def __init__(self, folders: Sequence[Path]) -> None:
         self.folders = list(dict.fromkeys(folders))
         self.used_folders: list[Path] = []
-        # Last, so that a stray tokenize.py beside a recipe cannot shadow a library.
-        sys.path.extend(str(folder) for folder in self.folders if str(folder) not in sys.path)
-        importlib.invalidate_caches()
+        self.searched = list(self.folders)
+        make_importable(self.searched)
 
     def resolve(self, name: str) -> Any:
         source, colon, attribute = name.rpartition(":")
         if colon and source.endswith(".py"):
             found, attributes = self._load_file(source), attribute.split(".")
         else:
-            found, attributes = self._load_module(name)
+            with nullcontext() if name.startswith(OURS) else importing_from(self.searched):
+                found, attributes = self._load_module(name)
         for attribute in attributes:
             if not hasattr(found, attribute):
                 hint = suggest(attribute, _members(found))
@@ -62,9 +64,12 @@ class Importer:
         if module is None:
             hint = suggest(parts[0], (info.name for info in pkgutil.iter_modules()))
             raise RecipeError(f"there is no module {parts[0]}.{hint} Install it, or put it beside the recipe.")
-        if not parts[0].startswith(("recipe_engine", "recipe_components")):
-            self._find(parts[0], f"{parts[0]}.py")
+        self.note_use_of(name)
         return module, parts[depth:]
+
+    def note_use_of(self, name: str) -> None:
+        if not (package := name.partition(".")[0]).startswith(OURS):
+            self._find(package, f"{package}.py")
 
     def _find(self, *names: str) -> Path | None:
         for folder in self.folders:
@@ -79,8 +84,11 @@ class Importer:
         if path is None:
             hint = suggest(source, (file.name for folder in self.folders for file in folder.glob("*.py")))
             raise RecipeError(f"there is no file {source} in the working directory or beside the recipe.{hint}")
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))
+        self.searched = list(dict.fromkeys([*self.searched, path.parent]))
+        with importing_from(self.searched):
+            return self._execute(path, source)
+
+    def _execute(self, path: Path, source: str) -> ModuleType:
         # Its own name lets a spawned data worker import it again; a name that is taken gets a suffix.
         name = path.stem
         rival = importlib.util.find_spec(name) if name.isidentifier() else None

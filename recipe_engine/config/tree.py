@@ -45,6 +45,7 @@ class Node:
     Attributes:
         layer: Grows from the first base recipe to the overrides, and so tells which of two values came later.
         broken: A problem with this value has been reported, so later stages pass over it.
+        held: An object of the program's, or rows of data. The text then only names it.
     """
 
     value: str | list[Node] | dict[str, Node]
@@ -52,6 +53,7 @@ class Node:
     quoted: bool = False
     layer: int = 0
     broken: bool = False
+    held: Any = field(default=None, compare=False, repr=False)
 
     @property
     def plain(self) -> Any:
@@ -61,6 +63,10 @@ class Node:
     @property
     def is_null(self) -> bool:
         return self.plain is None and not self.broken
+
+    @property
+    def names_target(self) -> bool:
+        return self.held is not None or "_target_" in self.children
 
     @property
     def children(self) -> dict[str, Node]:
@@ -86,7 +92,7 @@ class Node:
         return [item.texts() for item in self.value] if isinstance(self.value, list) else self.value
 
     def with_value(self, value: str | list[Node] | dict[str, Node]) -> Node:
-        return replace(self, value=value)
+        return replace(self, value=value, held=None)
 
 
 def from_python(value: Any, origin: str, size: Size | None = None, depth: int = 0) -> Node:
@@ -101,8 +107,6 @@ def from_python(value: Any, origin: str, size: Size | None = None, depth: int = 
         return Node("null", origin)
     if isinstance(value, bool | int | float):
         return Node(re.sub("inf|nan", r".\g<0>", str(value).lower()), origin)
-    if hasattr(value, "__qualname__"):
-        value = f"{value.__module__}.{value.__qualname__}"
     return Node(str(value), origin, quoted=True)
 
 

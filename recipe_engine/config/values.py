@@ -8,18 +8,23 @@ import types
 import typing
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 from recipe_engine.config.moves import starred
+from recipe_engine.config.objects import describe, is_factory, is_label
+from recipe_engine.config.rows import IS_ROWS, GivenRows
 from recipe_engine.config.tree import NULLS, Findings, Node
-from recipe_engine.errors import suggest
+from recipe_engine.errors import OptionError, suggest
 from recipe_engine.files import can_name_a_file, with_home
 
 _MUST_EXIST, _MAY_EXIST = "a path or a pattern that must exist", "a path if it exists, else a name"
 _MAY_BE_NUMBERED = "a URL, or a pattern that may have braces"
+_PLAIN_KINDS = {str, Path, bool, int, float, list, tuple, dict, Literal, types.NoneType}
+_PLAIN_KINDS |= {_MUST_EXIST, _MAY_EXIST, _MAY_BE_NUMBERED}
 
 # Looked up from the working directory, then beside the recipe, and saved as absolute.
 InputPath = Annotated[Path, _MUST_EXIST]
@@ -44,6 +49,8 @@ class ValueReader:
 
     def read(self, node: Node, annotation: Any, path: str) -> tuple[Any, Any]:
         """The value as plain data, to save, and as pydantic converts it, to pass to the target."""
+        if takes_rows(annotation) and not (node.is_null or node.broken):
+            return (rows := self._rows(node, path)), rows
         before = len(self.findings.errors), self.nested_count
         plain = self._interpret(node, annotation, path)
         if before != (len(self.findings.errors), self.nested_count) or any(part.broken for _, part in node.walk()):
@@ -56,18 +63,45 @@ class ValueReader:
             self._report(error, node, annotation, path)
             return plain, plain
 
+    def _rows(self, node: Node, path: str) -> GivenRows | None:
+        if isinstance(node.held, GivenRows):
+            return node.held
+        try:
+            if not isinstance(node.value, str):
+                return GivenRows.of(node.texts(), path)
+            rows = GivenRows.kept(with_home(node.value).absolute(), path)
+        except OptionError as error:
+            self.findings.refuse(node, f"{path} {error.complaint}")
+            return None
+        if not rows.file.is_file():
+            self.findings.missing_inputs.append(f"{node.origin}: {path}: {rows.file} is gone. Give the rows again.")
+        return rows
+
+    def _held(self, node: Node, kinds: set[Any], path: str) -> Node:
+        """Let an object be a target, so that it is saved and found again as one, unless only its name will do."""
+        is_called = collections.abc.Callable in kinds and callable(node.held)
+        if is_called or (kinds - _PLAIN_KINDS and self.nested):
+            if is_called or is_factory(node.held):
+                return node.with_value({"_target_": node, "_partial_": Node("true", node.origin)})
+            return node
+        if is_label(node.value):
+            self.findings.refuse(node, f"{path} takes plain values, and not the {describe(node.held)}.")
+        return replace(node, held=None, broken=is_label(node.value))
+
     def _interpret(self, node: Node, annotation: Any, path: str) -> Any:
         choices = list(_choices(annotation))
         kinds = {get_origin(choice) or choice for choice in choices}
+        if node.held is not None:
+            node = self._held(node, kinds, path)
         if node.broken:
             return None
         if collections.abc.Callable in kinds and str not in kinds and isinstance(node.plain, str):
             node = node.with_value({"_target_": node, "_partial_": Node("true", node.origin)})
-        if isinstance(node.value, str):
-            return self._scalar(node, choices, kinds, path)
-        if self.nested and "_target_" in node.children:
+        if self.nested and node.names_target:
             self.nested_count += 1
             return self.nested(node, path)
+        if isinstance(node.value, str):
+            return self._scalar(node, choices, kinds, path)
         items = {
             name: self._interpret(child, _item_annotation(choices, node, name), f"{path}.{name}")
             for name, child in node.children.items()
@@ -172,6 +206,10 @@ def _choices(annotation: Any) -> Iterator[Any]:
             yield from _choices(member)
     else:
         yield annotation
+
+
+def takes_rows(annotation: Any) -> bool:
+    return IS_ROWS in _choices(annotation)
 
 
 def _item_annotation(choices: list[Any], container: Node, name: str) -> Any:

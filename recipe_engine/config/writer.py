@@ -1,15 +1,22 @@
 """A checked recipe as YAML that loads to the same recipe from any folder."""
 
 from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from recipe_engine.config.interpolation import escape
+from recipe_engine.config.rows import GivenRows
 from recipe_engine.config.secrets import split_at_secrets
 from recipe_engine.config.slots import GROUPS, known_slots, slot_at
 from recipe_engine.config.spec import Recipe, Spec, map_specs
 from recipe_engine.config.tree import parse_plain
+
+_ABOUT_OBJECTS = (
+    "# Each <python ...> was an object of the program that began this run. To resume, run that program again."
+)
 
 
 def to_yaml(recipe: Recipe, briefly: bool = False) -> str:
@@ -21,7 +28,8 @@ def to_yaml(recipe: Recipe, briefly: bool = False) -> str:
         document["import_paths"] = [str(folder) for folder in recipe.import_paths]
     if recipe.accept_corrected_data:
         document["accept_corrected_data"] = True
-    nodes = {path: _as_data(spec) for path, spec in recipe.all_specs.items() if path not in recipe.turned_off}
+    folder = recipe.output_dir or Path()
+    nodes = {path: _as_data(spec, folder) for path, spec in recipe.all_specs.items() if path not in recipe.turned_off}
     if briefly:
         usual = {
             path: {"_target_": slot.target}
@@ -39,12 +47,14 @@ def to_yaml(recipe: Recipe, briefly: bool = False) -> str:
             document.setdefault(group, {})[name] = node
         else:
             document[path] = node
-    return yaml.dump(_protected(document, recipe.secrets), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    text = yaml.dump(_protected(document, recipe.secrets), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return f"{_ABOUT_OBJECTS}\n{text}" if recipe.objects else text
 
 
-def _as_data(spec: Spec) -> dict[str, Any]:
+def _as_data(spec: Spec, folder: Path) -> dict[str, Any]:
     marks = {"_partial_": True} if spec.is_partial else {}
-    return {"_target_": spec.target_name, **marks, **map_specs(spec.written, _as_data)}
+    files = {name: str(own.place_in(folder)) for name, own in spec.written.items() if isinstance(own, GivenRows)}
+    return {"_target_": spec.target_name, **marks, **map_specs(spec.written, partial(_as_data, folder=folder)), **files}
 
 
 def _protected(value: Any, secrets: Mapping[str, str]) -> Any:

@@ -85,6 +85,8 @@ def losses_from(released, current, place=""):
             yield from (f"{place}/{key} is new and has no default" for key in added)
     elif isinstance(released, list) and isinstance(current, list):
         yield from (f"{place}/{item} is gone" for item in released if item not in current)
+    elif released == "required":  # Every call that was written for the release still gives it.
+        return
     elif not (current.startswith(released) if place.endswith("/order") else current == released):
         yield f"{place} was {released} and is {current}"
 

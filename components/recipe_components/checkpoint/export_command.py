@@ -6,7 +6,7 @@ from typing import Literal
 
 from recipe_components.building import BuiltModel, build_model
 from recipe_components.checkpoint.manifest import read_manifest
-from recipe_components.checkpoint.stored_run import StoredRun, weights_in
+from recipe_components.checkpoint.stored_run import StoredRun, stored_run, weights_in
 from recipe_components.checkpoint.stored_tokenizer import Readers, readers_at
 from recipe_components.export.comfyui import export_comfyui
 from recipe_components.export.hugging_face import HuggingFaceExport
@@ -19,7 +19,7 @@ from recipe_engine.mesh import DTYPES, choose_mesh
 
 
 def export_checkpoint(
-    run: str | Path,
+    run: str | Path | StoredRun,
     to: str | Path,
     *,
     merge: bool = False,
@@ -44,7 +44,7 @@ def export_checkpoint(
         accept_changed_base: Go on with the base model as it is now, though the run was trained on another.
     """
     _check_format(format, quantize, dtype, with_base)
-    stored, target = StoredRun(run, accept_changed_base), with_home(to).resolve()
+    stored, target = stored_run(run, accept_changed_base), with_home(to).resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise RecipeError(f"--to: {to} exists and is not an empty folder, so it is left alone. Name a new one.")
     checkpoint = stored.checkpoint(None if step is None else str(step))

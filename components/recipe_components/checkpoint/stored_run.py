@@ -46,12 +46,17 @@ _UNREAD = [
 class StoredRun:
     """Opens a run's folder, or one of its checkpoints.
 
+    Args:
+        objects: From the program that began the run, those that its recipe.yaml cannot name.
+
     Attributes:
         named_checkpoint: The checkpoint, if that is what was named.
     """
 
-    def __init__(self, path: str | Path, accept_changed_base: bool = False) -> None:
-        self.accept_changed_base = accept_changed_base
+    def __init__(
+        self, path: str | Path, accept_changed_base: bool = False, objects: Mapping[str, Any] | None = None
+    ) -> None:
+        self.accept_changed_base, self.objects = accept_changed_base, objects
         self.typed, source = path, with_home(path).resolve()
         self.named_checkpoint = source if source.parent.name == "checkpoints" else None
         self.folder = source.parent.parent if self.named_checkpoint else source
@@ -70,7 +75,7 @@ class StoredRun:
 
     def recipe_with(self, overrides: Mapping[str, Any]) -> Recipe:
         changes = python_overrides({**dict.fromkeys(_UNREAD), "output_dir": escape(str(self.folder)), **overrides})
-        recipe = check_recipe(self.folder / "recipe.yaml", changes, Findings(), needs_inputs=None)
+        recipe = check_recipe(self.folder / "recipe.yaml", changes, Findings(), needs_inputs=None, objects=self.objects)
         recipe.accept_changed_base = self.accept_changed_base
         hold_commits(recipe, {} if self.accept_changed_base else self.summary.get("bases", {}))
         hold_model_version(recipe, self.summary)
@@ -134,6 +139,10 @@ class StoredRun:
             steps = some((str(step_of(saved.name)) for saved in reversed(self.store.saved())), 10) or "none"
             raise RecipeError(f"--step: the run has no checkpoint of step {step}. It has {steps}.")
         return path
+
+
+def stored_run(run: str | Path | StoredRun, accept_changed_base: bool) -> StoredRun:
+    return run if isinstance(run, StoredRun) else StoredRun(run, accept_changed_base)
 
 
 def weights_in(checkpoint: Path) -> TrainedWeights:

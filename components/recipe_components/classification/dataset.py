@@ -9,7 +9,6 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import torch
@@ -19,12 +18,14 @@ from torch.nn.utils.rnn import pad_sequence
 from recipe_components.data.cache import RowSource, refuse_bad_rows
 from recipe_components.data.examples import BadRow, Row
 from recipe_components.data.fields import as_text, by_folded_name, folded, look_up
-from recipe_components.data.file_rows import VOID_BY_KIND_OF_FILE, FileRows, data_listing, find_files
+from recipe_components.data.file_rows import VOID_BY_KIND_OF_FILE, data_listing
 from recipe_components.data.folders import FileListing
+from recipe_components.data.row_sources import row_source
 from recipe_components.data.tally import Tally
 from recipe_components.data.text_files import Encoding
 from recipe_components.traits import CLASSIFYING, LABELS
 from recipe_engine import OptionError, Void
+from recipe_engine.config.rows import Rows
 from recipe_engine.config.values import InputPath
 from recipe_engine.errors import some, suggest
 from recipe_engine.rng import permutation
@@ -44,6 +45,7 @@ class LabelledDataset:
 
     Args:
         path: A file, a folder, a pattern, or a list of those.
+        rows: In place of `path`, the rows themselves. From Python, any sequence of mappings or a `datasets.Dataset`.
         encoding: The code page of files that are not UTF-8, UTF-16 or UTF-32.
         text_field: Or two fields, for a pair of texts.
         label_field: A label is a name or a whole number.
@@ -59,7 +61,8 @@ class LabelledDataset:
 
     provides = (LABELS,)
     needs: ClassVar = {CLASSIFYING: "set objective._target_ to recipe_components.classification.Classification."}
-    free_on_resume = ("path", "on_bad_row")
+    needs_source = True
+    free_on_resume = ("path", "rows", "on_bad_row")
     void_options: ClassVar[tuple[Void, ...]] = (
         Void("split_seed", without="validation_fraction"),
         *VOID_BY_KIND_OF_FILE,
@@ -68,7 +71,7 @@ class LabelledDataset:
     def __init__(
         self,
         tokenizer: Any,
-        path: InputPath | Annotated[list[InputPath], Field(min_length=1)],
+        path: InputPath | Annotated[list[InputPath], Field(min_length=1)] | None = None,
         training_data: Any = None,
         text_field: str | tuple[str, str] = "text",
         label_field: str = "label",
@@ -80,6 +83,7 @@ class LabelledDataset:
         split_seed: NonNegativeInt = 0,
         encoding: Encoding | None = None,
         field: str | None = None,
+        rows: Rows | None = None,
     ) -> None:
         if tokenizer is None:
             raise OptionError("", "needs a tokenizer, and the model has none. Name one in `tokenizer`.")
@@ -87,16 +91,17 @@ class LabelledDataset:
         self.pad_token = pad_token_of(tokenizer)
         self.held_out: LabelledDataset | None = None
         listing, tally = data_listing(), Tally()
-        source = self.source(path, listing, encoding, field)
-        rows = list(self._read(itertools.islice(source, max_rows), tally))
+        given = None if rows is None else row_source(path, rows, self._is_row, "")
+        source = given or self.source(path, listing, encoding, field)
+        read = list(self._read(itertools.islice(source, max_rows), tally))
         if training_data and labels and labels != training_data.labels:
             raise OptionError("labels", "differs from those of the training data. Remove it.")
         self.labels: list[str] = (
-            training_data.labels if training_data else labels or _sorted({row.label for row in rows})
+            training_data.labels if training_data else labels or _sorted({row.label for row in read})
         )
         self.takes_numbers: bool = training_data.takes_numbers if training_data else bool(labels)
         limit = max_length or (tokenizer.model_max_length if tokenizer.model_max_length < _NO_LIMIT else None)
-        self.examples = list(self._encoded(rows, tokenizer, limit, tally))
+        self.examples = list(self._encoded(read, tokenizer, limit, tally))
         tally.bad_rows = sorted(tally.bad_rows)[:10]
         refuse_bad_rows(tally, source.names, on_bad_row)
         if len(set(self.labels)) < max(len(self.labels), 2):
@@ -110,9 +115,8 @@ class LabelledDataset:
             self._hold_out(max(round(validation_fraction * len(self)), 1), split_seed)
 
     def source(self, path: Any, listing: FileListing, encoding: Encoding | None, field: str | None) -> RowSource:
-        files = find_files([Path(item) for item in (path if isinstance(path, list) else [path])], listing)
         hint = f"It needs {' and '.join(self.fields)}. For other names, set text_field and label_field."
-        return FileRows(files, self._is_row, hint, encoding, field)
+        return row_source(path, None, self._is_row, hint, encoding, field, listing=listing)
 
     def _is_row(self, value: Any) -> bool:
         return isinstance(value, dict) and folded(self.fields[0]).partition(".")[0] in map(folded, value)

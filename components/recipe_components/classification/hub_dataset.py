@@ -23,7 +23,9 @@ class HubLabelledDataset(LabelledDataset):
     extra_by_module: ClassVar = {"datasets": "hub"}
     void_options = (
         Void("split_seed", without="validation_fraction"),
-        Void("path", "encoding", "field", when=lambda options, recipe: True, reason="on a hub's rows. Remove it."),
+        Void(
+            "path", "rows", "encoding", "field", when=lambda options, recipe: True, reason="on a hub's rows. Remove it."
+        ),
     )
 
     def __init__(
@@ -35,7 +37,7 @@ class HubLabelledDataset(LabelledDataset):
         **options: Any,
     ) -> None:
         self.rows = HubRows(load_rows(name, subset, split=split, revision=revision), name, None)
-        options["path"] = name
+        options |= {"path": name, "rows": None}
         super().__init__(**options)
 
     def source(self, *_: Any) -> RowSource:

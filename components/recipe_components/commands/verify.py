@@ -6,12 +6,16 @@ recipe.yaml says, so trust that file as you would any recipe.
 
 from argparse import Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from recipe_components.commands.flags import add_base_flag, add_verifying_flags
 from recipe_engine import TrainingError
 from recipe_engine.cli.arguments import Parser
 from recipe_engine.cli.messages import adopt_library_loggers
 from recipe_engine.errors import printable
+
+if TYPE_CHECKING:
+    from recipe_components.verification.findings import Findings
 
 
 def add_arguments(parser: Parser) -> None:
@@ -34,9 +38,14 @@ def verify_aloud(arguments: Namespace, run: Path, folder: Path, step: str | None
     findings = Findings(lambda finding: print(printable(str(finding)), flush=True))
     options = {name: vars(arguments)[name] for name in ("device", "memory", "accept_changed_base")}
     verify(run, folder, findings, step=step, is_frugal=is_frugal, **options)
+    print(verdict_on(folder, findings))
+
+
+def verdict_on(folder: str | Path, findings: "Findings") -> str:
+    """Say that the folder is sound, or raise why not."""
     if findings.failures:
         causes = "".join(f"\n  {failure.subject}: {failure.text}" for failure in findings.failures)
         raise TrainingError(f"{folder} does not behave as the run's model.{causes}")
     verdicts = {finding.verdict for finding in findings.all}
     but = ", but see the warnings" if "warning" in verdicts else ", as far as was checked" * ("left out" in verdicts)
-    print(f"{folder} behaves as the run's model{but}.")
+    return f"{folder} behaves as the run's model{but}."

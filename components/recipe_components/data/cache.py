@@ -4,17 +4,13 @@ import hashlib
 import itertools
 import json
 import logging
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from importlib import metadata
 from pathlib import Path
-from time import monotonic
 from typing import Any, Protocol
 
 from filelock import FileLock, Timeout
-from rich.console import Console
-from rich.progress import Progress
 
 from recipe_components.caches.claims import ALL_IMAGES, Claims, mark_used
 from recipe_components.caches.entries import STORE_FILES
@@ -24,13 +20,12 @@ from recipe_components.data.file_rows import hash_file
 from recipe_components.data.parallel import encode_all
 from recipe_components.data.tally import MOST_BAD_ROWS_SHOWN, Tally
 from recipe_components.data.token_store import Chunk, is_whole, write_store
+from recipe_components.progress import progress_bar
 from recipe_engine import OptionError, RecipeError
 from recipe_engine.errors import some
 from recipe_engine.files import cache_folder, move_over, published_folder, with_home
 
 log = logging.getLogger(__name__)
-
-_SECONDS_BETWEEN_LINES = 30
 
 
 class RowSource(Protocol):
@@ -87,17 +82,12 @@ class TokenCache:
     def _chunks(
         self, source: RowSource, encoder: RowEncoder, max_rows: int | None, on_bad_row: str, tally: Tally
     ) -> Iterator[Chunk]:
-        label, last_line = f"Tokenizing {some(source.names, 1)}", monotonic()
-        with Progress(console=Console(file=sys.stderr), transient=True, disable=not sys.stderr.isatty()) as bar:
-            task = bar.add_task(label, total=1)
+        with progress_bar(f"Tokenizing {some(source.names, 1)}", 1) as bar:
             for chunk, counted in encode_all(itertools.islice(source, max_rows), encoder, self.workers):
                 tally.add(counted)
                 refuse_bad_rows(tally, source.names, on_bad_row)
                 done = max(source.fraction_read, tally.totals["rows"] / max_rows if max_rows else 0)
-                bar.update(task, completed=done)
-                if bar.disable and monotonic() - last_line > _SECONDS_BETWEEN_LINES:
-                    log.info(f"{label}: {tally.totals['rows']:,} rows, {done:.0%}")
-                    last_line = monotonic()
+                bar.update(done, f"{tally.totals['rows']:,} rows")
                 yield chunk
         if not tally.totals.get("examples"):
             raise RecipeError(

@@ -152,4 +152,5 @@ VOID_BY_KIND_OF_FILE = (
     _void_unless_read_as("text_unit", "text"),
     _void_unless_read_as("field", "json", "excel"),
     _void_unless_read_as("encoding", "json", "csv", "text"),
+    Void("text_unit", "field", "encoding", when=lambda options, recipe: options["rows"], reason="on rows. Remove it."),
 )

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from recipe_components.data.arrow import without_nulls
+from recipe_components.data.arrow import with_stored_images, without_nulls
 from recipe_components.data.examples import Row
 from recipe_components.data.file_rows import hash_file
 from recipe_components.data.streamed_dataset import StreamedDataset
@@ -79,11 +79,7 @@ def load_rows(name: str, subset: str | None, **options: Any) -> Any:
         rows = datasets.load_dataset(name, subset, **options)
     except Exception as error:  # It raises many types of its own.
         raise OptionError("name", f"names {name}, which cannot be loaded: {first_line(error)}.") from error
-    stored = datasets.Image(decode=False)
-    for column, feature in dict(rows.features or {}).items():
-        if isinstance(getattr(feature, "feature", feature), datasets.Image):
-            rows = rows.cast_column(column, stored if isinstance(feature, datasets.Image) else datasets.List(stored))
-    return rows
+    return with_stored_images(rows)
 
 
 class HubRows:

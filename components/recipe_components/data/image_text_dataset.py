@@ -15,11 +15,11 @@ from recipe_components.data.cache import RowSource
 from recipe_components.data.chat_dataset import ChatDataset
 from recipe_components.data.examples import BadRow, Example, ImageInputs, Row
 from recipe_components.data.fields import folded
-from recipe_components.data.file_rows import FileRows
 from recipe_components.data.hub_dataset import HubDataset
 from recipe_components.data.image_encoding import ImageRowEncoder, model_inputs, processed
 from recipe_components.data.image_files import IMAGE_SUFFIXES, MOST_PIXELS, ImageFiles, local_path
 from recipe_components.data.image_rows import IMAGE_FIELDS, part
+from recipe_components.data.row_sources import folders_of
 from recipe_components.data.token_store import NOTES, StoredExamples
 from recipe_components.data.tokenized_dataset import TokenizedDataset
 from recipe_components.traits import IMAGES
@@ -33,7 +33,7 @@ class ImageRows(TokenizedDataset):
     Args:
         image_field: The field that has a row's image or list of images. By default the first of `images`, `image`,
             `image_path` and `file_name`.
-        image_dir: Where paths start. By default, at the data file's folder.
+        image_dir: Where paths start. By default, at the data file's folder, or for `rows` at the working directory.
         allow_urls: Fetch images that are given as http or https URLs, once, into the cache.
         max_image_pixels: A larger image is a bad row.
         options: Those of the rows' source.
@@ -60,8 +60,7 @@ class ImageRows(TokenizedDataset):
 
     def prepare(self, source: RowSource) -> None:
         self.files = ImageFiles(self.cache.root.absolute() / "images", *self.limits)
-        own = [file.parent for file in source.files] if isinstance(source, FileRows) else source.names
-        folders = [Path(self.image_dir or folder).absolute() for folder in own]
+        folders = [Path(self.image_dir or folder).absolute() for folder in folders_of(source)]
         self.encoder = encoder = ImageRowEncoder(self.encoder, self.processor, self.files, folders, self.fields)
         super().prepare(_WithImages(source, encoder, self.max_rows))
         self.summary += f" They have {self.examples.tally.totals.get('images', 0):,} images."

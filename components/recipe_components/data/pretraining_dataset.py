@@ -13,6 +13,7 @@ from recipe_components.data.folders import FileListing
 from recipe_components.data.token_shards import SUFFIXES, Shard, open_shard, stretch_of
 from recipe_components.data.windows import Windows
 from recipe_engine import Mesh, OptionError, Recipe, Void
+from recipe_engine.config.rows import Rows
 from recipe_engine.config.values import InputPath
 from recipe_engine.errors import some
 
@@ -25,6 +26,7 @@ class PretrainingDataset(Windows):
     Args:
         path: A file, a folder, a pattern or a list of those: shards (`.npy`, `.bin` with a header, or Megatron's `.bin`
             and `.idx`), or else documents in any file that `ChatDataset` reads, which are tokenized into the cache.
+        rows: In place of `path`, the documents themselves, as for `ChatDataset`.
         sequence_length: The label tokens of each example.
         max_tokens: Use only the first this many, rounded up to whole examples.
         validation_tokens: Hold the last this many out as a validation set, rounded up to whole examples.
@@ -38,7 +40,8 @@ class PretrainingDataset(Windows):
             split `99,1` is `[0, 0.99]` for training and `[0.99, 1]` for validation.
     """
 
-    free_on_resume = ("path", "vocab_size", "cache_dir", "on_device")
+    needs_source = True
+    free_on_resume = ("path", "rows", "vocab_size", "cache_dir", "on_device")
     void_options = (
         *VOID_BY_KIND_OF_FILE,
         Void(
@@ -55,7 +58,7 @@ class PretrainingDataset(Windows):
         recipe: Recipe,
         mesh: Mesh,
         tokenizer: Any,
-        path: InputPath | Annotated[list[InputPath], Field(min_length=1)],
+        path: InputPath | Annotated[list[InputPath], Field(min_length=1)] | None = None,
         sequence_length: PositiveInt = 1024,
         max_tokens: PositiveInt | None = None,
         validation_tokens: PositiveInt | None = None,
@@ -65,8 +68,9 @@ class PretrainingDataset(Windows):
         on_device: bool = False,
         field: str | None = None,
         documents: tuple[Share, Share] | None = None,
+        rows: Rows | None = None,
     ) -> None:
-        paths = [Path(item) for item in (path if isinstance(path, list) else [path])]
+        paths = [Path(item) for item in (path if isinstance(path, list) else [path]) if item]
         listing = FileListing(lambda file: file.suffix in SUFFIXES, f"token shards ({' '.join(SUFFIXES)})")
         shards = _shards_at(paths, listing)
         self.warnings, passed_over = listing.warnings, listing.summary
@@ -78,7 +82,7 @@ class PretrainingDataset(Windows):
                 raise OptionError("documents", f"is {list(documents)}, which rounds to no document. Widen it.")
         elif not shards:
             options: dict[str, Any] = {"tokenizer": tokenizer, "train_on": "everything", "cache_dir": cache_dir}
-            texts = ChatDataset(paths, field=field, text_unit=text_unit, **options)
+            texts = ChatDataset(paths or None, field=field, text_unit=text_unit, rows=rows, **options)
             shards, self.warnings = [texts.examples.as_shard()], texts.warnings
             passed_over = texts.passed_over
             self.cache = texts.cache  # So that the tokens are not pruned while they are in use.
@@ -137,5 +141,7 @@ def _vocabulary_of(recipe: Recipe, tokenizer: Any) -> int | None:
     return options.get("vocab_size") or config.get("vocab_size") or (len(tokenizer) if tokenizer else None)
 
 
-def _names_shards(path: Path | list[Path]) -> bool:
-    return all(Path(own).suffix in SUFFIXES for own in (path if isinstance(path, list) else [path]))
+def _names_shards(path: Path | list[Path] | None) -> bool:
+    return path is not None and all(
+        Path(own).suffix in SUFFIXES for own in (path if isinstance(path, list) else [path])
+    )

@@ -43,7 +43,14 @@ class TokenizedDataset:
     """
 
     # The examples themselves are compared on resume, so where they come from may change.
-    free_on_resume: ClassVar[tuple[str, ...]] = ("path", "on_bad_row", "cache_dir", "rebuild_cache", "num_workers")
+    free_on_resume: ClassVar[tuple[str, ...]] = (
+        "path",
+        "rows",
+        "on_bad_row",
+        "cache_dir",
+        "rebuild_cache",
+        "num_workers",
+    )
     checks_context = True
     void_options: ClassVar[tuple[Void, ...]] = (Void("split_seed", without="validation_fraction"),)
 

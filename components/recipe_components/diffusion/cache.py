@@ -3,17 +3,13 @@
 import hashlib
 import json
 import logging
-import sys
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 
 from filelock import FileLock
-from rich.console import Console
-from rich.progress import track
 from torch import Tensor
 
 from recipe_components.caches.claims import Claims, mark_used
@@ -23,10 +19,6 @@ from recipe_engine import OptionError, RecipeError
 from recipe_engine.files import cache_folder, sync, with_home
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
-
-_SECONDS_BETWEEN_LINES = 30
 
 
 def key_of(*parts: object) -> str:
@@ -109,16 +101,3 @@ class LatentCache:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
-
-
-def with_progress(items: Sequence[T], label: str) -> Iterable[T]:
-    """A bar on a terminal, and now and then a line in a pipe."""
-    if sys.stderr.isatty():
-        yield from track(items, label, console=Console(file=sys.stderr), transient=True)
-        return
-    last_line = monotonic()
-    for done, item in enumerate(items):
-        if monotonic() - last_line > _SECONDS_BETWEEN_LINES:
-            log.info(f"{label}: {done / len(items):.0%}")
-            last_line = monotonic()
-        yield item

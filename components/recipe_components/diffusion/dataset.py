@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, TypeAdap
 
 from recipe_components.data.examples import BadRow
 from recipe_components.data.tally import MOST_BAD_ROWS_SHOWN
-from recipe_components.diffusion.cache import LatentCache, key_of, with_progress
+from recipe_components.diffusion.cache import LatentCache, key_of
 from recipe_components.diffusion.caption_variants import Wording
 from recipe_components.diffusion.captions import Captioned, FoundMedia, Unusable, find_media
 from recipe_components.diffusion.clips import Clip, Prompt, Source, repeated, summary_of
@@ -18,6 +18,7 @@ from recipe_components.diffusion.media import Media, write_media
 from recipe_components.diffusion.pipeline_files import listed
 from recipe_components.diffusion.preparation import Preparation
 from recipe_components.diffusion.sampling import sampler_of
+from recipe_components.progress import with_progress
 from recipe_components.traits import BUCKETS, DENOISER, LATENTS
 from recipe_engine import Mesh, OptionError, Recipe, RecipeError, Void
 from recipe_engine.config.values import InputPath

@@ -11,12 +11,13 @@ from typing import TypeVar
 from torch import Tensor
 
 from recipe_components.data.examples import BadRow
-from recipe_components.diffusion.cache import LatentCache, key_of, with_progress
+from recipe_components.diffusion.cache import LatentCache, key_of
 from recipe_components.diffusion.caption_variants import Wording
 from recipe_components.diffusion.captions import Captioned
 from recipe_components.diffusion.clips import Clip, Prompt, Source
 from recipe_components.diffusion.encoders import Encoders
 from recipe_components.diffusion.media import Bucket, Extent, Media, bucket_for, crop_of
+from recipe_components.progress import with_progress
 from recipe_engine import OptionError, RecipeError
 from recipe_engine.errors import first_line
 

@@ -1,15 +1,14 @@
-"""Progress for a person: a bar on a terminal, plain lines in a pipe."""
+"""Progress for a person: a bar on a terminal or in a notebook, plain lines in a pipe."""
 
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from datetime import timedelta
 from time import monotonic
 from typing import Any
 
-import rich.console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-
 from recipe_components.loggers.reports import closing_report, opening_report, resume_command
+from recipe_components.progress import Bar, can_draw, progress_bar
 from recipe_components.report.reading import lines_of
 from recipe_engine import BaseRecipe, Callback, Sample
 from recipe_engine.errors import printable
@@ -23,7 +22,8 @@ class Console(Callback):
 
     def __init__(self, total_steps: int) -> None:
         self.total_steps = total_steps
-        self.bar: Progress | None = None
+        self.bar: Bar | None = None
+        self.drawing = ExitStack()
         self.validation: dict[str, list[float]] = {}
 
     def on_start(self, run: BaseRecipe) -> None:
@@ -32,12 +32,9 @@ class Console(Callback):
         for path in logs_in(run.output_dir, ["validation*"]) if run.step else ():  # The run began before this process.
             earlier = (line for line in lines_of(path) if line["step"] <= run.step and line.get("val_loss") is not None)
             self.validation[path.stem] = [line["val_loss"] for line in earlier]
-        if sys.stderr.isatty():
-            columns = MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}")
-            console = rich.console.Console(file=sys.stderr, soft_wrap=True)
-            self.bar = Progress(*columns, console=console, refresh_per_second=2, redirect_stdout=sys.stdout.isatty())
-            self.task = self.bar.add_task("starting", total=self.total_steps, completed=run.step)
-            self.bar.start()
+        if can_draw():
+            self.bar = self.drawing.enter_context(progress_bar("", self.total_steps, run.step, stays=True))
+            self.bar.update(run.step, "starting")
 
     def before_step(self, run: BaseRecipe) -> None:
         if run.step == self.first_step + 1:  # The first validation says nothing about the time left.
@@ -59,7 +56,7 @@ class Console(Callback):
         )
         status = f"loss {values['loss']:.4f}  {values['tps']:,.0f} tok/s  {values['mem']:.2f} GiB  {left} left"
         if self.bar:
-            self.bar.update(self.task, completed=step, description=status)
+            self.bar.update(step, status)
         else:
             _say(f"step {step}/{self.total_steps}  {status}")
 
@@ -71,8 +68,7 @@ class Console(Callback):
             _say(f"step {step}: {len(replies) - _MOST_SAMPLES} more samples are not shown here.")
 
     def on_close(self, run: BaseRecipe) -> None:
-        if self.bar:
-            self.bar.stop()
+        self.drawing.close()
         if run.error is None:
             is_partial = self.first_step and "loggers.jsonl" in run.recipe.turned_off
             print(closing_report(run, {} if is_partial else self.validation), flush=True)

@@ -17,8 +17,10 @@ from recipe_components.parallel.stages import parameter_counts
 from recipe_components.schedule import StepScheduler
 from recipe_components.traits import DENOISER
 from recipe_engine import ENDLESS, BaseRecipe, run_folder
+from recipe_engine.config.changes import WEIGHT_SLOTS
 from recipe_engine.declarations import LoaderInfo
 from recipe_engine.mesh import DATA
+from recipe_engine.notebook import in_notebook
 
 _HISTORY = {
     "rollbacks": "The run went back to step",
@@ -70,7 +72,7 @@ def closing_report(run: BaseRecipe, validation: Mapping[str, Sequence[float]]) -
             lines.append(f"Try it: {_trial(run)}")
     if run.checkpointer and run.step < total:
         lines.append(f"Go on: {resume_command(run)}")
-    elif run.checkpointer:
+    elif run.checkpointer and not run.recipe.objects:
         options = run.recipe.specs["step_scheduler"].options
         lifted = "".join(f" --step_scheduler.{key} null" for key in ("num_epochs", "max_tokens") if options.get(key))
         lines.append(f"Train for longer: {resume_command(run)} --step_scheduler.max_steps {2 * total}{lifted}")
@@ -78,6 +80,9 @@ def closing_report(run: BaseRecipe, validation: Mapping[str, Sequence[float]]) -
 
 
 def resume_command(run: BaseRecipe) -> str:
+    if run.recipe.objects:  # No other process has them.
+        settings = shlex.join(["--output_dir", _shortened(run.output_dir), *run.resume_overrides])
+        return f"run the same Python code again, with the overrides {settings}"
     return run_folder.resume_command(Path(_shortened(run.output_dir)), run.resume_overrides)
 
 
@@ -94,6 +99,9 @@ def _part_size(model: nn.Module, paths: Sequence[str]) -> str:
 
 
 def _trial(run: BaseRecipe) -> str:
+    needed = ("tokenizer", "processor", *WEIGHT_SLOTS)
+    if in_notebook() or any(path.partition(".")[0] in needed for path in run.recipe.objects):
+        return 'result.generate("YOUR PROMPT")'
     needs_image = run.processor.needs_source if run.recipe.provides(DENOISER) else run.processor is not None
     image = " --image YOUR_IMAGE" if needs_image else ""
     tools = " --tools YOUR_TOOLS.json" if run.summary.get("prompt_style", {}).get("has_tools") else ""

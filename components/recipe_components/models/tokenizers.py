@@ -6,6 +6,7 @@ from typing import Any
 from recipe_components.models.chat_templates import set_chat_template
 from recipe_components.models.gguf_base import is_gguf, open_gguf
 from recipe_components.models.hub import fetch, hub_errors
+from recipe_components.models.info import ModelInfo
 from recipe_components.models.new_tokens import add_to_tokenizer
 from recipe_components.traits import DENOISER, SEES_IMAGES
 from recipe_engine import OptionError, Recipe, Void
@@ -53,6 +54,9 @@ def Tokenizer(
     elif option := next((key for key in (_NAME, "config") if isinstance(model.options.get(key), str)), None):
         with model.blamed():
             tokenizer = load_tokenizer(model.options[option], option, hub)
+    elif name := ModelInfo(model.instance).name_or_path:
+        with model.blamed():
+            tokenizer = load_tokenizer(name, "", hub)
     if tokenizer is None and (pretrained_model_name_or_path or chat_template or add_tokens):
         raise OptionError("", f"has no tokenizer files to load. Name a folder that has them in tokenizer.{_NAME}.")
     return _with_tokens(set_chat_template(tokenizer, chat_template) if chat_template else tokenizer, add_tokens)

@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from recipe_components.checkpoint.store import name_of
-from recipe_components.checkpoint.stored_run import StoredRun
+from recipe_components.checkpoint.stored_run import StoredRun, stored_run
 from recipe_components.export.record import RECORD, Record
 from recipe_components.generation.streaming import free_bytes
 from recipe_components.kernels.kernels import threads_within_quota
@@ -33,7 +33,7 @@ class NotVerifiable(RecipeError):
 
 
 def verify(
-    run: str | Path,
+    run: str | Path | StoredRun,
     folder: str | Path,
     findings: Findings | None = None,
     *,
@@ -52,10 +52,10 @@ def verify(
         memory: The most bytes that the process is to take. By default the run's `swap.memory`, or all that is free.
         is_frugal: Without `memory`, swap any but a small model.
     """
-    stored, path, findings = StoredRun(run, accept_changed_base), with_home(folder), findings or Findings()
+    stored, path, findings = stored_run(run, accept_changed_base), with_home(folder), findings or Findings()
     path, files = (path.parent, [path]) if path.is_file() else (path, sorted(path.glob("*.gguf")))
     if not (kind := stored.recipe.specs["model"].kind) or not issubclass(kind, CausalLM):
-        raise NotVerifiable(f"{run} has no transformers model, so its result cannot be verified. Load it to try it.")
+        raise NotVerifiable(f"{stored.typed} has no transformers model, so it cannot be verified. Load it to try it.")
     is_stock = any((path / name).is_file() for name in ("config.json", "adapter_config.json"))
     if not (is_stock or files) or any(own.suffix != ".gguf" for own in files):
         raise RecipeError(f"{folder} has no config.json, adapter_config.json or GGUF file. Name an export's folder.")
