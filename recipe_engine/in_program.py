@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import psutil
 import torch
 
+from recipe_engine.bindings import from_components
 from recipe_engine.cli.messages import messages_in_program
 from recipe_engine.errors import RecipeError, Signalled, TrainingError
 from recipe_engine.notebook import as_cell_output
@@ -32,7 +33,8 @@ def in_program() -> Iterator[None]:
     with _own_turn(), as_cell_output(), messages_in_program(), Generators().preserved(), _memory_freed():
         threads = torch.get_num_threads()
         try:
-            yield
+            with from_components("models.heap:heap_policy_kept")():
+                yield
         finally:
             if torch.get_num_threads() != threads:
                 torch.set_num_threads(threads)

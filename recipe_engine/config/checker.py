@@ -95,7 +95,7 @@ class Checker:
         if named.held is None:
             return self.objects.get(path, Absent(name)) if is_label(name) else self.importer.resolve(name)
         if not is_label(name):
-            self.importer.note_use_of(name)
+            self.importer.note_use_of(named.held)
         if is_factory(named.held) or "_partial_" in node.children:
             return named.held
         # Models and tokenizers can be called too. Any other such object under _target_ is a factory.

@@ -57,10 +57,14 @@ def _note(name: str, folders: Sequence[Path]) -> None:
         return
     place = spec.origin if spec.has_location else next(iter(spec.submodule_search_locations or ()), "")
     file = Path(place)
-    # Its name says how deep in its folder it lies, which keeps out the libraries of a .venv there.
+    if (folder := import_root(name, file)) and folder in folders:
+        _imported[name] = _Imported(module, folder, file, _stamp(file))
+
+
+def import_root(name: str, file: Path) -> Path | None:
+    """Return the folder on `sys.path` that gives a module its name. A .venv's libraries are not its project's."""
     depth = name.count(".") + (file.stem == "__init__")
-    if depth < len(file.parents) and file.parents[depth] in folders:
-        _imported[name] = _Imported(module, file.parents[depth], file, _stamp(file))
+    return file.parents[depth] if depth < len(file.parents) else None
 
 
 def _is_stale(own: _Imported, folders: Sequence[Path]) -> bool:

@@ -82,6 +82,10 @@ class GivenRows:
     def file(self) -> Path:
         return self._written[0]
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A data worker that is spawned gets the file's name, and not the program's rows."""
+        return {"name": self.name, "folder": self.folder, "source": self.file, "_written": self._written}
+
     def place_in(self, run: Path) -> Path:
         """Name the file after its contents, so that the recipe of an older checkpoint still names its own rows."""
         return run / _FOLDER / self._written[1]

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from recipe_engine.config.own_modules import OURS, importing_from, make_importable
+from recipe_engine.config.own_modules import OURS, import_root, importing_from, make_importable
 from recipe_engine.errors import RecipeError, first_line, suggest
 from recipe_engine.files import with_home
 
@@ -64,12 +64,16 @@ class Importer:
         if module is None:
             hint = suggest(parts[0], (info.name for info in pkgutil.iter_modules()))
             raise RecipeError(f"there is no module {parts[0]}.{hint} Install it, or put it beside the recipe.")
-        self.note_use_of(name)
+        if not parts[0].startswith(OURS):
+            self._find(parts[0], f"{parts[0]}.py")
         return module, parts[depth:]
 
-    def note_use_of(self, name: str) -> None:
-        if not (package := name.partition(".")[0]).startswith(OURS):
-            self._find(package, f"{package}.py")
+    def note_use_of(self, target: Any) -> None:
+        """Note the folder from which the program itself has imported a class or a function, unless it is installed."""
+        spec = sys.modules[target.__module__].__spec__
+        if spec and spec.origin and spec.has_location and _is_users(spec.name, spec.origin):
+            folder = import_root(spec.name, Path(spec.origin))
+            self.used_folders += [folder] if folder and folder not in self.used_folders else []
 
     def _find(self, *names: str) -> Path | None:
         for folder in self.folders:
@@ -121,9 +125,12 @@ def raised_at(error: BaseException) -> str:
 def is_from_users_code(error: BaseException) -> bool:
     """Tell whether it was raised outside Python's own modules, the installed libraries and ours."""
     frame = list(traceback.walk_tb(error.__traceback__))[-1][0]
-    package = frame.f_globals.get("__name__", "").partition(".")[0]
-    is_installed = {"site-packages", "dist-packages"} & set(Path(frame.f_code.co_filename).parts)
-    return not (is_installed or package in (*sys.stdlib_module_names, "recipe_engine", "recipe_components"))
+    return _is_users(frame.f_globals.get("__name__", ""), frame.f_code.co_filename)
+
+
+def _is_users(module: str, file: str) -> bool:
+    is_installed = {"site-packages", "dist-packages"} & set(Path(file).parts)
+    return not (is_installed or module.partition(".")[0] in (*sys.stdlib_module_names, *OURS))
 
 
 def _import_failure(source: str, error: Exception) -> RecipeError:

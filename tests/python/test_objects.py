@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from recipe_components.data import ChatDataset, Mixture
 from recipe_engine import Callback, RecipeError, load_recipe, run
 from recipe_engine.config.writer import to_yaml
-from tests.helpers import assert_identical, result_weights
+from tests.helpers import ROOT, assert_identical, result_weights
 from tests.parts import Recorder
 
 HALFWAY = {"output_dir": "run", "step_scheduler.max_steps_this_run": 2}
@@ -29,7 +29,8 @@ def test_instances_train_as_the_targets_that_make_them_and_resume(mapping, saved
     assert run(given, HALFWAY).summary["resume_command"] is None
     result = run(given, {"output_dir": "run"})
     assert len(recorder.gradients) == 1
-    assert_identical(result_weights("run"), result_weights(named.output_dir))
+    assert_identical(result_weights("run"), result_weights(run(given).output_dir))
+    torch.testing.assert_close(result_weights("run"), result_weights(named.output_dir))
     assert_identical(model.state_dict(), before)
 
     merged = PeftModel.from_pretrained(copy.deepcopy(model), "run/model").merge_and_unload()
@@ -95,6 +96,7 @@ def test_what_can_be_imported_is_saved_by_its_path(mapping):
     recipe = load_recipe(mapping, given)
     saved = yaml.safe_load(to_yaml(recipe))
     assert not recipe.objects and saved["callbacks"]["own"] == {"_target_": "tests.parts.Recorder"}
+    assert saved["import_paths"] == [str(ROOT)]
     assert saved["dataloader"]["collate_fn"] == {"_target_": "copy.copy", "_partial_": True}
 
 

@@ -46,3 +46,8 @@ def test_every_released_key_is_still_logged(name):
 )
 def test_the_comparison_lets_additions_through_and_nothing_else(now, found):
     assert list(losses_from({"options": {"a": "1", "b": "2"}, "order": "a b ", "keys": ["x"]}, now)) == found
+
+
+def test_a_required_option_may_gain_a_default_and_not_the_other_way_round():
+    assert list(losses_from({"options": {"a": "required"}}, {"options": {"a": "None"}})) == []
+    assert list(losses_from({"options": {"a": "None"}}, {"options": {"a": "required"}})) != []

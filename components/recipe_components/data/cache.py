@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from importlib import metadata
 from pathlib import Path
@@ -74,14 +74,15 @@ class TokenCache:
                     with closing(Claims(self.root)) as writing, published_folder(folder, _retire) as draft:
                         writing.add(ALL_IMAGES)
                         tally = Tally()
-                        write_store(draft, self._chunks(source, encoder, max_rows, on_bad_row, tally), tally)
+                        with closing(self._chunks(source, encoder, max_rows, on_bad_row, tally)) as chunks:
+                            write_store(draft, chunks, tally)
         except OSError as error:
             raise OptionError("cache_dir", f"({self.root}) cannot be written: {error}. Name another.") from error
         return folder
 
     def _chunks(
         self, source: RowSource, encoder: RowEncoder, max_rows: int | None, on_bad_row: str, tally: Tally
-    ) -> Iterator[Chunk]:
+    ) -> Generator[Chunk]:
         with progress_bar(f"Tokenizing {some(source.names, 1)}", 1) as bar:
             for chunk, counted in encode_all(itertools.islice(source, max_rows), encoder, self.workers):
                 tally.add(counted)

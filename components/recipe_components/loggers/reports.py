@@ -22,6 +22,7 @@ from recipe_engine.declarations import LoaderInfo
 from recipe_engine.mesh import DATA
 from recipe_engine.notebook import in_notebook
 
+_A_COPY = ". A copy is trained, and the one that was given is left as it is"
 _HISTORY = {
     "rollbacks": "The run went back to step",
     "optimizer_resets": "The optimizer was reset after step",
@@ -33,12 +34,13 @@ def opening_report(run: BaseRecipe) -> str:
     built = BuiltModel.of(run.model)
     total, trainable = built.stages.counts if built.stages else parameter_counts(run.model)
     name = built.source.name
+    is_copy = run.recipe.specs["model"].instance is not None
     chosen = [
         f"{value} (auto)" if asked == "auto" else str(value)
         for value, asked in ((run.mesh.device, run.recipe.device), (run.mesh.precision, run.recipe.precision))
     ]
     rows = {
-        "model": type(run.model).__name__ + (f" from {name}" if name else ""),
+        "model": type(run.model).__name__ + (f" from {name}" if name else "") + (_A_COPY if is_copy else ""),
         "parameters": f"{total:,}, of which {trainable:,} ({trainable / total:.2%}) are trained",
         **{f"  {part.split('_')[0]}": _part_size(run.model, paths) for part, paths in parts_of(run.model).items()},
         **(coverage_of(run.model) if built.adapter_configs else {}),

@@ -2,7 +2,9 @@
 
 import ctypes
 import sys
-from typing import Literal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
 
 from recipe_components.models.page_pool import release_spare_pages
 
@@ -19,14 +21,27 @@ _POLICIES = {
     # Where glibc's own rule arrives once it has seen large tensors.
     "usual": (2**26, 2**25, 2**16),
 }
+_in_force = ["usual"]
 
 
 def treat_freed_memory(policy: Literal["keep", "return", "usual"]) -> None:
+    _in_force[:] = [policy]
     if _GLIBC:
         for setting, value in zip(_SETTINGS, _POLICIES[policy], strict=True):
             _GLIBC.mallopt(setting, value)
     if policy != "keep":
         trim_heap()
+
+
+@contextmanager
+def heap_policy_kept() -> Iterator[None]:
+    """Undo what the building of a model has set, also if no training follows and ends it."""
+    before: Any = _in_force[0]
+    try:
+        yield
+    finally:
+        if _in_force[0] != before:
+            treat_freed_memory(before)
 
 
 def trim_heap() -> None:
