@@ -1,6 +1,6 @@
 """What `run` returns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,26 @@ class Result:
         if "metrics" in self.summary:
             return dict(self.summary["metrics"])
         return from_components("commands.from_python:metrics_in_logs")(self.output_dir)
+
+    def generate(self, prompts: Any, **options: Any) -> Any:
+        """Return the reply to a text, a reply for each of several, or each of some rows with its "completion".
+
+        Args:
+            prompts: A text, or a sequence of texts or of rows. A `Path` names a file of rows.
+            options: The flags of `recipe-run generate --data`, such as `max_new_tokens=64` or `step="best"`.
+        """
+        return self._call("generate", prompts, **options)
+
+    def evaluate(self, data: Any = None, metrics: Sequence[Any] = (), base: bool = False, **options: Any) -> Any:
+        """Score the model as `recipe-run eval` does. What is returned prints as a table, and has `metrics` and `rows`.
+
+        Args:
+            data: A file, or a sequence of rows. By default, the run's validation data.
+            metrics: Names and functions. By default, those that suit the rows.
+            base: Also score the model that it was trained from, and give the difference.
+            options: The other flags of `recipe-run eval`.
+        """
+        return self._call("evaluate", data, metrics, base, **options)
 
     def export(self, to: str | Path, **options: Any) -> Path:
         """Write the model and verify it, as `recipe-run export` does, and return the folder.

@@ -87,6 +87,7 @@ def _check(
     import_paths = list(dict.fromkeys([*checker.importer.used_folders, *extra_folders]))
     secrets = find_secrets(typed, root)
     recipe = Recipe(path, import_paths=import_paths, specs=specs, turned_off=turned_off, secrets=secrets, **scalars)
+    recipe.is_stored = not is_to_train
     if "distributed" in specs.keys() - faulty:
         _divide_ranks(recipe, rank_count, findings)
     absent = [own for spec in specs.values() for own in spec.family if isinstance(own.target, Absent)]
@@ -213,7 +214,7 @@ def _group_entries(key: str, group: Node, findings: Findings) -> Iterator[tuple[
         findings.refuse(group, f"{key} must be a mapping of names of your choice, each with its own _target_.")
     else:
         for name, node in group.value.items():
-            if GROUPS[key].inner_slots:
+            if GROUPS[key].other.target:
                 yield from _with_inner_slots(key, name, node, findings)
             elif name in known or node.names_target or node.is_null or node.plain is False:
                 yield f"{key}.{name}", node

@@ -95,7 +95,9 @@ class ValueReader:
             node = self._held(node, kinds, path)
         if node.broken:
             return None
-        if collections.abc.Callable in kinds and str not in kinds and isinstance(node.plain, str):
+        # Where an option takes both names of its own and functions, only a function has a dot.
+        is_target = isinstance(node.plain, str) and (Literal not in kinds or "." in node.plain)
+        if collections.abc.Callable in kinds and str not in kinds and is_target:
             node = node.with_value({"_target_": node, "_partial_": Node("true", node.origin)})
         if self.nested and node.names_target:
             self.nested_count += 1

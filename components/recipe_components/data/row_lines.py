@@ -34,6 +34,11 @@ def lines_of(rows: Any) -> Iterator[str]:
             yield f"{BAD_ROW}the row cannot be kept as JSON: {first_line(error)}."
 
 
+def is_table(value: Any) -> bool:
+    """Tell whether iterating over it would give the names of columns, or rows that are padded with nulls."""
+    return isinstance(value, Mapping) or _is_a(value, "pandas", "DataFrame") or _is_a(value, "datasets", "Dataset")
+
+
 def _each_of(rows: Any) -> Iterator[Any]:
     if not _is_a(rows, "datasets", "Dataset"):
         return (rows[index] for index in range(len(rows)))
