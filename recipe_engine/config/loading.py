@@ -90,9 +90,10 @@ def _check(
     recipe.is_stored = not is_to_train
     if "distributed" in specs.keys() - faulty:
         _divide_ranks(recipe, rank_count, findings)
-    absent = [own for spec in specs.values() for own in spec.family if isinstance(own.target, Absent)]
-    for spec in absent if is_to_train else ():
-        findings.refuse(spec.node, f"{spec.path} {spec.target.complaint}")  # type: ignore[attr-defined]
+    absent = _absent_objects(specs)
+    for slot, spec in absent if is_to_train else ():
+        findings.refuse(spec.node, f"{spec.path} {Absent(spec.target_name).complaint}")
+        faulty.add(slot)
     # What a target that failed to import would provide is unknown.
     are_all_known = faulty <= specs.keys() and not absent
     _separate_models(recipe)
@@ -122,6 +123,10 @@ def _separate_models(recipe: Recipe) -> None:
         if name not in recipe.models:
             recipe.models[name] = replace(recipe, specs={}, axis_sizes=dict.fromkeys(recipe.axis_sizes, 1), models={})
         recipe.models[name].specs[slot or "model"] = recipe.specs.pop(path)
+
+
+def _absent_objects(specs: Mapping[str, Spec]) -> list[tuple[str, Spec]]:
+    return [(slot, own) for slot, spec in specs.items() for own in spec.family if isinstance(own.target, Absent)]
 
 
 def _identify_ready_models(recipe: Recipe) -> None:

@@ -19,7 +19,7 @@ from recipe_engine.config.targets import Importer
 from recipe_engine.config.tree import Findings, Key, Node
 from recipe_engine.config.values import takes_rows
 from recipe_engine.errors import OptionError, RecipeError
-from recipe_engine.files import with_home
+from recipe_engine.files import can_name_a_file, with_home
 from recipe_engine.run_records import is_run, recipe_as_run
 
 Source = str | Path | Mapping[str, Any]
@@ -63,7 +63,8 @@ def _file_named(name: str | Path, findings: Findings) -> Path:
 
 def _import_paths(root: Node) -> list[Path]:
     named = root.children["import_paths"].children.values() if "import_paths" in root.children else ()
-    return [with_home(own.value).resolve() for own in named if isinstance(own.value, str) and "${" not in own.value]
+    texts = (own.value for own in named if isinstance(own.value, str))
+    return [with_home(text).resolve() for text in texts if can_name_a_file(text) and "${" not in text]
 
 
 def _set_rows_aside(node: Node, key: Key, folders: list[Path], own_folder: Path, findings: Findings) -> None:

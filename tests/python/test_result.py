@@ -17,7 +17,7 @@ from tests.helpers import RELEASE, chat, read_jsonl
 def stock_reply(model, tokenizer, question):
     inputs = tokenizer.apply_chat_template(chat(question), add_generation_prompt=True, return_tensors="pt")
     made = model.generate(**inputs, max_new_tokens=4, do_sample=False, eos_token_id=tokenizer.eos_token_id)
-    return tokenizer.decode(made[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    return tokenizer.decode(made[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip()
 
 
 def test_a_result_generates_and_evaluates_with_objects_that_its_recipe_cannot_name(

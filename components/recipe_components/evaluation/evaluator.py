@@ -192,14 +192,18 @@ class Evaluator(Callback):
 
     @staticmethod
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
-        if obstacle := _obstacle(options["path"] is not None, recipe):
+        has_own_rows = options["path"] is not None or options["rows"] is not None
+        if obstacle := _obstacle(has_own_rows, recipe):
             yield NoEffect("", f"has no effect {obstacle}")
         try:
             named = map_specs(options["metrics"] or [], lambda spec: spec.target)
             metrics_named(named, recipe.provides(CLASSIFIER))
         except RecipeError as error:
             yield OptionError("metrics", f"cannot be used: {error}")
-        for option in ("columns", "format", "encoding", "field") if options["path"] is None else ():
+        for option in ("encoding", "field") if options["rows"] is not None else ():
+            if options[option]:
+                yield NoEffect(option, "has no effect on rows. Remove it.")
+        for option in () if has_own_rows else ("columns", "format", "encoding", "field"):
             if options[option]:
                 yield NoEffect(option, "has no effect without path: a validation set is read with its own options.")
 
