@@ -84,6 +84,8 @@ class ValueReader:
             if is_called or is_factory(node.held):
                 return node.with_value({"_target_": node, "_partial_": Node("true", node.origin)})
             return node
+        if is_label(node.value) and type(node.held).__str__ is not object.__str__:  # Such as a URL or a UUID.
+            return node.with_value(str(node.held))
         if is_label(node.value):
             self.findings.refuse(node, f"{path} takes plain values, and not the {describe(node.held)}.")
         return replace(node, held=None, broken=is_label(node.value))

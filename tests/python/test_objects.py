@@ -2,9 +2,11 @@
 
 import copy
 import sys
+import uuid
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -111,6 +113,11 @@ def test_an_override_replaces_a_lambda_of_the_same_name(mapping):
     first, second = (lambda params: None for _ in range(2))
     recipe = load_recipe(mapping | {"optimizer": {"_target_": first}}, {"optimizer._target_": second})
     assert recipe.specs["optimizer"].target is second
+
+
+def test_an_object_that_has_a_text_gives_that_to_an_option_for_text(mapping):
+    recipe = load_recipe(mapping, {"model.revision": uuid.UUID(int=1), "seed": np.int64(3)})
+    assert (recipe.specs["model"].options["revision"], recipe.seed) == ("00000000-0000-0000-0000-000000000001", 3)
 
 
 def test_a_mapping_may_have_a_base_dotted_keys_and_references():

@@ -1,6 +1,7 @@
 """`rows` in place of `path`. The same rows in a file are what each is compared with."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 from types import MappingProxyType
@@ -16,7 +17,7 @@ from recipe_engine import RecipeError, load_recipe, run
 from recipe_engine.assemble import Assembler
 from recipe_engine.mesh import choose_mesh
 from tests import vision
-from tests.helpers import assert_identical, chat, result_weights, write_jsonl
+from tests.helpers import assert_identical, chat, read_jsonl, result_weights, write_jsonl
 
 OURS = "recipe_components"
 TRICKY = [
@@ -143,6 +144,11 @@ def test_images_may_be_objects_bytes_or_paths_that_a_later_process_finds(recipe,
     )
     monkeypatch.chdir(folder)
     assert_same_examples(built("recipe.yaml"), expected)
+
+
+def test_a_spawned_worker_can_be_sent_the_rows(mapping, rows):
+    (given,) = load_recipe(mapping).given_rows
+    assert read_jsonl(pickle.loads(pickle.dumps(given)).file) == rows
 
 
 def test_a_bad_row_is_named_by_its_number_and_can_be_skipped(mapping, rows):
