@@ -85,7 +85,9 @@ def lacks_result(recipe: Recipe, folder: Path) -> bool:
 
 
 def is_noise(library: str, message: str) -> bool:
-    """Tell whether a library's message is only about kernels that we never use, or a task's usual defaults."""
+    """Tell whether a library's message is only about kernels or widgets that we never use, or a task's defaults."""
     if library == "lm_eval":
         return "is not. using default" in message
+    if "IProgress not found" in message:
+        return True
     return library in ("torchao", "bitsandbytes") and ("Failed to load" in message or "no triton" in message)

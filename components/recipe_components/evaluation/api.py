@@ -12,6 +12,8 @@ from typing import Any
 import torch
 
 from recipe_components.checkpoint.stored_run import StoredRun
+from recipe_components.data.row_lines import is_table
+from recipe_components.data.row_sources import ListedRows
 from recipe_components.evaluation.cases import Case, sound
 from recipe_components.evaluation.exam import Exam
 from recipe_components.evaluation.own_metrics import Named, metrics_named
@@ -22,6 +24,7 @@ from recipe_components.evaluation.tasks import read_cases
 from recipe_components.prompting_options import Options
 from recipe_components.report.scores import score_table, worst_rows
 from recipe_engine import RecipeError
+from recipe_engine.config.rows import GivenRows
 from recipe_engine.errors import some
 from recipe_engine.files import with_home
 
@@ -146,8 +149,13 @@ def _exam(subject: Subject, data: Sequence[Any] | None, names: Sequence[Named]) 
 
 
 def _listed(data: Data) -> Sequence[Any]:
-    listed = [Path(data)] if isinstance(data, str | Path) else list(data)
-    return [with_home(own) if isinstance(own, Path) else own for own in listed]
+    """Return files, or rows as a file would give them: an image, or a number of NumPy's, becomes plain data."""
+    given: Any = [Path(data)] if isinstance(data, str | Path) else data
+    if not is_table(given):
+        given = [{"text": own} if isinstance(own, str) else own for own in given]
+        if all(isinstance(own, Path) for own in given):
+            return list(map(with_home, given))
+    return [row.value for row in ListedRows(GivenRows.of(given, "rows"))]
 
 
 def _warn_of_cuts(cut: Sequence[Case], total: int, options: Options) -> None:

@@ -88,7 +88,7 @@ class Subject:
         if not (self.run and self.run.recipe.validated_slots):
             lack = "has no validation data" if self.run else "is not a run, so it has no validation data"
             saved = dotted(read_saved(self.run.folder / "recipe.yaml")) if self.run else {}
-            paths = [path for key, path in saved.items() if re.fullmatch(r"evaluators\.[^.]+\.path", key)]
+            paths = [path for key, path in saved.items() if re.fullmatch(r"evaluators\.[^.]+\.(path|rows)", key)]
             hint = f" Its evaluators read {some(paths)}." if paths else ""
             raise RecipeError(f"{self.name} {lack}. Name the rows to evaluate on with --data FILE.{hint}")
         recipe, scratch = self.run.recipe, Path(self.stack.enter_context(tempfile.TemporaryDirectory()))
