@@ -26,6 +26,7 @@ from recipe_components.lm import GenerationSettings
 from recipe_components.report.replies import replies_file, replies_files
 from recipe_components.traits import CLASSIFIER, DENOISER
 from recipe_engine import BaseRecipe, Callback, NoEffect, OptionError, Recipe, RecipeError
+from recipe_engine.config.rows import GivenRows, Rows
 from recipe_engine.config.spec import map_specs
 from recipe_engine.config.values import InputPath
 from recipe_engine.declarations import DatasetInfo
@@ -47,6 +48,7 @@ class Evaluator(Callback):
 
     Args:
         path: A file, a folder, a pattern or a list of those. By default, the rows of the first validation set.
+        rows: In place of `path`, the rows themselves, as for a data set.
         metrics: Names such as `exact_match`, and your own as `file.py:function`. By default, those that suit the rows.
         max_rows: Use only this many rows.
         max_new_tokens: Where a reply is cut off.
@@ -87,9 +89,10 @@ class Evaluator(Callback):
         on_bad_row: Literal["refuse", "skip"] = "refuse",
         encoding: Encoding | None = None,
         field: str | None = None,
+        rows: Rows | None = None,
     ) -> None:
         self.exam: Exam | None = None
-        self.has_own_rows, self.has_evaluated = path is not None, False
+        self.has_own_rows, self.has_evaluated = path is not None or rows is not None, False
         self.state: dict[str, Any] = {}
         if _obstacle(self.has_own_rows, recipe):
             return
@@ -104,7 +107,7 @@ class Evaluator(Callback):
             offered = read_tools_file(Path(tools)) if tools else None
             settings = GenerationSettings(max_new_tokens, temperature, info.stop_tokens, batch_size, prompting.context)
             task = Writing(CaseReader(prompting, tokenizer, processor, plain, system, offered), settings, stop or ())
-        if path is None:
+        if not self.has_own_rows:
             slot, dataset = next(iter(validation_data.items()))
             try:
                 self.exam = Exam.of_dataset(task, dataset, slot, chosen, recipe.seed, max_rows)
@@ -114,9 +117,9 @@ class Evaluator(Callback):
                 log.warning(f"An evaluator is left out, since it cannot use the validation data. {error.problems[0]}")
         else:
             wording = (columns or {}, format or {}) if columns or format else (prompting.columns, prompting.format)
-            paths = [Path(own) for own in (path if isinstance(path, list) else [path])]
-            rows = rows_in(paths, ShapeReader(*wording), like, processor is not None)
-            self.exam = Exam.of_rows(task, [rows], chosen, recipe.seed, max_rows, on_bad_row == "skip")
+            paths = [Path(own) for own in (path if isinstance(path, list) else [path]) if own]
+            found = rows_in(paths or GivenRows.of(rows, "rows"), ShapeReader(*wording), like, processor is not None)
+            self.exam = Exam.of_rows(task, [found], chosen, recipe.seed, max_rows, on_bad_row == "skip")
         if self.exam and recipe.axis_sizes["cp_size"] > 1 and self.exam.reads & {"likelihood", "choices"}:
             log.warning(f"An evaluator is left out, since distributed.cp_size cuts the rows that it scores. {_LATER}")
             self.exam = None
@@ -189,14 +192,18 @@ class Evaluator(Callback):
 
     @staticmethod
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
-        if obstacle := _obstacle(options["path"] is not None, recipe):
+        has_own_rows = options["path"] is not None or options["rows"] is not None
+        if obstacle := _obstacle(has_own_rows, recipe):
             yield NoEffect("", f"has no effect {obstacle}")
         try:
             named = map_specs(options["metrics"] or [], lambda spec: spec.target)
             metrics_named(named, recipe.provides(CLASSIFIER))
         except RecipeError as error:
             yield OptionError("metrics", f"cannot be used: {error}")
-        for option in ("columns", "format", "encoding", "field") if options["path"] is None else ():
+        for option in ("encoding", "field") if options["rows"] is not None else ():
+            if options[option]:
+                yield NoEffect(option, "has no effect on rows. Remove it.")
+        for option in () if has_own_rows else ("columns", "format", "encoding", "field"):
             if options[option]:
                 yield NoEffect(option, "has no effect without path: a validation set is read with its own options.")
 

@@ -6,18 +6,24 @@ from typing import Any
 
 from recipe_components.data.examples import Row
 from recipe_components.data.fields import folded
-from recipe_components.data.file_rows import FileRows, data_listing, find_files
+from recipe_components.data.file_rows import data_listing
 from recipe_components.data.image_files import IMAGE_SUFFIXES, MOST_PIXELS, ImageFiles
 from recipe_components.data.image_rows import IMAGE_FIELDS
 from recipe_components.data.row_sets import RowImages, RowSet
+from recipe_components.data.row_sources import folders_of, row_source
 from recipe_components.data.shapes import SHAPES_HINT, ShapeReader
 from recipe_components.evaluation.cases import Case
 from recipe_engine import Recipe, RecipeError
+from recipe_engine.config.rows import GivenRows
 from recipe_engine.files import cache_folder
 
 
 def rows_in(
-    data: Sequence[Any], shapes: ShapeReader, like: Mapping[str, Any], sees_images: bool, text_unit: str = "paragraph"
+    data: Sequence[Any] | GivenRows,
+    shapes: ShapeReader,
+    like: Mapping[str, Any],
+    sees_images: bool,
+    text_unit: str = "paragraph",
 ) -> RowSet:
     """Open files, or take a list of rows, in which a text stands for `{"text": ...}`.
 
@@ -32,10 +38,12 @@ def rows_in(
         others = {folded(fields[0]).partition(".")[0], *(IMAGE_FIELDS if sees_images else ())}
         return shapes.is_prompt_row(value) or ShapeReader({}, {}).is_prompt_row(value) or bool(names & others)
 
-    if len(data) and isinstance(data[0], Path):
-        files = find_files(data, data_listing(lambda file: sees_images and file.suffix.lower() in IMAGE_SUFFIXES))
-        source: Any = FileRows(files, is_row, SHAPES_HINT, like.get("encoding"), like.get("field"), text_unit)
-        names, folders = source.names, [file.parent.absolute() for file in files]
+    if isinstance(data, GivenRows) or (len(data) and isinstance(data[0], Path)):
+        path, given = (None, data) if isinstance(data, GivenRows) else (data, None)
+        listing = data_listing(lambda file: sees_images and file.suffix.lower() in IMAGE_SUFFIXES)
+        reading = like.get("encoding"), like.get("field"), text_unit, listing
+        source: Any = row_source(path, given, is_row, SHAPES_HINT, *reading)
+        names, folders = source.names, [folder.absolute() for folder in folders_of(source)]
     else:
         source = [Row({"text": row} if isinstance(row, str) else row, 0, line) for line, row in enumerate(data, 1)]
         names, folders = ["rows"], [Path.cwd()]
