@@ -66,7 +66,7 @@ def test_wrong_kernels_fail_and_hide_no_other_check(cli, monkeypatch):
     lines = {line[8:].partition(":")[0]: line for line in result.out.splitlines()}
     failed = {name for name, line in lines.items() if line.startswith("FAILED")}
     assert failed == {"the fused SwiGLU", "the fused GeGLU", "a step in fp32", "a step in bf16", "a step in fp16"}
-    assert result.status == 1 and "5 of 20 checks failed" in result.err
+    assert result.status == 1 and "5 of 21 checks failed" in result.err
     assert "differs from the plain one" in lines["the fused SwiGLU"]
     assert "RuntimeError: cannot open .../x.so on <host> with <secret>" in lines["a step in fp32"]
     assert all(lines[name].startswith("ok") for name in [*RUNS, "generation"])

@@ -23,17 +23,15 @@ WITH_TOOLS = {"messages": [*chat("q"), CALLING, *RESULTS, *chat("", "a", "r", "b
 def scripted(monkeypatch, tokenizer):
     """Stands for decoding: it keeps each prompt's tokens, and writes the next of `replies`."""
 
-    def generate(model, mesh, prompts, settings, stream):
-        generate.prompts.append(prompts[0]["input_ids"][0].tolist())
-        tokens = tokenizer.encode(f"{generate.replies.pop(0) if generate.replies else 'a'}<|im_end|>")
-        stream.put(prompts[0]["input_ids"])
-        stream.put(prompts[0]["input_ids"].new_tensor(tokens))
-        stream.end()
-        return [Completion(tokens, False)]
+    def complete(model, mesh, task, settings):
+        complete.prompts.append(task.prompt["input_ids"][0].tolist())
+        tokens = tokenizer.encode(f"{complete.replies.pop(0) if complete.replies else 'a'}<|im_end|>")
+        task.is_complete(tokens)
+        return Completion(tokens, False)
 
-    generate.prompts, generate.replies = [], []
-    monkeypatch.setattr(decoding, "generate", generate)
-    return generate
+    complete.prompts, complete.replies = [], []
+    monkeypatch.setattr(decoding, "complete", complete)
+    return complete
 
 
 def train_on(recipe, row, folder="run", **overrides):
