@@ -131,7 +131,8 @@ def _continues_state(model: CachedModel, past: Past) -> bool:
     cache.add([past, past._replace(states=past.states | {key: past.states[key] + 1000})])
     with model.without_head():
         model(cache, torch.tensor([_TEXTS[0][:2]] * 2), past.length + torch.arange(2).repeat(2, 1), {})
-    return bool((cache.past_of(0).states[key] - cache.past_of(1).states[key]).abs().max() > 1)
+    usual, changed = (cache.past_of(row).states[key] for row in (0, 1))
+    return bool((changed - usual).abs().max() > 0.1 * usual.abs().max())
 
 
 def _difference(batch: ContinuousBatch, texts: list[list[int]], expected: Tensor) -> float:
