@@ -3,7 +3,7 @@
 import html
 import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from time import monotonic
@@ -149,7 +149,12 @@ def progress_bar(label: str, total: float, done: float = 0, stays: bool = False)
 
 
 def with_progress(items: Sequence[T], label: str) -> Iterator[T]:
-    with progress_bar(label, len(items)) as bar:
-        for done, item in enumerate(items, 1):
+    return counted(items, len(items), label)
+
+
+def counted(items: Iterable[T], total: int, label: str, done: int = 0) -> Iterator[T]:
+    """Show how many of the items have come, after so many that were done before."""
+    with progress_bar(label, total, done) as bar:
+        for count, item in enumerate(items, done + 1):
             yield item
-            bar.update(done)
+            bar.update(count)

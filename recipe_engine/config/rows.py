@@ -82,6 +82,10 @@ class GivenRows:
     def file(self) -> Path:
         return self._written[0]
 
+    def __str__(self) -> str:
+        """Name them by their contents, so that two recipes with the same rows read alike."""
+        return self._written[1]
+
     def __getstate__(self) -> dict[str, Any]:
         """A data worker that is spawned gets the file's name, and not the program's rows."""
         return {"name": self.name, "folder": self.folder, "source": self.file, "_written": self._written}

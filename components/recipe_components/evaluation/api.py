@@ -12,18 +12,17 @@ from typing import Any
 import torch
 
 from recipe_components.checkpoint.stored_run import StoredRun
-from recipe_components.data.row_lines import is_table
-from recipe_components.data.row_sources import ListedRows
 from recipe_components.evaluation.cases import Case, sound
 from recipe_components.evaluation.exam import Exam
 from recipe_components.evaluation.own_metrics import Named, metrics_named
-from recipe_components.evaluation.progress import counted
 from recipe_components.evaluation.row_files import Completions, check_replaceable, check_target, with_reply, write_rows
+from recipe_components.evaluation.sources import Rows
 from recipe_components.evaluation.subject import Subject, opened
 from recipe_components.evaluation.tasks import read_cases
+from recipe_components.progress import counted
 from recipe_components.prompting_options import Options
 from recipe_components.report.scores import score_table, worst_rows
-from recipe_engine import RecipeError
+from recipe_engine import OptionError, RecipeError
 from recipe_engine.config.rows import GivenRows
 from recipe_engine.errors import some
 from recipe_engine.files import with_home
@@ -111,7 +110,7 @@ def evaluate(
     """
     own, given, target = Options(**options), None if data is None else _listed(data), with_home(to) if to else None
     if target:
-        check_target(target, given or ())
+        check_target(target, given)
         check_replaceable(target)
     with opened(model, own) as subject:
         if base:
@@ -137,7 +136,7 @@ def evaluate(
     return Evaluation(exam.outcome(scores, before), rows, worst_rows(shown, worst))
 
 
-def _exam(subject: Subject, data: Sequence[Any] | None, names: Sequence[Named]) -> Exam:
+def _exam(subject: Subject, data: Rows | None, names: Sequence[Named]) -> Exam:
     task, own = subject.task(), subject.options
     try:
         metrics = metrics_named(names, subject.is_classifier)
@@ -148,14 +147,16 @@ def _exam(subject: Subject, data: Sequence[Any] | None, names: Sequence[Named]) 
     return Exam.of_rows(task, [subject.rows(data)], metrics, own.seed or 0, own.max_rows, False)
 
 
-def _listed(data: Data) -> Sequence[Any]:
-    """Return files, or rows as a file would give them: an image, or a number of NumPy's, becomes plain data."""
+def _listed(data: Data) -> Rows:
     given: Any = [Path(data)] if isinstance(data, str | Path) else data
-    if not is_table(given):
-        given = [{"text": own} if isinstance(own, str) else own for own in given]
-        if all(isinstance(own, Path) for own in given):
+    if isinstance(given, list | tuple):
+        if given and all(isinstance(own, Path) for own in given):
             return list(map(with_home, given))
-    return [row.value for row in ListedRows(GivenRows.of(given, "rows"))]
+        given = [{"text": own} if isinstance(own, str) else own for own in given]
+    try:
+        return GivenRows.of(given, "rows")
+    except OptionError as error:
+        raise RecipeError(f"The data {error.complaint}") from error
 
 
 def _warn_of_cuts(cut: Sequence[Case], total: int, options: Options) -> None:

@@ -19,10 +19,10 @@ from recipe_components.evaluation import intervals
 from recipe_components.evaluation.cases import Answer, Case, sound
 from recipe_components.evaluation.metrics import Metric, usual_metrics
 from recipe_components.evaluation.own_metrics import MetricFailed
-from recipe_components.evaluation.progress import counted
 from recipe_components.evaluation.sources import cases_of_examples
 from recipe_components.evaluation.tasks import Labelling, Task, prompt_digest, read_cases
 from recipe_components.models.modes import evaluation_mode
+from recipe_components.progress import counted
 from recipe_engine import Mesh
 from recipe_engine.declarations import DatasetInfo
 

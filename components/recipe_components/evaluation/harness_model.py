@@ -18,11 +18,11 @@ from torch import nn
 from recipe_components.data.chat.template import ChatTemplate
 from recipe_components.data.examples import BadRow
 from recipe_components.evaluation.harness_likelihood import ContinuationScorer
-from recipe_components.evaluation.progress import counted
 from recipe_components.generation.choosing import Opened
 from recipe_components.generation.decoding import Decoder, Request
 from recipe_components.lm import GenerationSettings
 from recipe_components.models.info import ModelInfo, position_limit
+from recipe_components.progress import counted
 from recipe_engine import RecipeError
 from recipe_engine.rng import derive_seed
 

@@ -40,13 +40,13 @@ def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     write_atomically(path, "".join(map(as_line, rows)))
 
 
-def check_target(path: Path, data: Sequence[Any]) -> None:
+def check_target(path: Path, data: object) -> None:
     """Refuse a place for replies before any work is done."""
     if path.is_dir():
         raise RecipeError(f"--to: {path} is a folder. Name a file, such as replies.jsonl.")
     if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet", ".gz", ".zst"):
         raise RecipeError(f"--to: replies are written as lines of JSON, so end the name in .jsonl, not {path.suffix}.")
-    if path.exists() and any(isinstance(own, Path) and own.exists() and own.samefile(path) for own in data[:100]):
+    if path.exists() and isinstance(data, list) and any(own.exists() and own.samefile(path) for own in data):
         raise RecipeError(f"--to: {path} is the data itself. {_NEW_FILE}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

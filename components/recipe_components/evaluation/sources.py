@@ -1,10 +1,9 @@
 """Where a task's rows come from: files, a program's list, or a run's validation data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from recipe_components.data.examples import Row
 from recipe_components.data.fields import folded
 from recipe_components.data.file_rows import data_listing
 from recipe_components.data.image_files import IMAGE_SUFFIXES, MOST_PIXELS, ImageFiles
@@ -17,15 +16,17 @@ from recipe_engine import Recipe, RecipeError
 from recipe_engine.config.rows import GivenRows
 from recipe_engine.files import cache_folder
 
+Rows = list[Path] | GivenRows
+
 
 def rows_in(
-    data: Sequence[Any] | GivenRows,
+    data: Rows,
     shapes: ShapeReader,
     like: Mapping[str, Any],
     sees_images: bool,
     text_unit: str = "paragraph",
 ) -> RowSet:
-    """Open files, or take a list of rows, in which a text stands for `{"text": ...}`.
+    """Open files, or the rows of a recipe or a program.
 
     Args:
         like: The options of a data set that say how to read rows, such as `text_field` and `image_field`.
@@ -38,21 +39,15 @@ def rows_in(
         others = {folded(fields[0]).partition(".")[0], *(IMAGE_FIELDS if sees_images else ())}
         return shapes.is_prompt_row(value) or ShapeReader({}, {}).is_prompt_row(value) or bool(names & others)
 
-    if isinstance(data, GivenRows) or (len(data) and isinstance(data[0], Path)):
-        path, given = (None, data) if isinstance(data, GivenRows) else (data, None)
-        listing = data_listing(lambda file: sees_images and file.suffix.lower() in IMAGE_SUFFIXES)
-        reading = like.get("encoding"), like.get("field"), text_unit, listing
-        source: Any = row_source(path, given, is_row, SHAPES_HINT, *reading)
-        names, folders = source.names, [folder.absolute() for folder in folders_of(source)]
-    else:
-        source = [Row({"text": row} if isinstance(row, str) else row, 0, line) for line, row in enumerate(data, 1)]
-        names, folders = ["rows"], [Path.cwd()]
+    path, given = (None, data) if isinstance(data, GivenRows) else (data, None)
+    listing = data_listing(lambda file: sees_images and file.suffix.lower() in IMAGE_SUFFIXES)
+    source = row_source(path, given, is_row, SHAPES_HINT, like.get("encoding"), like.get("field"), text_unit, listing)
     images = None
     if sees_images:
         own = ImageFiles(cache_folder("data").absolute() / "images", bool(like.get("allow_urls")), MOST_PIXELS)
-        folders = [Path(like.get("image_dir") or folder) for folder in folders]
+        folders = [Path(like.get("image_dir") or folder).absolute() for folder in folders_of(source)]
         images = RowImages(own, folders, [*filter(None, [like.get("image_field")]), *IMAGE_FIELDS])
-    return RowSet(source, names, shapes, images, fields=fields)
+    return RowSet(source, source.names, shapes, images, fields=fields)
 
 
 def cases_of_examples(dataset: Any, slot: str, max_rows: int | None) -> list[Case]:

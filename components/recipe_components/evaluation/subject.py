@@ -5,7 +5,7 @@ import hashlib
 import logging
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from recipe_components.checkpoint.stored_run import StoredRun
 from recipe_components.data.row_sets import RowSet
 from recipe_components.data.shapes import ShapeReader
 from recipe_components.evaluation.reading import CaseReader
-from recipe_components.evaluation.sources import reading_options, rows_in
+from recipe_components.evaluation.sources import Rows, reading_options, rows_in
 from recipe_components.evaluation.tasks import Labelling, Task, Writing
 from recipe_components.generation.attachments import read_tools_file
 from recipe_components.generation.choosing import Choice, if_memory_runs_out, open_model, run_named
@@ -69,7 +69,7 @@ class Subject:
         )
         return Writing(reader, settings, own.stop_strings)
 
-    def rows(self, data: Sequence[Any], text_unit: str = "paragraph") -> RowSet:
+    def rows(self, data: Rows, text_unit: str = "paragraph") -> RowSet:
         like, prompting = reading_options(self.run.recipe) if self.run else {}, self.models.prompting
         columns = dict(self.options.columns or {})
         if self.is_classifier:

@@ -163,14 +163,9 @@ def read_cases(task: Task, row_sets: Sequence[RowSet], seed: int, max_rows: int 
     mark_right_choices(cases)
     repeats: Counter[int] = Counter()  # Copies of a row get replies of their own, as whoever copies it would expect.
     for case in cases:
-        repeats[content := derive_seed(json.dumps(case.row, sort_keys=True, default=_stable))] += 1
+        repeats[content := derive_seed(json.dumps(case.row, sort_keys=True, default=str))] += 1
         case.seed = derive_seed("reply", seed, content, repeats[content])
     return cases
-
-
-def _stable(value: Any) -> str:
-    """Write what JSON cannot. The text of an object such as an image has its address, which differs each time."""
-    return str(value).partition(" at 0x")[0]
 
 
 def prompt_digest(case: Case) -> int:

@@ -6,12 +6,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from recipe_components.sweeping.checking import recipe_hash
 from recipe_components.sweeping.devices import workers_for
 from recipe_components.sweeping.grid import grid_of, split_choices
 from recipe_components.sweeping.naming import assign_folders, folder_name
 from recipe_components.sweeping.ranking import ranked, table
 from recipe_components.sweeping.record import Line
-from recipe_engine import RecipeError
+from recipe_engine import RecipeError, load_recipe
 
 
 @pytest.mark.parametrize(
@@ -110,3 +111,10 @@ def test_runs_on_a_cpu_share_its_cores(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
     workers = workers_for(["cpu", "cpu"], SimpleNamespace(device="cpu"), 2)
     assert [worker.environment for worker in workers] == [{"OMP_NUM_THREADS": "2"}] * 2
+
+
+def test_a_recipe_with_its_own_rows_is_known_again_by_those(recipe):
+    def hashed(answer):
+        return recipe_hash(load_recipe(recipe, {"dataset.rows": [{"question": "q", "answer": answer}]}))
+
+    assert hashed("a") == hashed("a") != hashed("b")
