@@ -22,6 +22,8 @@ class Options:
     tools: str | Path | None = None
     plain: bool = False
     columns: Mapping[str, str] | None = None
+    encoding: str | None = None
+    field: str | None = None
     step: str | int | None = None
     device: str | None = None
     accept_changed_base: bool = False
@@ -35,6 +37,10 @@ class Options:
             raise RecipeError(f"--temperature must be 0, or a number from 0.0001 up, not {self.temperature}.")
         if not 0 <= (self.seed or 0) < 2**63:
             raise RecipeError(f"--seed must be from 0 to {2**63 - 1}, not {self.seed}.")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise RecipeError(f"--encoding must be a code page such as cp1252, not {self.encoding}.") from None
         if not all(self.stop_strings):
             raise RecipeError("--stop is empty, so it would end every reply at once. Give a text.")
 

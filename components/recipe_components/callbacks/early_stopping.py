@@ -67,4 +67,4 @@ class EarlyStopping(Callback):
 
     @staticmethod
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
-        return check_validation(recipe, "", "split", options["split"])
+        return check_validation(recipe, "", "split", options["split"], options["metric"])

@@ -50,8 +50,8 @@ class Score:
 
     def basis(self, record: Mapping[str, Any]) -> dict[str, str] | None:
         """Return the hashes of what it is measured on, from a run's summary or a checkpoint's manifest."""
-        if (name := self.metric.partition("/")[0]) in (own := record.get("evaluator_hashes", {})):
-            return {f"evaluators.{name}": own[name]}
+        if self.metric in (own := record.get("evaluator_hashes", {})):
+            return {self.metric: own[self.metric]}
         return validation_hashes(record) if "data_hashes" in record else record.get("validation_hashes")
 
     def _metrics(self, results: Results) -> Mapping[str, Any]:
@@ -64,9 +64,11 @@ def _of_evaluators(results: Results) -> dict[str, Any]:
     return {name: value for own in evaluations for name, value in own.items()}
 
 
-def check_validation(recipe: Recipe, option: str, split_option: str, split: str | None) -> Iterator[OptionError]:
+def check_validation(
+    recipe: Recipe, option: str, split_option: str, split: str | None, metric: str
+) -> Iterator[OptionError]:
     splits = [split_of(slot) for slot in recipe.validated_slots]
-    if not (splits or recipe.evaluator_names or recipe.is_stored):
+    if not (splits or metric.rpartition("/")[0] in recipe.evaluator_names or recipe.is_stored):
         yield OptionError(option, "needs a validation set. Add validation_dataset, or dataset.validation_fraction.")
     elif split and split not in splits:
         hint = suggest(split, splits, f"The recipe has {', '.join(splits) or 'none'}.")

@@ -13,7 +13,7 @@ from recipe_engine.errors import NoEffect
 
 def check_checkpoint_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
     if options["keep_best"]:
-        yield from check_validation(recipe, "keep_best", "best_split", options["best_split"])
+        yield from check_validation(recipe, "keep_best", "best_split", options["best_split"], options["best_metric"])
     for needed, dependents in (
         ("keep_best", {"best_metric": "val_loss", "best_mode": "min", "best_split": None}),
         ("restore_from", {"restore": "all"}),

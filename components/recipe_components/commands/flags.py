@@ -34,6 +34,8 @@ def add_prompting_flags(parser: Parser) -> None:
     add("--max-rows", metavar="N", type=int, help="use only the first rows of the data")
     text = "for data with names of its own, such as question=title answer=body (default: the run's)"
     add("--columns", metavar="KNOWN=OWN", type=_column, nargs="+", action="extend", help=text)
+    add("--encoding", metavar="NAME", help="the code page of data that is not UTF-8, UTF-16 or UTF-32")
+    add("--field", metavar="NAME", help="for data with several lists or sheets, the one to read")
     add("--step", metavar="N", help="a checkpoint's step, or `best` (default: the result, in model/)")
     add("--device", type=device, help="auto, cpu, mps, cuda or cuda:N (default: the recipe's, or auto)")
     add("--trust-remote-code", action="store_true", help="let a model that is no run bring code of its own")

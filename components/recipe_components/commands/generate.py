@@ -21,7 +21,7 @@ from recipe_engine.cli.messages import adopt_library_loggers
 
 _SIZES = ("width", "height", "frames", "num_inference_steps")
 _FOR_DRAWING = (*_SIZES, "guidance_scale", "negative_prompt")
-_FOR_DATA = ("to", "batch_size", "max_rows", "columns")
+_FOR_DATA = ("to", "batch_size", "max_rows", "columns", "encoding", "field")
 _FOR_WRITING = ("row", "system", "tools", "plain", "temperature", "stop", *_FOR_DATA[1:])
 
 

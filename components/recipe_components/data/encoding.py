@@ -1,6 +1,7 @@
 """From rows to tokens and labels."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +16,7 @@ from recipe_components.data.reply_marks import unknown_parts
 from recipe_components.data.shapes import Conversation, ReadRow, ShapeReader
 from recipe_components.data.tally import Tally
 from recipe_components.data.tokenizing import TextTokenizer
+from recipe_components.data.typed_text import as_prompt_and_completion
 from recipe_engine import OptionError
 
 
@@ -77,7 +79,11 @@ class RowEncoder:
         else:
             found = iter([self._checked_tokens(content)])
         examples = [kept for example in found if (kept := self._finished(example, events))]
-        digests = digests_in(content, self._image_hashes()) if examples else []
+        asked = content
+        if self._as_prompts and not self._has_images():
+            with suppress(BadRow):
+                asked = self._as_prompts.read(row.value).content
+        digests = digests_in(asked, self._image_hashes()) if examples else []
         encoded = EncodedRow(examples, isinstance(content, Conversation), digests)
         tally.note_row(row, read, encoded, events)
         return encoded
@@ -195,6 +201,11 @@ class RowEncoder:
         if strays := [token for token in example["input_ids"] if not 0 <= token < self._vocabulary_size]:
             raise BadRow(f"{strays[0]} is not a token of this tokenizer. Tokenize the data with the model's own.")
         return example
+
+    @cached_property
+    def _as_prompts(self) -> ShapeReader | None:
+        """Text that a `format` makes of several fields has a prompt, though all of it is trained on."""
+        return as_prompt_and_completion(self.shapes)
 
     @cached_property
     def _vocabulary_size(self) -> int:

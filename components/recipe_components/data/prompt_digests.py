@@ -34,7 +34,10 @@ def digests_in(content: Content, images: Sequence[str] = ()) -> list[int]:
     if not isinstance(content, Conversation):
         start = next((place for place, label in enumerate(content["labels"]) if label != IGNORE_INDEX), 0)
         return [digest_of([str(content["input_ids"][: start or None])])]
-    so_far, digests, seen = xxhash.xxh3_64(), [], 0
+    # A prompt with no system message is taken for the same as one with any. The row's own digest comes last.
+    has_system = bool(content.messages) and content.messages[0]["role"] == "system"
+    digests = digests_in(Conversation(content.messages[1:], None), images) if has_system else []
+    so_far, seen = xxhash.xxh3_64(), 0
     for message in content.messages:
         if message["role"] == "assistant":
             with_images = so_far.copy()

@@ -15,7 +15,14 @@ from recipe_components.checkpoint.stored_run import StoredRun
 from recipe_components.evaluation.cases import Case, sound
 from recipe_components.evaluation.exam import Exam
 from recipe_components.evaluation.own_metrics import Named, metrics_named
-from recipe_components.evaluation.row_files import Completions, check_replaceable, check_target, with_reply, write_rows
+from recipe_components.evaluation.row_files import (
+    Completions,
+    check_replaceable,
+    check_target,
+    record_of,
+    with_reply,
+    write_scores,
+)
 from recipe_components.evaluation.sources import Rows
 from recipe_components.evaluation.subject import Subject, opened
 from recipe_components.evaluation.tasks import read_cases
@@ -67,7 +74,8 @@ def generate(model: Model, data: Data, to: str | Path | None = None, **options: 
         check_target(target, given)
     file = Completions(target) if target else None
     if own.seed is None and own.temperature:
-        own = replace(own, seed=file.earlier["--seed"] if file and file.earlier.get("--seed") else secrets.randbits(63))
+        earlier = file.earlier.get("--seed") if file else None
+        own = replace(own, seed=secrets.randbits(63) if earlier is None else earlier)
     with file.locked() if file else nullcontext(), opened(model, own) as subject:
         task = subject.task(takes_texts=True)
         cases = read_cases(task, [subject.rows(given, "line")], own.seed or 0, own.max_rows, False)
@@ -129,7 +137,7 @@ def evaluate(
         lines = [line | {"base": earlier} for line, earlier in zip(lines, exam.lines(before), strict=True)]
     rows = [with_reply(case.row, line) for case, line in zip(exam.cases, lines, strict=True)]
     if target:
-        write_rows(target, rows)
+        write_scores(target, rows)
     for failure in (*scores.failures, *(before.failures if before else ())):
         raise failure
     shown = [exam.shown(number) | line for number, line in enumerate(lines)]
@@ -142,7 +150,12 @@ def _exam(subject: Subject, data: Rows | None, names: Sequence[Named]) -> Exam:
         metrics = metrics_named(names, subject.is_classifier)
     except RecipeError as error:
         raise RecipeError(f"--metric: {error}") from error
+    for path in (path for path in data if record_of(path).is_file()) if isinstance(data, list) else ():
+        cause = "New ones are made, and a `completion` is the reference where a row has no other"
+        log.warning(f"{path} holds a model's replies, which are not what is scored. {cause}.")
     if data is None:
+        for name in (name for name in ("columns", "encoding", "field") if vars(own)[name]):
+            raise RecipeError(f"--{name} is for --data. The validation data is read as the run read it.")
         return Exam.of_dataset(task, *subject.validation_data(), metrics, own.seed or 0, own.max_rows)
     return Exam.of_rows(task, [subject.rows(data)], metrics, own.seed or 0, own.max_rows, False)
 

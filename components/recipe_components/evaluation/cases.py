@@ -38,7 +38,7 @@ class Case:
         place: Its file and line.
         request: What the model is asked. Running text has none.
         reply: The row's last reply as training would read it: a message, or text.
-        reference: The words of that reply. If there are none, `lack` says why.
+        reference: The words of that reply. If there are none, or they name no choice, `lack` says why.
         examples: Its tokens, if it is a data set's example and no row.
     """
 
@@ -47,7 +47,7 @@ class Case:
     request: Conversation | str | list[str] | None = None
     reply: Any = None
     reference: Words | None = None
-    lack: str = "the row has no reply to compare with. Add one."
+    lack: str = "the row does not end in a reply to compare with. Add one."
     images: Sequence[Path] = ()
     image_files: ImageFiles | None = None
     choices: Sequence[str] = ()

@@ -30,6 +30,7 @@ from recipe_engine.config.rows import GivenRows, Rows
 from recipe_engine.config.spec import map_specs
 from recipe_engine.config.values import InputPath
 from recipe_engine.declarations import DatasetInfo
+from recipe_engine.errors import some
 
 log = logging.getLogger(__name__)
 
@@ -93,6 +94,7 @@ class Evaluator(Callback):
     ) -> None:
         self.exam: Exam | None = None
         self.has_own_rows, self.has_evaluated = path is not None or rows is not None, False
+        self.is_specific = self.has_own_rows or bool(metrics)
         self.state: dict[str, Any] = {}
         if _obstacle(self.has_own_rows, recipe):
             return
@@ -112,9 +114,7 @@ class Evaluator(Callback):
             try:
                 self.exam = Exam.of_dataset(task, dataset, slot, chosen, recipe.seed, max_rows)
             except RecipeError as error:
-                if metrics:
-                    raise
-                log.warning(f"An evaluator is left out, since it cannot use the validation data. {error.problems[0]}")
+                self._leave_out(error)
         else:
             wording = (columns or {}, format or {}) if columns or format else (prompting.columns, prompting.format)
             paths = [Path(own) for own in (path if isinstance(path, list) else [path]) if own]
@@ -125,6 +125,13 @@ class Evaluator(Callback):
             self.exam = None
         self.settings = max_new_tokens, temperature, stop, plain
 
+    def _leave_out(self, error: RecipeError) -> None:
+        """Rows and metrics that nobody has named must not stop a run."""
+        if self.is_specific:
+            raise error
+        log.warning(f"An evaluator is left out, since it cannot use the validation data. {error.problems[0]}")
+        self.exam = None
+
     def prompt_digests(self) -> np.ndarray:
         return self.exam.prompt_digests() if self.exam and self.has_own_rows else np.array([])
 
@@ -132,13 +139,20 @@ class Evaluator(Callback):
         if not self.exam:
             return
         self.name = run.callbacks.path_of(self).partition(".")[2]
-        self.exam.check(run.model)
-        fingerprint = self.exam.fingerprint(self.settings)
-        run.summary.setdefault("evaluator_hashes", {})[self.name] = fingerprint
-        if self.state.get("fingerprint", fingerprint) != fingerprint:
-            log.warning(f"evaluators.{self.name} has changed, so its earlier scores are no longer compared with.")
-            self.state = {}
-        self.state["fingerprint"] = fingerprint
+        try:
+            self.exam.check(run.model)
+        except RecipeError as error:
+            return self._leave_out(error)
+        now = self.exam.fingerprints(self.settings)
+        run.summary.setdefault("evaluator_hashes", {}).update({f"{self.name}/{key}": now[key] for key in now})
+        if changed := [
+            key for key, before in self.state.get("fingerprints", {}).items() if now.get(key, before) != before
+        ]:
+            log.warning(f"evaluators.{self.name} has changed, so its earlier {some(changed)} no longer count.")
+            self.state.pop("outcome", None)
+        first = self.state.get("first", {"counts": {}})
+        first["counts"] = {key: own for key, own in first["counts"].items() if key in now and key not in changed}
+        self.state |= {"fingerprints": now, "first": first}
         if "outcome" in self.state:
             run.summary.setdefault("evaluations", {})[self.name] = self.state["outcome"]
         for step, file in replies_files(run.output_dir, self.name).items() if run.mesh.ranks.is_first else ():
@@ -173,9 +187,9 @@ class Evaluator(Callback):
             if not self.has_evaluated and run.step == 0:
                 raise RecipeError(f"evaluators.{self.name}: {failure}") from failure
             log.warning(f"evaluators.{self.name} has no score at step {run.step}: {failure}")
-        first = self.state.get("first", {})
-        if scores.counts.keys() <= first.get("counts", {}).keys():
-            counts = {name: np.array(own) for name, own in first["counts"].items()}
+        if (first := self.state["first"])["counts"]:
+            # A metric that has come later counts no row of the first.
+            counts = {name: np.array(first["counts"].get(name, 0 * own)) for name, own in scores.counts.items()}
             before = Scores([Answer(is_cut=is_cut) for is_cut in first["are_cut"]], counts)
             outcome = exam.outcome(scores, before) | {"base_step": first["step"]}
         else:

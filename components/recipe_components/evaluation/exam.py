@@ -137,11 +137,12 @@ class Exam:
     def prompt_digests(self) -> np.ndarray:
         return np.array([prompt_digest(case) for case in self.cases if not case.examples], np.uint64)
 
-    def fingerprint(self, settings: object) -> str:
-        """Hash all that scores depend on besides the model. They can be compared only while it stays the same."""
+    def fingerprints(self, settings: object) -> dict[str, str]:
+        """Hash all that each metric depends on besides the model. Its scores can be compared only under one hash."""
         content = [(case.request, case.reference, case.choices, case.examples, case.seed) for case in self.cases]
-        described = [content, self.prompt_digests().tolist(), settings]
-        return hashlib.sha256(json.dumps(described, default=repr).encode()).hexdigest()
+        shared = hashlib.sha256(json.dumps([content, self.prompt_digests().tolist(), settings], default=repr).encode())
+        sources = {metric.name: metric.source for metric in self.metrics} | {"cut_off": ""}
+        return {name: hashlib.sha256(shared.digest() + text.encode()).hexdigest() for name, text in sources.items()}
 
 
 def as_data(estimates: dict[str, intervals.Estimate]) -> dict[str, Any]:

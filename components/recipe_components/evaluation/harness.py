@@ -14,7 +14,7 @@ from torch import nn
 
 from recipe_components.evaluation.api import Evaluation, Model
 from recipe_components.evaluation.harness_scores import outcome_of, sample_rows
-from recipe_components.evaluation.row_files import check_replaceable, check_target, write_rows
+from recipe_components.evaluation.row_files import check_replaceable, check_target, write_scores
 from recipe_components.evaluation.subject import Subject, opened
 from recipe_components.lm import GenerationSettings
 from recipe_components.models.modes import evaluation_mode
@@ -65,7 +65,7 @@ def evaluate_tasks(
         options: Those of `Options`. `max_new_tokens` and `temperature` replace the tasks' own, if they are given.
     """
     own, target = Options(**options), with_home(to) if to else None
-    for name in (name for name in ("stop", "tools", "columns") if vars(own)[name]):
+    for name in (name for name in ("stop", "tools", "columns", "encoding", "field") if vars(own)[name]):
         raise RecipeError(f"{flag_of(name)} cannot be used with --tasks, whose files say how to prompt. Leave it out.")
     if missing := first_missing(["lm_eval"]):
         raise RecipeError(f"--tasks {missing_extra(missing, 'harness')}")
@@ -90,7 +90,7 @@ def evaluate_tasks(
                 before = session.results(module, "Evaluating the base")
     rows = sample_rows(results, before)
     if target:
-        write_rows(target, rows)
+        write_scores(target, rows)
     return Evaluation(outcome_of(session.loaded, results, before), rows, "")
 
 

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from recipe_components.data.collating import packed
+from recipe_components.evaluation.likelihood import in_batches
 from recipe_components.lm import LanguageModel
 from recipe_components.lm.chunked_loss import LogitTransform, tiling_on
 from recipe_components.lm.generation import head_in_tiles
 from recipe_components.lm.head import find_logit_transform
 from recipe_components.models.info import head_of, text_config
 from recipe_engine import Mesh, RecipeError
-
-_BATCH_TOKENS = 2048
 
 Tokens = tuple[int, ...]
 # What the model is shown, and for how many of its last tokens the next one is asked about.
@@ -43,7 +42,7 @@ class ContinuationScorer:
                 askers[tokens[:-1], count].append(number)
             else:
                 yield number, (0.0, True)
-        for batch in self._batches(list(askers)):
+        for batch in in_batches(askers, self.batch_size, lambda window: len(window[0])):
             places, owners, targets, start = list[int](), list[int](), list[int](), 0
             for window in batch:
                 for number in askers[window]:
@@ -56,16 +55,6 @@ class ContinuationScorer:
             parts = zip(logprobs.split(counts.tolist()), are_greedy.split(counts.tolist()), strict=True)
             for number, (own, greedy) in zip(numbers.tolist(), parts, strict=True):
                 yield number, (float(own.sum()), bool(greedy.all()))
-
-    def _batches(self, windows: Sequence[Window]) -> Iterator[list[Window]]:
-        batch: list[Window] = []
-        for window in windows:
-            size = sum(len(tokens) for tokens, _ in (*batch, window))
-            if batch and (len(batch) == self.batch_size or size > _BATCH_TOKENS):
-                yield batch
-                batch = []
-            batch.append(window)
-        yield from [batch] if batch else ()
 
     def _at(self, batch: Sequence[Window], places: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Return the log-probability of each target, and whether it is the likeliest, at its place among the asked."""

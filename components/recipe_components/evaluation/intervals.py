@@ -18,9 +18,13 @@ class Estimate(NamedTuple):
     high: float
 
 
+_UNKNOWN = Estimate(math.nan, math.nan, math.nan)
+
+
 def estimate(metric: Metric, counts: np.ndarray) -> Estimate:
     """Estimate a metric from its rows' numbers: by Wilson's interval for right or wrong, and else by the jackknife."""
-    counts = counts[counts.any(1)]
+    if not len(counts := counts[counts.any(1)]):
+        return _UNKNOWN
     value, (lowest, highest) = metric.total(counts.sum(0)), metric.bounds
     if _is_right_or_wrong(metric, counts):
         return _wilson(value, len(counts))
@@ -29,7 +33,8 @@ def estimate(metric: Metric, counts: np.ndarray) -> Estimate:
 
 def difference(metric: Metric, counts: np.ndarray, base: np.ndarray) -> Estimate:
     """Estimate how much higher a metric is than the base's. Rows are paired, so their difficulty adds no noise."""
-    is_shared = counts.any(1) & base.any(1)
+    if not (is_shared := counts.any(1) & base.any(1)).any():
+        return _UNKNOWN
     counts, base, span = counts[is_shared], base[is_shared], metric.bounds[1] - metric.bounds[0]
     value = metric.total(counts.sum(0)) - metric.total(base.sum(0))
     if not (_is_right_or_wrong(metric, counts) and _is_right_or_wrong(metric, base)):
@@ -51,7 +56,7 @@ def _of_wins(value: float, won: int, lost: int, rows: int) -> Estimate:
 
 
 def _is_right_or_wrong(metric: Metric, counts: np.ndarray) -> bool:
-    return metric.total is mean and bool(len(counts)) and bool(np.isin(counts, (0, 1)).all())
+    return metric.total is mean and bool(np.isin(counts, (0, 1)).all())
 
 
 def _wilson(share: float, rows: int) -> Estimate:

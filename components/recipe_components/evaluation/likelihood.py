@@ -1,9 +1,10 @@
 """How likely a model finds a given reply. Its tokens and labels are those that training would give it."""
 
-from collections.abc import Iterable, Iterator
-from functools import cache, cached_property
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -15,20 +16,50 @@ from recipe_components.data.image_files import ImageFiles
 from recipe_components.data.image_rows import MARK
 from recipe_components.data.lengths import SPLIT_OR_TRUNCATE, LengthLimits
 from recipe_components.data.shapes import Conversation, ShapeReader
-from recipe_components.evaluation.cases import Case
+from recipe_components.evaluation.cases import Case, sound
 from recipe_components.generation.prompting import Prompter
 from recipe_components.lm import LanguageModel
-from recipe_components.models.info import context_in, text_config
-from recipe_engine import Mesh
+from recipe_engine import ContextLength, Mesh
 
 _BATCH_TOKENS = 2048
 # Running text is cut into pieces no longer than this, since a context may be far more than the memory holds.
 _LONGEST_PIECE = 4096
 
 
-class Likelihood:
-    def __init__(self, prompter: Prompter, model: nn.Module, mesh: Mesh) -> None:
-        self.prompter, self.model, self.mesh = prompter, model, mesh
+T = TypeVar("T")
+# For each case by its number, each example's summed negative log-likelihood and the number of its label tokens.
+Losses = Iterator[tuple[int, list[tuple[float, int]]]]
+
+
+def losses_by_case(
+    cases: Sequence[Case], model: nn.Module, mesh: Mesh, batch_size: int, encode: Callable[[Case], list[Example]]
+) -> Losses:
+    lm, by_case = LanguageModel.of(model, mesh), sound(((own.place, partial(encode, own)) for own in cases), False)
+    examples = ((number, example) for number, own in enumerate(by_case) for example in own)
+    scored = (
+        (number, (-float(logprobs.cpu().double().sum()), len(logprobs)))
+        for batch in in_batches(examples, batch_size, lambda pair: len(pair[1]["input_ids"]))
+        for (number, _), logprobs in zip(batch, lm.token_logprobs(packed([own for _, own in batch])), strict=True)
+    )
+    for number, own in itertools.groupby(scored, lambda pair: pair[0]):
+        yield number, [loss for _, loss in own]
+
+
+def in_batches(items: Iterable[T], batch_size: int, tokens_of: Callable[[T], int]) -> Iterator[list[T]]:
+    batch: list[T] = []
+    for item in items:
+        if batch and (len(batch) == batch_size or sum(map(tokens_of, (*batch, item))) > _BATCH_TOKENS):
+            yield batch
+            batch = []
+        batch.append(item)
+    yield from [batch] if batch else ()
+
+
+class ReplyEncoder:
+    """Makes examples of a case's prompt with a reply, or raises `BadRow` if they are longer than a strict context."""
+
+    def __init__(self, prompter: Prompter, context: ContextLength | None) -> None:
+        self.prompter, self.context = prompter, context
         self._encoder = cache(self._new_encoder)
 
     def of_reference(self, case: Case) -> list[Example]:
@@ -42,21 +73,6 @@ class Likelihood:
         for example in examples if self.prompter.tokenizer.eos_token_id is not None else ():
             example["labels"][-1] = IGNORE_INDEX
         return examples
-
-    def losses(self, examples: Iterable[Example], batch_size: int) -> Iterator[tuple[float, int]]:
-        """Yield each example's summed negative log-likelihood, and the number of its label tokens."""
-        batch: list[Example] = []
-        for example in examples:
-            size = sum(len(own["input_ids"]) for own in (*batch, example))
-            if batch and (len(batch) == batch_size or size > _BATCH_TOKENS):
-                yield from self._losses(batch)
-                batch = []
-            batch.append(example)
-        yield from self._losses(batch) if batch else ()
-
-    def _losses(self, batch: list[Example]) -> list[tuple[float, int]]:
-        logprobs = self._lm.token_logprobs(packed(batch))
-        return [(-float(own.cpu().double().sum()), len(own)) for own in logprobs]
 
     def _examples(self, case: Case, reply: Any) -> list[Example]:
         encoder = self._encoder(case.request is None, case.image_files)
@@ -77,12 +93,8 @@ class Likelihood:
             example["image_inputs"] = model_inputs(encoder.inputs, example["input_ids"], len(case.images))
         return encoded.examples
 
-    @cached_property
-    def _lm(self) -> LanguageModel:
-        return LanguageModel.of(self.model, self.mesh)
-
     def _new_encoder(self, is_running_text: bool, files: ImageFiles | None) -> RowEncoder:
-        own, context = self.prompter.prompting, context_in(text_config(self.model))
+        own, context = self.prompter.prompting, self.context
         piece_length = own.context or min(context.tokens if context else _LONGEST_PIECE, _LONGEST_PIECE)
         limits = LengthLimits(piece_length if is_running_text else None, SPLIT_OR_TRUNCATE, context)
         shapes, processor = ShapeReader({}, {}), self.prompter.processor

@@ -10,11 +10,13 @@ from typing import Any
 from recipe_components.data.examples import BadRow
 from recipe_components.evaluation.cases import Words
 
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,100})(?:\.\d{1,100})?|\.\d{1,100}"
+_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3}){1,30}(?!\d)|\d{1,100})(?:\.\d{1,100})?|\.\d{1,100})(?:[eE][-+]?\d\d?\b)?"
 # A dash straight after a word or a bracket is a hyphen or a subtraction, and not a sign.
 _NUMBER = re.compile(rf"(?P<sign>(?<![\w)])[-\u2212])?[$€£]?(?P<value>{_DIGITS})(?:/(?P<divisor>[1-9]\d{{0,20}}))?")
-_ANSWER_MARK = re.compile(r"####|\\boxed\{")
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+# Before words, the four signs are a heading in Markdown.
+_ANSWER_MARK = re.compile(r"####(?=[ *]*[-\u2212$€£]*\.?\d(?!\d*[.)] +[^\W\d]))|\\boxed\{")
+_LATEX_SPACE = re.compile(r"\\[!,]")
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 _NOT_JSON = object()
 
 
@@ -25,18 +27,26 @@ def is_exact(reply: Words, reference: Words) -> bool:
 def contains(reply: Words, reference: Words) -> bool:
     """Letter case aside. The reference must not be a part of a longer word or number, so 15 does not contain 5."""
     sought, text = (" ".join(_composed(str(own)).casefold().split()) for own in (reference, reply))
-    before = r"(?<!\d)(?<!\d[.,])" if sought[:1].isdigit() else "(?<![a-z])" if "a" <= sought[:1] <= "z" else ""
-    after = r"(?![.,]?\d)" if sought[-1:].isdigit() else "(?![a-z])" if "a" <= sought[-1:] <= "z" else ""
+    if not sought:
+        return not text
+    before = (
+        r"(?<!\d)(?<!\d[.,/])(?<!(?<!\w)-)"
+        if sought[:1].isdigit()
+        else "(?<![a-z])"
+        if "a" <= sought[:1] <= "z"
+        else ""
+    )
+    after = r"(?![.,/]?\d)" if sought[-1:].isdigit() else "(?![a-z])" if "a" <= sought[-1:] <= "z" else ""
     return bool(re.search(before + re.escape(sought) + after, text))
 
 
 def final_number(text: str) -> Fraction | None:
     r"""Return the first number after the last `####` or `\boxed{`, or else the last number."""
-    *before, rest = _ANSWER_MARK.split(_LATEX_FRACTION.sub(r"\1/\2", text).replace("{,}", ","))
+    *before, rest = _ANSWER_MARK.split(_LATEX_FRACTION.sub(r"\1/\2", _LATEX_SPACE.sub("", text)).replace("{,}", ","))
     if not (found := list(_NUMBER.finditer(rest))):
         return None
     own = found[0] if before else found[-1]
-    value = Fraction(own["value"].replace(",", "")[:300]) / int(own["divisor"] or 1)
+    value = Fraction(own["value"].replace(",", "")) / int(own["divisor"] or 1)
     return -value if own["sign"] else value
 
 

@@ -11,7 +11,6 @@ import numpy as np
 from recipe_components.data.examples import BadRow
 from recipe_components.evaluation import matching
 from recipe_components.evaluation.cases import Answer, Case, Words
-from recipe_engine.errors import some
 from recipe_engine.extras import import_extra
 
 Reads = Literal["reply", "likelihood", "choices", "label"]
@@ -33,6 +32,7 @@ class Metric:
         total: Gives the value from the sums of those. By default they are a score, and 1 if the row counts.
         bounds: Those of the value.
         module: The optional library that it needs.
+        source: The code of a user's function, or else its name.
     """
 
     name: str
@@ -41,7 +41,7 @@ class Metric:
     total: Callable[[np.ndarray], float] = mean
     bounds: tuple[float, float] = (0, 1)
     module: str | None = None
-    is_users: bool = False
+    source: str = ""
 
     def check(self, case: Case) -> None:
         if self.reads == "choices":
@@ -52,7 +52,7 @@ class Metric:
             raise BadRow(
                 f"the row is running text, with no prompt for {self.name} to score a reply to. Use perplexity."
             )
-        elif self.reads != "likelihood" and not self.is_users:
+        elif self.reads != "likelihood" and not self.source:
             self.count([case], [Answer()])
 
 
@@ -69,9 +69,8 @@ def _comparing(name: str, score: Callable[[Words, Words], float], module: str | 
 def _check_choices(case: Case) -> None:
     if case.request is None or len(case.choices) < 2 or not all(choice.strip() for choice in case.choices):
         raise BadRow("multiple_choice needs a prompt, and `choices`: a list of two or more texts.")
-    if case.expected() and case.right_choice is None:
-        ways = "by its text, by a letter or by its place from 0, in the same way as the other rows"
-        raise BadRow(f"the reference, {case.expected().text[:80]}, is none of {some(case.choices)}. Name one {ways}.")
+    if case.right_choice is None:
+        raise BadRow(case.lack)
 
 
 def _perplexity(sums: np.ndarray) -> float:

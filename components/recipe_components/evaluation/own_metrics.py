@@ -4,6 +4,7 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,11 @@ from recipe_engine.extras import first_missing, missing_extra
 
 Named = str | Callable[..., Any]
 
-_OTHER_NAMES = {"completion": "reply", "prediction": "reply", "example": "row"}
+_OTHER_NAMES = {
+    **dict.fromkeys(("completion", "prediction", "pred", "y_pred", "hypothesis"), "reply"),
+    **dict.fromkeys(("y_true", "gold", "target", "expected", "label", "ref"), "reference"),
+    "example": "row",
+}
 _TAKEN = ("step", "timestamp", "epoch", "cut_off")
 
 
@@ -32,8 +37,8 @@ def metrics_named(names: Sequence[Named], is_classifier: bool) -> list[Metric]:
     """Raise `RecipeError` for a name that is none, or whose metric does not suit the model."""
     metrics = [_metric(name, is_classifier) for name in dict.fromkeys(names)]
     found = [metric.name for metric in metrics]
-    for name in (name for name in found if found.count(name) > 1 or name in _TAKEN):
-        raise RecipeError(f"the name {name} is taken. Give the function another.")
+    for name in (name for name in found if found.count(name) > 1):
+        raise RecipeError(f"two functions are named {name}. Give one another name.")
     return metrics
 
 
@@ -53,12 +58,20 @@ def _metric(name: Named, is_classifier: bool) -> Metric:
 def _of_function(function: Callable[..., Any], is_classifier: bool) -> Metric:
     own = function.func if isinstance(function, partial) else function
     name = getattr(own, "__name__", type(own).__name__).strip("<>")
-    parameters = inspect.signature(function).parameters
+    if name in METRICS or name in _TAKEN:
+        raise RecipeError(f"the name {name} is taken. Give the function another.")
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:
+        raise RecipeError(f"{name} does not say what it takes. Call it from a function of your own.") from None
+    source = name
+    with suppress(OSError, TypeError):
+        source = inspect.getsource(own)
     if "completions" in parameters:
         count = partial(_all_at_once, function, name)
     else:
         count = partial(_row_by_row, function, name, _roles(name, list(parameters.values())))
-    return Metric(name, "label" if is_classifier else "reply", count, bounds=(-math.inf, math.inf), is_users=True)
+    return Metric(name, "label" if is_classifier else "reply", count, bounds=(-math.inf, math.inf), source=source)
 
 
 def _roles(name: str, parameters: Sequence[inspect.Parameter]) -> list[tuple[inspect.Parameter, str]]:
@@ -113,7 +126,7 @@ def _all_at_once(
 def _called(call: Callable[[], Any], name: str, place: str) -> Any:
     try:
         return call()
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         cause = f"{type(error).__name__}: {first_line(error)} ({raised_at(error)})"
         raise MetricFailed(f"{name} failed on {place} with {cause}. Have it return a score for any reply.") from error
 

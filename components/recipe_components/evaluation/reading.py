@@ -1,5 +1,6 @@
 """From rows to the cases of a model that writes, by the same way that training data takes."""
 
+import json
 import logging
 import re
 from collections.abc import Sequence
@@ -8,20 +9,22 @@ from dataclasses import replace
 from typing import Any
 
 from recipe_components.data.examples import BadRow, MarkedText, Row
-from recipe_components.data.fields import as_text, by_folded_name, is_absent
+from recipe_components.data.fields import as_text, by_folded_name
 from recipe_components.data.image_rows import IMAGE_FIELDS, MARK, Parted, part
 from recipe_components.data.messages import Tools, as_list
 from recipe_components.data.prompting import Prompting
 from recipe_components.data.row_sets import RowSet
-from recipe_components.data.shapes import Conversation, ShapeReader
+from recipe_components.data.shapes import SHAPES, Conversation, ShapeReader
 from recipe_components.data.typed_text import as_prompt_and_completion
 from recipe_components.evaluation.cases import Case, Words
 from recipe_components.generation.prompting import Prompter
+from recipe_engine.errors import some
 
 log = logging.getLogger(__name__)
 
 # Test sets often keep what is right under such a name, which no shape of training data has beside this prompt.
 _REFERENCE_FIELDS = ("reference", "answer", "target", "label")
+_REPLY_FIELDS = ("completion", "response", "output", "solution")
 
 
 class CaseReader:
@@ -49,12 +52,15 @@ class CaseReader:
         if not isinstance(row.value, dict):
             raise row.value if isinstance(row.value, BadRow) else BadRow("a row must be an object.")
         case, fields = Case(row.value, rows.place_of(row)), by_folded_name(row.value)
-        if self.takes_texts and fields.keys() == {"text"}:
+        if self.takes_texts and _is_typed(fields, rows.shapes):
             case.request = self.prompter.read(as_text(fields["text"], "text"), self.system, self.tools)
             return self._measured(case)
         shapes = _shapes_for(fields, rows.shapes)
-        # Here a label is the right answer, and not a mark that turns the reply off.
-        value = {name: item for name, item in fields.items() if name != "label" or name in shapes.sources}
+        if rows.chosen is None:  # A data set's own rows are read just as it has read them.
+            fields = _as_before_generation(fields, shapes)
+        # Here a label is the right answer, unless it says whether the row's own reply is a good one.
+        is_mark = isinstance(fields.get("label"), bool) and not fields.keys().isdisjoint(_REPLY_FIELDS)
+        value = {name: item for name, item in fields.items() if name != "label" or is_mark or name in shapes.sources}
         parted = part(value, rows.images.fields, shapes.sources) if rows.images else _without_images(value, shapes)
         request, images = self._with_reply(case, parted, shapes)
         if rows.images:
@@ -65,9 +71,14 @@ class CaseReader:
             return case
         self._settle_kind(isinstance(request, str))
         case.request = self.prompter.completed(request, self.system, self.tools)
-        if case.reply is None and (name := next((own for own in _REFERENCE_FIELDS if _is_given(fields, own)), None)):
-            text = as_text(fields[name], name)
-            case.reply = text if isinstance(request, str) else {"role": "assistant", "content": text}
+        name = next((own for own in (*_REPLY_FIELDS, *_REFERENCE_FIELDS) if own in fields), "")
+        if case.reply is None and name in _REFERENCE_FIELDS:
+            try:
+                text = as_text(fields[name], name)
+                reply = text if isinstance(request, str) else {"role": "assistant", "content": text}
+                case.reply, case.lack = reply if text.strip() else None, f"the {name} is empty. Fill it in."
+            except BadRow as error:
+                case.lack = str(error)
         case.reference = None if case.reply is None else words_of(case.reply, self.prompter)
         return self._measured(case)
 
@@ -129,8 +140,19 @@ def mark_right_choices(cases: Sequence[Case]) -> None:
     """The references name choices by their text, by a letter or by a place from 0: whichever way fits them all."""
     own = [(case, case.reference.text) for case in cases if case.choices and case.reference]
     ways = [[way(text, case.choices) for case, text in own] for way in (_by_text, _by_letter, _by_place)]
-    for (case, _), place in zip(own, min(ways, key=lambda places: places.count(None)), strict=True):
-        case.right_choice = place
+    best = min(ways, key=lambda places: places.count(None))
+    for (case, text), place, counted in zip(own, best, ways[-1], strict=True):
+        how = "by its text, by a letter or by its place from 0, in the same way as the other rows"
+        case.right_choice, case.lack = (
+            place,
+            f"the reference, {text[:80]}, is none of {some(case.choices)}. Name one {how}.",
+        )
+        is_number = any(type(by_folded_name(case.row).get(name)) is int for name in _REFERENCE_FIELDS)
+        if is_number and None not in ways[-1] and place != counted:
+            case.right_choice = None
+            case.lack = (
+                f"the reference, {text}, is both a choice and a place. Write a choice in quotes, or use a letter."
+            )
 
 
 def _by_text(text: str, choices: Sequence[str]) -> int | None:
@@ -154,8 +176,24 @@ def _choices_in(fields: dict[str, Any]) -> list[str]:
     return []
 
 
-def _is_given(fields: dict[str, Any], name: str) -> bool:
-    return not (is_absent(fields.get(name)) or isinstance(fields[name], dict | list))
+def _is_typed(fields: dict[str, Any], shapes: ShapeReader) -> bool:
+    """Tell whether a row's `text` is all that it has to prompt with."""
+    prompting = {*(shape.required[0] for shape in SHAPES), *IMAGE_FIELDS, *shapes.sources}
+    return fields.keys() == {"text"} or (fields.keys() & prompting == {"text"} and "text" not in shapes.sources)
+
+
+def _as_before_generation(fields: dict[str, Any], shapes: ShapeReader) -> dict[str, Any]:
+    """Take out a `completion` that is a model's own, or it would be scored against itself. Write objects as JSON."""
+    own = {name for name in fields.keys() - shapes.sources if name in (*_REFERENCE_FIELDS[:-1], "response")}
+    fields = fields | {
+        name: json.dumps(fields[name], ensure_ascii=False, default=str)
+        for name in own
+        if isinstance(fields[name], dict)
+    }
+    if "original_completion" in fields:
+        return fields | {"completion": fields["original_completion"]}
+    is_generated = own and "completion" not in shapes.sources
+    return {name: item for name, item in fields.items() if not (is_generated and name == "completion")}
 
 
 def _shapes_for(fields: dict[str, Any], shapes: ShapeReader) -> ShapeReader:

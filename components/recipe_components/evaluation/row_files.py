@@ -1,21 +1,23 @@
 """Files with a line of JSON for each row and its reply."""
 
 import base64
+import itertools
 import json
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from recipe_components.data.file_rows import hash_file
 from recipe_engine import RecipeError
 from recipe_engine.files import write_atomically
 
 log = logging.getLogger(__name__)
 
-_ADDED = ("completion", "cut_off", "reference")
 _NEW_FILE = "Name a new file."
 
 
@@ -30,9 +32,17 @@ def _as_text(value: Any) -> str:
 
 
 def with_reply(row: Mapping[str, Any], added: Mapping[str, Any]) -> dict[str, Any]:
-    """Join a row and what the model has made of it. A `completion` of the row's own is kept, as `reference`."""
-    kept = {"reference": row["completion"]} if "completion" in row.keys() & added.keys() else {}
-    return kept | {key: value for key, value in row.items() if key != "cut_off"} | dict(added)
+    """Join a row and what the model has made of it. A field of the row's that could pass for that is renamed."""
+    kept, ours = dict(row), {*added, "cut_off", *(("base", "choice") if "scores" in added else ())}
+    for key in (key for key in row if key in ours):
+        names = (f"{'original_' * count}{key}" for count in itertools.count(1))
+        kept[next(name for name in names if name not in kept)] = kept.pop(key)
+    return kept | dict(added)
+
+
+def record_of(path: Path) -> Path:
+    """Name the hidden file that says what has written a file of replies."""
+    return path.with_name(f".{path.name}.json")
 
 
 def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
@@ -46,8 +56,8 @@ def check_target(path: Path, data: object) -> None:
         raise RecipeError(f"--to: {path} is a folder. Name a file, such as replies.jsonl.")
     if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet", ".gz", ".zst"):
         raise RecipeError(f"--to: replies are written as lines of JSON, so end the name in .jsonl, not {path.suffix}.")
-    if path.exists() and isinstance(data, list) and any(own.exists() and own.samefile(path) for own in data):
-        raise RecipeError(f"--to: {path} is the data itself. {_NEW_FILE}")
+    if isinstance(data, list) and any(_takes_in(own, path) for own in data):
+        raise RecipeError(f"--to: {path} is the data itself, or would be read as a part of it. Name another place.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         (trial := path.with_name(f".{path.name}.partial")).touch()
@@ -56,12 +66,27 @@ def check_target(path: Path, data: object) -> None:
         raise RecipeError(f"--to: {path} cannot be written: {error.strerror}. Name another place.") from error
 
 
+def _takes_in(data: Path, path: Path) -> bool:
+    if data.is_dir():
+        return path.resolve().is_relative_to(data.resolve())
+    if data.exists():
+        return path.exists() and data.samefile(path)
+    return fnmatch(str(path.absolute()), str(data.absolute()).replace("**/", "*"))
+
+
 def check_replaceable(path: Path) -> None:
-    """Only the scores of an earlier evaluation may be written over."""
-    if path.exists() and path.stat().st_size:
-        with path.open("rb") as file:
-            if "scores" not in _object_in(file.readline()):
-                raise RecipeError(f"--to: {path} exists and is no earlier evaluation, so it is left alone. {_NEW_FILE}")
+    """Only the scores of an earlier evaluation may be written over, and only as it has left them."""
+    if path.exists() and path.stat().st_size and _recorded(path).get("scores") != hash_file(path):
+        raise RecipeError(f"--to: {path} exists and is no earlier evaluation, so it is left alone. {_NEW_FILE}")
+
+
+def write_scores(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    write_rows(path, rows)
+    write_atomically(record_of(path), json.dumps({"scores": hash_file(path)}))
+
+
+def _recorded(path: Path) -> dict[str, Any]:
+    return _object_in(record_of(path).read_bytes()) if record_of(path).is_file() else {}
 
 
 class Completions:
@@ -71,9 +96,9 @@ class Completions:
     """
 
     def __init__(self, path: Path) -> None:
-        self.path, self.record = path, path.with_name(f".{path.name}.json")
+        self.path, self.record = path, record_of(path)
         self.has_lines = path.exists() and path.stat().st_size > 0
-        self.earlier = _object_in(self.record.read_bytes()) if self.has_lines and self.record.is_file() else {}
+        self.earlier = _recorded(path) if self.has_lines else {}
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -111,7 +136,7 @@ class Completions:
 
 
 def _answers(line: Mapping[str, Any], row: Mapping[str, Any]) -> bool:
-    added = {key: line[key] for key in _ADDED[:2] if key in line}
+    added = {key: line[key] for key in ("completion", "cut_off") if key in line}
     return "completion" in line and as_line(line) == as_line(json.loads(as_line(with_reply(row, added))))
 
 

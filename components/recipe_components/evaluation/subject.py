@@ -72,6 +72,11 @@ class Subject:
     def rows(self, data: Rows, text_unit: str = "paragraph") -> RowSet:
         like, prompting = reading_options(self.run.recipe) if self.run else {}, self.models.prompting
         columns = dict(self.options.columns or {})
+        like |= {"encoding": self.options.encoding, "field": self.options.field}
+        if columns and prompting.format:
+            log.warning(
+                "--columns takes the place of the data's `format`, so the prompts are not worded as in training."
+            )
         if self.is_classifier:
             like |= {f"{name}_field": columns.pop(name) for name in ("text", "label") if name in columns}
         shapes = ShapeReader(columns, {}) if columns else ShapeReader(prompting.columns, prompting.format)
@@ -148,7 +153,7 @@ _CHANGE_REPLIES = ("max_new_tokens", "temperature", "seed", "stop", "system", "p
 
 
 def _is_of_model(file: Path) -> bool:
-    return file.suffix in (".safetensors", ".bin", ".gguf", ".jinja", ".distcp") or file.name == "manifest.json"
+    return file.suffix in (".safetensors", ".bin", ".gguf", ".jinja", ".distcp", ".json") and file.name[0] != "."
 
 
 @contextmanager

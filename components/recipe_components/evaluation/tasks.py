@@ -2,9 +2,9 @@
 
 import itertools
 import json
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
@@ -19,13 +19,14 @@ from recipe_components.data.prompt_digests import digest_of, digests_in
 from recipe_components.data.row_sets import RowSet
 from recipe_components.data.shapes import Conversation
 from recipe_components.evaluation.cases import Answer, Case, Words, sound
-from recipe_components.evaluation.likelihood import Likelihood
+from recipe_components.evaluation.likelihood import Losses, ReplyEncoder, losses_by_case
 from recipe_components.evaluation.metrics import Reads
 from recipe_components.evaluation.reading import CaseReader, mark_right_choices, words_of
 from recipe_components.generation.decoding import Decoder, Request
 from recipe_components.generation.labelling import label_inputs
 from recipe_components.lm import GenerationSettings
 from recipe_components.lm.generation import room_after
+from recipe_components.models.info import context_in, position_limit, text_config
 from recipe_engine import Mesh, RecipeError
 from recipe_engine.errors import some
 from recipe_engine.rng import derive_seed
@@ -51,28 +52,37 @@ class Writing:
     reader: CaseReader
     settings: GenerationSettings
     stop_strings: Sequence[str] = ()
+    _encoders: dict[object, ReplyEncoder] = field(default_factory=dict)
 
     def read(self, row: Row, rows: RowSet) -> Case:
         return self.reader.read(row, rows)
 
     def check(self, case: Case, model: nn.Module, reads: Collection[Reads]) -> None:
         room_after(case.prompt_length, model, self.settings.max_new_tokens)
+        if position_limit(model) and "likelihood" in reads:
+            self._encoder_for(model).of_reference(case)
+        if position_limit(model) and "choices" in reads:
+            self._encoder_for(model).of_choices(case)
 
     def answers(
         self, cases: Sequence[Case], model: nn.Module, mesh: Mesh, reads: Collection[Reads]
     ) -> Iterator[tuple[int, Answer]]:
-        answers = [Answer(right=case.right_choice) for case in cases]
-        likelihood, done = Likelihood(self.reader.prompter, model, mesh), iter(range(len(cases)))
-        parts = {"likelihood": self._with_losses, "choices": self._with_picks}
-        for fill in (fill for name, fill in parts.items() if name in reads):
-            list(done)
-            done = fill(likelihood, cases, answers)
-        if "reply" in reads:
-            list(done)
-            done = self._with_replies(
-                Decoder(model, self.reader.prompter.tokenizer, mesh, self.settings, self.stop_strings), cases, answers
-            )
-        return ((number, answers[number]) for number in done)
+        answers, encoder = [Answer(right=case.right_choice) for case in cases], self._encoder_for(model)
+        decoder = Decoder(model, self.reader.prompter.tokenizer, mesh, self.settings, self.stop_strings)
+        losses = partial(losses_by_case, cases, model, mesh, self.settings.batch_size)
+        passes = {
+            "likelihood": _with_losses(losses(encoder.of_reference), answers),
+            "choices": _with_picks(losses(encoder.of_choices), answers),
+            "reply": self._with_replies(decoder, cases, answers),
+        }
+        *earlier, last = (own for name, own in passes.items() if name in reads)
+        for own in earlier:
+            deque(own, 0)
+        return ((number, answers[number]) for number in last)
+
+    def _encoder_for(self, model: nn.Module) -> ReplyEncoder:
+        context = context_in(text_config(model))
+        return self._encoders.setdefault(context, ReplyEncoder(self.reader.prompter, context))
 
     def _with_replies(self, decoder: Decoder, cases: Sequence[Case], answers: list[Answer]) -> Iterator[int]:
         prompter, prompts = self.reader.prompter, {}
@@ -91,22 +101,17 @@ class Writing:
             answer.words = words_of(text if prompter.is_plain else prompter.parse(text, prompt).message, prompter)
             yield number
 
-    def _with_losses(self, likelihood: Likelihood, cases: Sequence[Case], answers: list[Answer]) -> Iterator[int]:
-        for number, losses in self._losses(likelihood, likelihood.of_reference, cases):
-            answers[number].loss, answers[number].label_tokens = (sum(own) for own in zip(*losses, strict=True))
-            yield number
 
-    def _with_picks(self, likelihood: Likelihood, cases: Sequence[Case], answers: list[Answer]) -> Iterator[int]:
-        for number, losses in self._losses(likelihood, likelihood.of_choices, cases):
-            answers[number].picked = int(np.argmin([loss for loss, _ in losses]))
-            yield number
+def _with_losses(found: Losses, answers: list[Answer]) -> Iterator[int]:
+    for number, losses in found:
+        answers[number].loss, answers[number].label_tokens = (sum(own) for own in zip(*losses, strict=True))
+        yield number
 
-    def _losses(self, likelihood: Likelihood, encode: Any, cases: Sequence[Case]) -> Iterator[tuple[int, list[Any]]]:
-        by_case = enumerate(sound(((case.place, partial(encode, case)) for case in cases), False))
-        owners, examples = itertools.tee((number, example) for number, own in by_case for example in own)
-        losses = likelihood.losses((example for _, example in examples), self.settings.batch_size)
-        for number, own in itertools.groupby(zip(owners, losses, strict=True), lambda pair: pair[0][0]):
-            yield number, [loss for _, loss in own]
+
+def _with_picks(found: Losses, answers: list[Answer]) -> Iterator[int]:
+    for number, losses in found:
+        answers[number].picked = int(np.argmin([loss for loss, _ in losses]))
+        yield number
 
 
 @dataclass

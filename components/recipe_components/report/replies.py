@@ -44,7 +44,8 @@ def evaluation_sections(runs: Sequence[Run]) -> Iterator[Section]:
                 steps = [int(outcome[key]) for key in ("base_step", "step") if key in outcome]
                 about = f"{outcome['examples']:,} examples, with 95% intervals. {cut_off(outcome)}"
                 rows = _rows([_lines(run.folder, name, step) for step in steps])
-                yield Section(place, name, about, score_rows(outcome), steps, rows)
+                table = [[own[0], *own[2:3], own[1], *own[3:]] for own in score_rows(outcome)]
+                yield Section(place, name, about, table, steps, rows)
 
 
 def _lines(folder: Path, name: str, step: int) -> list[dict[str, Any]]:

@@ -34,6 +34,8 @@ def with_interval(part: Mapping[str, Any], name: str, sign: str = "") -> str:
 
 def verdict(difference: Mapping[str, Any], name: str) -> str:
     low, high = difference["intervals"][name]
+    if difference["metrics"][name] is None:
+        return "not compared"
     if None in (low, high) or low <= 0 <= high:
         return "may be noise"
     is_lower = difference.get("lower_is_better", {}).get(name, is_lower_better(name))  # A benchmark's task says so.
@@ -78,7 +80,7 @@ def worst_rows(lines: Sequence[Mapping[str, Any]], count: int) -> str:
     """Show the rows with the worst scores, less any that is right by every metric."""
     blocks = []
     for line in (lines[place] for place in worst_first(lines)[:count]):
-        if all(name in _SHARES and own == 1 for name, own in line["scores"].items()):
+        if all(name in (*_SHARES, "f1") and own == 1 for name, own in line["scores"].items()):
             break
         scores = ", ".join(f"{name} {number(name, own)}" for name, own in line["scores"].items())
         parts = {key: line[key] for key in ("prompt", "reference") if line[key]}

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
-from recipe_components.evaluation.api import evaluate
+from recipe_components.evaluation.api import evaluate, generate
 from tests import vision
 from tests.components.evaluation.conftest import ASKED
 from tests.helpers import chat, folder_contents, mixture, read_jsonl, stock_loss, target, tokenize_by_hand, write_jsonl
@@ -124,8 +124,28 @@ def test_rows_are_worded_as_the_training_data_was(train, scripted):
 def test_prompts_and_completions_are_plain_text_and_keep_their_reference(learned, scripted, caplog):
     scripted.texts = [" 4"]
     (row,) = evaluate(learned, [{"prompt": "2 + 2 =", "completion": " 4 "}]).rows
-    assert (row["completion"], row["reference"], row["scores"]["exact_match"]) == (" 4", " 4 ", 1)
+    assert (row["completion"], row["original_completion"], row["scores"]["exact_match"]) == (" 4", " 4 ", 1)
     assert scripted.prompts[0].endswith("2 + 2 =") and "was trained on conversations" in caplog.text
+
+
+@pytest.mark.parametrize("field", ["completion", "answer", "reference"])
+def test_a_models_own_replies_never_pass_for_the_references(learned, scripted, field, caplog):
+    generate(learned, [{"prompt": "q", field: "right"}], "out.jsonl")
+    asked = scripted.prompts
+    assert evaluate(learned, "out.jsonl", "exact_match").metrics == {"exact_match": 0} and scripted.prompts == asked
+    scripted.texts = ["right"]
+    assert evaluate(learned, "out.jsonl", "exact_match").metrics == {"exact_match": 1}
+    assert "which are not what is scored" in caplog.text
+
+
+def test_scores_replace_only_earlier_scores_and_no_field_of_a_row(learned, scripted):
+    scripted.texts = ['{"a": 1}']
+    for _ in range(2):
+        evaluate(
+            learned, [{"question": "q", "answer": {"a": 1}, "scores": [5], "base": 2}], "json_fields", to="out.jsonl"
+        )
+    kept = {"question": "q", "answer": {"a": 1}, "original_scores": [5], "original_base": 2}
+    assert read_jsonl("out.jsonl") == [kept | {"completion": '{"a": 1}', "scores": {"json_fields": 1}}]
 
 
 def test_a_model_that_sees_images_is_shown_each_rows_own(train, seeing):
@@ -160,7 +180,7 @@ def test_a_users_function_is_named_by_its_file_and_its_failure_loses_no_reply(cl
     ("rows", "flags", "words"),
     [
         ([{"question": "q"}], [], "a.jsonl:1: the row has question"),
-        ([{"messages": chat("q", "a")}, {"messages": chat("q")}], [], "a.jsonl:2: the row has no reply"),
+        ([{"messages": chat("q", "a")}, {"messages": chat("q")}], [], "a.jsonl:2: the row does not end in a reply"),
         ([{"messages": chat("q", "a")}], ["--metric", "exactmatch"], "Did you mean exact_match?"),
         ([{"messages": chat("q", "a")}], ["--metric", "accuracy"], "not a metric of a model that writes"),
         ([{"messages": chat("q", "a")}], ["--metric", "final_number"], "a.jsonl:1: the reference has no number"),
@@ -171,12 +191,22 @@ def test_a_users_function_is_named_by_its_file_and_its_failure_loses_no_reply(cl
         ([{"question": "q", "answer": "c", "choices": ["x", "y"]}], [], "is none of x, y"),
         ([{"question": "q", "answer": "a", "image": "cat.png"}], [], "the model sees no images"),
         ([{"text": "Words."}], ["--metric", "exact_match"], "running text"),
+        ([{"question": "q", "answer": "", "label": "hard"}], [], "the answer is empty"),
+        ([{"prompt": "q", "answer": ["a", "b"]}], [], "answer must be text, not a list"),
+        ([{"question": "q", "answer": 1, "choices": ["1", "2"]}], [], "is both a choice and a place"),
+        (
+            [{"question": "q", "answer": "a", "scores": {}}],
+            ["--data", "a*.jsonl", "--to", "a.jsonl"],
+            "the data itself",
+        ),
+        ([{"question": "q", "answer": "a"}], ["--data", ".", "--to", "new.jsonl"], "would be read as a part of it"),
+        ([{"question": "q", "answer": "a"}], ["--metric", "builtins.max"], "does not say what it takes"),
         ([], [], "there is no row"),
     ],
 )
 def test_what_cannot_be_scored_is_refused_before_the_model_is_loaded(cli, learned, monkeypatch, rows, flags, words):
     monkeypatch.setattr("recipe_components.generation.loading.build_model", None)
-    Path("mine.jsonl").write_text("Mine.")
+    Path("mine.jsonl").write_text('{"scores": {}}')
     refused = cli("eval", learned, "--data", write_jsonl(Path("a.jsonl"), rows), *flags)
     assert refused.status == 2 and words in refused.err and not refused.out
-    assert Path("mine.jsonl").read_text() == "Mine." and read_jsonl("a.jsonl") == rows
+    assert Path("mine.jsonl").read_text() == '{"scores": {}}' and read_jsonl("a.jsonl") == rows

@@ -90,6 +90,32 @@ def test_scores_on_other_rows_do_not_keep_a_checkpoint(long_run, recipe, task, c
     assert "evaluators.task has changed" in caplog.text and run.summary["evaluations"]["task"]["base_step"] == 4
 
 
+def test_a_resume_compares_only_the_metrics_that_are_still_the_same(long_run, task):
+    def leg(score, metrics, **more):
+        Path("own.py").write_text(f"def score(reply):\n    return {score}\n")
+        return long_run(evaluators={"task": task | {"metrics": metrics}}, output_dir="run", **more)
+
+    first = leg(1, ["perplexity", "own.py:score"], step_scheduler__max_steps_this_run=2).evaluation_task[0]
+    outcome = leg(0.25, ["perplexity", "own.py:score", "chrf"]).summary["evaluations"]["task"]
+    assert outcome["base"]["metrics"] == {"perplexity": first["perplexity"], "score": None, "chrf": None}
+    assert outcome["difference"]["metrics"]["score"] is None
+
+
+def test_validation_rows_that_are_too_long_for_the_model_do_not_stop_a_run(train, caplog):
+    rows = [{"question": "q", "answer": "a" * 1100}, {"question": "q", "answer": "a"}]
+    long = [{"messages": chat("q", "a", "q" * 1100, "a")}]
+    validation = {"validation_dataset__max_length": 64, "step_scheduler__max_steps": 1}
+    run = train("gpt2", validation_dataset__rows=rows, evaluators__task={"metrics": ["perplexity"]}, **validation)
+    assert run.summary["evaluations"]["task"]["examples"] == 1
+    train("gpt2", validation_dataset__rows=long, evaluators__task={}, **validation)
+    assert "An evaluator is left out" in caplog.text
+
+
+def test_a_loss_cannot_pick_the_best_step_with_only_an_evaluator(recipe, task):
+    with pytest.raises(RecipeError, match="keep_best needs a validation set"):
+        load_recipe(recipe, {"evaluators.task": task, "checkpoint.keep_best": 1})
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -122,6 +148,18 @@ def test_prompts_that_are_also_trained_on_are_counted_before_training(train, tra
     counts = {name: (own["in_training"], own["prompts"]) for name, own in leaks.items()}
     assert counts == {"validation_dataset": (2, 3), "evaluators.chat": (2, 3), "evaluators.plain": (1, 2)}
     assert "validation_dataset: 2 of 3 prompts are also in the training data" in caplog.text
+
+
+@pytest.mark.parametrize("wording", [{"text": "Q: {q} A: {a}"}, {"system": "S", "question": "{q}", "answer": "{a}"}])
+def test_a_leak_is_found_under_the_wording_of_the_training_data(train, wording):
+    asked = [{"q": "one", "a": "other"}, {"q": "two", "a": "2"}]
+    without_system = {key: text for key, text in wording.items() if key != "system"}
+    run = train(
+        dataset={"rows": [{"q": "one", "a": "1"}], "format": wording},
+        validation_dataset={"rows": asked, "format": without_system},
+        evaluators={"task": {"rows": asked, "max_new_tokens": 1}},
+    )
+    assert list(run.summary["leaks"].values()) == [{"prompts": 2, "in_training": 1}] * 2
 
 
 def test_held_out_rows_leak_only_if_they_are_there_twice(cli, recipe):

@@ -25,6 +25,7 @@ def test_each_row_comes_again_in_order_with_its_reply(cli, learned, asked, stock
         ("a.txt", "one\r\n\r\ntwo\r\n"),
         ("a.csv", "\ufeffQuestion\none\ntwo\n"),
         ("a.csv", "question;answer\none;\ntwo;2\n"),
+        ("a.csv", "id,text\n1,one\n2,two\n"),
         ("a.json", json.dumps({"rows": [{"prompt": "one"}, {"prompt": "two"}]})),
     ],
 )

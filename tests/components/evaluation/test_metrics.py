@@ -52,6 +52,11 @@ def scored(values):
         ("final_number", "pages 3-5", "-5", 0),
         ("final_number", "it fell to -$5", "-5", 1),
         ("final_number", "1,2,3", "3", 1),
+        ("final_number", "#### Step 2: total\n#### 3. Add\nIt is 18.\n####", "18", 1),
+        ("final_number", r"\boxed{1,\!000} or \boxed{10\,000}", "10000", 1),
+        ("final_number", r"\boxed{\frac{-1}{2}}", "-5e-1", 1),
+        ("contains", "-5 or 1/5", "5", 0),
+        ("contains", "pages 3-5", "5", 1),
         ("final_number", "no idea", "0", 0),
         ("final_number", "9" * 9000, "9", 0),
         ("json_valid", '{"a": [1]}', "", 1),
@@ -127,7 +132,10 @@ def as_a_reward(completions, id, **others):
     return [len(text) + number for text, number in zip(completions, id, strict=True)]
 
 
-@pytest.mark.parametrize(("function", "value"), [(by_place, (31 + 112) / 2), (by_name, 1), (as_a_reward, 2)])
+@pytest.mark.parametrize(
+    ("function", "value"),
+    [(by_place, (31 + 112) / 2), (by_name, 1), (as_a_reward, 2), (lambda y_true, y_pred: len(y_true), 2)],
+)
 def test_a_users_function_gets_what_it_asks_for(function, value):
     (metric,) = metrics_named([function], is_classifier=False)
     assert estimate(metric, counts_of(metric, [("x", "yyy"), ("xx", "y")])).value == value

@@ -185,4 +185,4 @@ def test_an_evaluators_first_and_last_replies_stand_side_by_side_as_text(report,
     page = report(run.folder)
     assert page.locator(".replies .text").all_inner_texts() == [MARKUP, SCRIPT, SCRIPT, MARKUP]
     assert curves(page, "task/perplexity") == [[(line["step"], line["perplexity"]) for line in run.evaluation_task]]
-    assert rows(page, "evaluations .scores")[0][:2] == ["exact_match", "0.0% (0.0% to 79.3%)"]
+    assert rows(page, "evaluations .scores")[0][:3] == ["exact_match", *["0.0% (0.0% to 79.3%)"] * 2]
