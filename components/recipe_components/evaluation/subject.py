@@ -5,7 +5,7 @@ import hashlib
 import logging
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from recipe_components.checkpoint.stored_run import StoredRun
 from recipe_components.data.row_sets import RowSet
 from recipe_components.data.shapes import ShapeReader
 from recipe_components.evaluation.reading import CaseReader
-from recipe_components.evaluation.sources import reading_options, rows_in
+from recipe_components.evaluation.sources import Rows, reading_options, rows_in
 from recipe_components.evaluation.tasks import Labelling, Task, Writing
 from recipe_components.generation.attachments import read_tools_file
 from recipe_components.generation.choosing import Choice, if_memory_runs_out, open_model, run_named
@@ -69,9 +69,14 @@ class Subject:
         )
         return Writing(reader, settings, own.stop_strings)
 
-    def rows(self, data: Sequence[Any], text_unit: str = "paragraph") -> RowSet:
+    def rows(self, data: Rows, text_unit: str = "paragraph") -> RowSet:
         like, prompting = reading_options(self.run.recipe) if self.run else {}, self.models.prompting
         columns = dict(self.options.columns or {})
+        like |= {"encoding": self.options.encoding, "field": self.options.field}
+        if columns and prompting.format:
+            log.warning(
+                "--columns takes the place of the data's `format`, so the prompts are not worded as in training."
+            )
         if self.is_classifier:
             like |= {f"{name}_field": columns.pop(name) for name in ("text", "label") if name in columns}
         shapes = ShapeReader(columns, {}) if columns else ShapeReader(prompting.columns, prompting.format)
@@ -148,7 +153,7 @@ _CHANGE_REPLIES = ("max_new_tokens", "temperature", "seed", "stop", "system", "p
 
 
 def _is_of_model(file: Path) -> bool:
-    return file.suffix in (".safetensors", ".bin", ".gguf", ".jinja", ".distcp") or file.name == "manifest.json"
+    return file.suffix in (".safetensors", ".bin", ".gguf", ".jinja", ".distcp", ".json") and file.name[0] != "."
 
 
 @contextmanager
