@@ -30,7 +30,7 @@ def add_prompting_flags(parser: Parser) -> None:
     add("--stop", metavar="TEXT", action="append", default=[], help="a text at which a reply ends; repeatable")
     add("--temperature", metavar="T", type=float, default=0.0, help="default: 0, greedy decoding")
     add("--seed", metavar="N", type=int, help="makes a picture, or the draws at a temperature, repeatable")
-    add("--batch-size", metavar="N", type=int, help="the most rows that go through the model together (default: 32)")
+    add("--batch-size", metavar="N", type=int, help="the most rows that go through the model together (default: 64)")
     add("--max-rows", metavar="N", type=int, help="use only the first rows of the data")
     text = "for data with names of its own, such as question=title answer=body (default: the run's)"
     add("--columns", metavar="KNOWN=OWN", type=_column, nargs="+", action="extend", help=text)
