@@ -1,8 +1,7 @@
 """Draws a picture or a video with a denoiser, by Euler's steps."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
@@ -19,6 +18,7 @@ from recipe_components.diffusion.family import Embeddings, Family, Request
 from recipe_components.diffusion.media import Bucket, write_media
 from recipe_components.diffusion.preparation import Preparation
 from recipe_components.diffusion.processes import Flow, shifted
+from recipe_components.models.modes import evaluation_mode
 from recipe_engine import Mesh, OptionError
 from recipe_engine.out_of_memory import is_out_of_memory
 from recipe_engine.rng import derive_seed
@@ -84,7 +84,7 @@ class Sampler:
         self, model: nn.Module, mesh: Mesh, cached: Preparation, prompts: Sequence[Prompt], seed: int = 0
     ) -> list[Tensor]:
         """Return a latent for each pair of `prompts_for`. The nth is from the noise of the seed plus n."""
-        with _evaluating(model), cached.encoders.other_denoiser() as other:
+        with evaluation_mode(model), cached.encoders.other_denoiser() as other:
             low, high = self.family.noise_levels
 
             def predict(level: float, request: Request) -> Tensor:
@@ -146,14 +146,3 @@ def write_decoded(encoders: Encoders, latents: Mapping[Path, Tensor], frame_rate
 
 def _as_batch(tensors: Embeddings) -> Embeddings:
     return {name: item[None] for name, item in tensors.items()}
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
