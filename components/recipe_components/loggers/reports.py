@@ -14,7 +14,7 @@ from recipe_components.building import BuiltModel
 from recipe_components.models.blocks import weight_counts
 from recipe_components.models.parts import lies_in, parts_of
 from recipe_components.parallel.stages import parameter_counts
-from recipe_components.report.scores import number, verdict, with_interval
+from recipe_components.report.scores import cut_off, number, verdict, with_interval
 from recipe_components.schedule import StepScheduler
 from recipe_components.traits import DENOISER
 from recipe_engine import ENDLESS, BaseRecipe, run_folder
@@ -86,7 +86,7 @@ def evaluation_line(name: str, values: Mapping[str, Any]) -> str:
     numbers = {
         key: own for key, own in values.items() if key not in ("epoch", "cut_off") and isinstance(own, int | float)
     }
-    cut = f"; {values['cut_off']:,} replies were cut off" if values.get("cut_off") else ""
+    cut = f"; {cut_off(values['cut_off'])}" if values.get("cut_off") else ""
     return f"{name} {', '.join(f'{key} {number(key, own)}' for key, own in numbers.items())}{cut}"
 
 

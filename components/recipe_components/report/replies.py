@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from recipe_components.report.reading import Run
-from recipe_components.report.scores import cut_off, number, reply_in, score_rows, worst_first
+from recipe_components.report.scores import footnote, number, reply_in, score_rows, worst_first
 
 MOST_ROWS = 50
 _LONGEST_TEXT = 4000
@@ -42,10 +42,9 @@ def evaluation_sections(runs: Sequence[Run]) -> Iterator[Section]:
         for name, outcome in outcomes.items() if isinstance(outcomes, dict) else ():
             with suppress(AttributeError, KeyError, TypeError, ValueError):  # The folder may be somebody else's.
                 steps = [int(outcome[key]) for key in ("base_step", "step") if key in outcome]
-                about = f"{outcome['examples']:,} examples, with 95% intervals. {cut_off(outcome)}"
                 rows = _rows([_lines(run.folder, name, step) for step in steps])
                 table = [[own[0], *own[2:3], own[1], *own[3:]] for own in score_rows(outcome)]
-                yield Section(place, name, about, table, steps, rows)
+                yield Section(place, name, footnote(outcome), table, steps, rows)
 
 
 def _lines(folder: Path, name: str, step: int) -> list[dict[str, Any]]:

@@ -56,14 +56,19 @@ def score_table(outcome: Mapping[str, Any]) -> str:
     rows.insert(0, ["", "model", "base", "difference", ""][: len(rows[0])])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
-    return "\n".join([*lines, f"{outcome['examples']:,} examples, with 95% intervals. {cut_off(outcome)}".rstrip()])
+    return "\n".join([*lines, footnote(outcome)])
 
 
-def cut_off(outcome: Mapping[str, Any]) -> str:
+def footnote(outcome: Mapping[str, Any]) -> str:
+    size = f"{outcome['examples']:,} {'example' if outcome['examples'] == 1 else 'examples'}, with 95% intervals."
     if "cut_off" not in outcome:
-        return ""
+        return size
     of_base = f", and {outcome['base']['cut_off']:,} of the base's" if "base" in outcome else ""
-    return f"{outcome['cut_off']:,} replies were cut off{of_base}."
+    return f"{size} {cut_off(outcome['cut_off'])}{of_base}."
+
+
+def cut_off(count: int) -> str:
+    return f"{count:,} {'reply was' if count == 1 else 'replies were'} cut off"
 
 
 def worst_first(lines: Sequence[Mapping[str, Any]]) -> list[int]:

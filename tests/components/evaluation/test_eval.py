@@ -49,7 +49,7 @@ def test_the_table_shows_the_worst_rows_and_calls_noise_noise(cli, learned):
 
 def test_a_step_an_export_and_an_adapter_are_scored_as_their_run(learned, asked, train):
     def measured(model, **options):
-        return evaluate(model, asked, "perplexity", **options).outcome
+        return evaluate(model, asked, "perplexity", device="cpu", **options).outcome
 
     logged = [line["perplexity"] for line in read_jsonl(learned / "evaluation_task.jsonl")]
     assert measured(learned, step=35)["metrics"]["perplexity"] == pytest.approx(logged[1], rel=1e-4)
