@@ -22,7 +22,7 @@ _MODES_OF_PNG = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
 def lines_of(rows: Any) -> Iterator[str]:
-    encoder = json.JSONEncoder(ensure_ascii=False, default=_as_plain)
+    encoder = json.JSONEncoder(ensure_ascii=False, default=as_plain)
     for row in _each_of(rows):
         try:
             yield encoder.encode(row)
@@ -51,11 +51,11 @@ def _is_a(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def _as_plain(value: Any) -> Any:
+def as_plain(value: Any) -> Any:
     if isinstance(value, bytes | bytearray):
         return f"data:application/octet-stream;base64,{base64.b64encode(value).decode()}"
     if _is_a(value, "PIL.Image", "Image"):
-        return _as_plain(_without_loss(value))
+        return as_plain(_without_loss(value))
     if type(value).__name__ in ("NAType", "NaTType"):  # How pandas says that a value is absent.
         return None
     if isinstance(value, os.PathLike | decimal.Decimal | uuid.UUID | datetime.date | datetime.time):

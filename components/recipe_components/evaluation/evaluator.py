@@ -93,7 +93,7 @@ class Evaluator(Callback):
         rows: Rows | None = None,
     ) -> None:
         self.exam: Exam | None = None
-        self.has_own_rows, self.has_evaluated = path is not None or rows is not None, False
+        self.has_own_rows = path is not None or rows is not None
         self.is_specific = self.has_own_rows or bool(metrics)
         self.state: dict[str, Any] = {}
         if _obstacle(self.has_own_rows, recipe):
@@ -165,7 +165,6 @@ class Evaluator(Callback):
         answers = self._answers(self.exam, run)
         # One rank scores, since a user's function might not give all the same numbers.
         self.state = run.mesh.ranks.from_first(partial(self._scored, self.exam, answers, run))
-        self.has_evaluated = True
         outcome = run.summary.setdefault("evaluations", {})[self.name] = self.state["outcome"]
         values = {name: math.nan if value is None else value for name, value in outcome["metrics"].items()}
         return values | ({"cut_off": outcome["cut_off"]} if "cut_off" in outcome else {})
@@ -184,7 +183,7 @@ class Evaluator(Callback):
         lines = (exam.shown(number) | line for number, line in enumerate(exam.lines(scores)))
         write_rows(replies_file(run.output_dir, self.name, run.step), lines)
         for failure in scores.failures:
-            if not self.has_evaluated and run.step == 0:
+            if run.step == 0:
                 raise RecipeError(f"evaluators.{self.name}: {failure}") from failure
             log.warning(f"evaluators.{self.name} has no score at step {run.step}: {failure}")
         if (first := self.state["first"])["counts"]:

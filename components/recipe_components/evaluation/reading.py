@@ -17,7 +17,7 @@ from recipe_components.data.row_sets import RowSet
 from recipe_components.data.shapes import SHAPES, Conversation, ShapeReader
 from recipe_components.data.typed_text import as_prompt_and_completion
 from recipe_components.evaluation.cases import Case, Words
-from recipe_components.generation.prompting import Prompter
+from recipe_components.generation.prompting import Prompt, Prompter
 from recipe_engine.errors import some
 
 log = logging.getLogger(__name__)
@@ -117,13 +117,10 @@ class CaseReader:
         """Find whatever is wrong with the prompt now, before a model is loaded."""
         if self.prompter.is_plain and (self.system is not None or self.tools):
             raise BadRow("the row is plain text, which has no place for a system message or tools. Leave those out.")
-        case.prompt_length = self.inputs_of(case)["input_ids"].shape[1]
+        case.prompt_length = self.prompt_of(case).inputs["input_ids"].shape[1]
         return case
 
-    def inputs_of(self, case: Case) -> dict[str, Any]:
-        return self.prompt_of(case).inputs
-
-    def prompt_of(self, case: Case) -> Any:
+    def prompt_of(self, case: Case) -> Prompt:
         assert isinstance(case.request, Conversation | str)
         images = [case.image_files.read(path) for path in case.images] if case.image_files else []
         return self.prompter.prompt(case.request, images)

@@ -1,6 +1,5 @@
 """Files with a line of JSON for each row and its reply."""
 
-import base64
 import itertools
 import json
 import logging
@@ -12,7 +11,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from recipe_components.data.examples import BadRow
 from recipe_components.data.file_rows import hash_file
+from recipe_components.data.row_lines import as_plain
 from recipe_engine import RecipeError
 from recipe_engine.files import write_atomically
 
@@ -26,9 +27,11 @@ def as_line(row: Mapping[str, Any]) -> str:
     return json.dumps(row, ensure_ascii=False, default=_as_text).encode(errors="backslashreplace").decode() + "\n"
 
 
-def _as_text(value: Any) -> str:
-    """Bytes are an image that a table held, and a data URL is how a line of JSON holds one."""
-    return f"data:;base64,{base64.b64encode(value).decode()}" if isinstance(value, bytes) else str(value)
+def _as_text(value: Any) -> Any:
+    try:
+        return as_plain(value)
+    except BadRow:  # A reply is not to be lost over a field that is only passed on.
+        return str(value)
 
 
 def with_reply(row: Mapping[str, Any], added: Mapping[str, Any]) -> dict[str, Any]:
