@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
-from recipe_engine.protocols import Batch
+from recipe_engine.protocols import Batch, Loader
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -52,6 +52,14 @@ class SizesMemory(Protocol):
 
 
 @runtime_checkable
+class SizesBatches(Protocol):
+    """Rollouts whose batches are larger than the loader's, and so must be planned for before any is drawn."""
+
+    def at_full_size(self, loader: Loader, /) -> Loader:
+        """Return a loader whose batches and lengths are as large as `roll_out` could make them. The run uses that."""
+
+
+@runtime_checkable
 class ReportsMetrics(Protocol):
     """An optimizer with metrics of its own."""
 
@@ -65,6 +73,22 @@ class Sample(NamedTuple):
     prompt: str
     text: str | None = None
     path: Path | None = None
+
+
+class ScoredSample(Sample):
+    """A sample with its reward. That is no fourth field, since loggers may unpack the three."""
+
+    reward: float | None = None
+
+    @classmethod
+    def of(cls, prompt: str, text: str, reward: float | None) -> ScoredSample:
+        sample = cls(prompt, text)
+        sample.reward = reward
+        return sample
+
+
+def reward_of(sample: Sample) -> float | None:
+    return sample.reward if isinstance(sample, ScoredSample) else None
 
 
 @runtime_checkable

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from recipe_engine.abilities import SizesBatches
 from recipe_engine.bindings import from_components
 from recipe_engine.config.checker import lacking_methods
 from recipe_engine.config.device_rules import problems_on
@@ -105,14 +106,17 @@ class Assembler:
         return datasets
 
     def build_dataloaders(self, datasets: dict[str, Any]) -> tuple[Loader, dict[str, Loader]]:
-        """Return the training loader, and the validation loaders by slot."""
+        """Return the training loader, and the validation loaders by slot. `rollouts` is built too, as it sizes them."""
         for slot, dataset in datasets.items():
             for level, line in report_of(dataset):
                 log.log(level, f"{slot}: {line}")
         others = {slot: dataset for slot, dataset in datasets.items() if slot != "dataset"}
         validation = {slot: self.build("dataloader", dataset=data, training=False) for slot, data in others.items()}
         # Last, so that it is the one that is checkpointed as "dataloader".
-        return self.build("dataloader", dataset=datasets["dataset"], training=True), validation
+        training = self.build("dataloader", dataset=datasets["dataset"], training=True)
+        if not isinstance(rollouts := self.build("rollouts", validation_data=others), SizesBatches):
+            return training, validation
+        return rollouts.at_full_size(training), {slot: rollouts.at_full_size(own) for slot, own in validation.items()}
 
     def build_evaluators(self, datasets: dict[str, Any]) -> dict[str, Evaluator]:
         validation = {slot: dataset for slot, dataset in datasets.items() if slot != "dataset"}
@@ -142,6 +146,8 @@ class Assembler:
         """Hold a further model. Each rank has all of it, and none of its parts is a callback or is saved."""
         own = Assembler(self.recipe.models[name], Mesh(self.mesh.device, self.mesh.precision), self.output_dir)
         own.injected |= {key: self.injected[key] for key in ("tokenizer", "processor", "training_data")}
+        if (find := own.recipe.specs["model"].info.own_tokenizer) and (tokenizer := find(own.recipe)):
+            own.injected |= {"tokenizer": tokenizer, "processor": None, "training_data": None}
         with from_components("building:build_model")(own.recipe, purpose, own) as built:
             yield built.module.requires_grad_(False).eval()
 

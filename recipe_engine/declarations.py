@@ -63,6 +63,8 @@ class TargetInfo(Declarations):
         extra_by_module: The optional libraries that it imports, each with the extra that installs it.
         context_length: For a model, a static method that gives its `ContextLength` from the options, if it has one.
         identify: For a model, a static method that gives its `BaseIdentity` from the options. A run stays on that.
+        own_tokenizer: For a further model that is given texts, and not the run's tokens, a static method that gives
+            the tokenizer to build it with, from its recipe.
         do_without_base: For a model, a static method of the recipe and a run's folder. If the base is gone and that
             run's checkpoints need none, it changes the recipe's options to suit, and returns True.
         starting_point: For a checkpointer, a static method of the options. It gives the manifest and the place of the
@@ -83,6 +85,7 @@ class TargetInfo(Declarations):
     extra_by_module: Mapping[str, str] = {}
     context_length: Callable[[Mapping[str, Any]], ContextLength | None] | None = None
     identify: Callable[[Mapping[str, Any]], BaseIdentity | None] | None = None
+    own_tokenizer: Callable[..., Any] | None = None
     do_without_base: Callable[..., bool] | None = None
     starting_point: Callable[[Mapping[str, Any]], tuple[Mapping[str, Any], object] | None] | None = None
 
@@ -173,10 +176,12 @@ class SchedulerInfo(Declarations):
     Attributes:
         is_save_a_precaution: Nobody has asked for the save that is due, so it is kept only until there is a newer one.
         skipped_by: Gives the ranges of steps, such as "7-9", whose data is left out up to a step.
+        updates_per_batch: How many steps in a row get the same examples.
     """
 
     is_save_a_precaution: bool = False
     skipped_by: Callable[[int], list[str]] | None = None
+    updates_per_batch: int = 1
 
 
 class CheckpointerInfo(Declarations):

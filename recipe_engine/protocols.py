@@ -170,6 +170,23 @@ class Loader(Protocol):
         """Yield one micro-batch for each span, whose examples depend on the seed and the span alone."""
 
 
+class Rollouts(Protocol):
+    """Makes what a step trains on out of what the loader gives, with the model as it is. It may be a `Callback` too."""
+
+    def roll_out(self, run: BaseRecipe, batches: Iterable[Batch], split: str) -> Iterable[Batch]:
+        """Return this rank's micro-batches for the executor, in "training" or for a whole validation set.
+
+        Ranks that share a model must return equally many, for which each `Filler` stays one.
+        """
+
+
+class AsLoaded:
+    """Stands in for `rollouts` where a recipe has none."""
+
+    def roll_out(self, run: BaseRecipe, batches: Iterable[Batch], split: str) -> Iterable[Batch]:
+        return batches
+
+
 class StepScheduler(Protocol):
     step: int
     epoch: int

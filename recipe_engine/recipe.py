@@ -16,6 +16,7 @@ from recipe_engine.metrics import Metrics
 from recipe_engine.pending_metrics import PendingMetrics
 from recipe_engine.protocols import (
     Action,
+    AsLoaded,
     Batch,
     Checkpointer,
     Evaluator,
@@ -23,6 +24,7 @@ from recipe_engine.protocols import (
     Loader,
     Logger,
     Objective,
+    Rollouts,
     StepScheduler,
 )
 from recipe_engine.rng import Generators
@@ -34,7 +36,7 @@ class BaseRecipe:
 
     Attributes:
         models: The further, frozen models, by name.
-        batches: This rank's micro-batches of this step.
+        batches: This rank's micro-batches of this step. Until `before_step` is over, they are as the loader gave them.
         validation: The results of this step's validation and evaluators, by split.
         summary: The contents of summary.json, to which components may add.
         started: When the building began, by `time.monotonic`.
@@ -64,6 +66,7 @@ class BaseRecipe:
     summary: dict[str, Any]
     started: float
     evaluators: Mapping[str, Evaluator] = {}
+    rollouts: Rollouts = AsLoaded()
     error: BaseException | None = None
     stop_signal: int | None = None
     resume_overrides: tuple[str, ...] = ()
@@ -88,6 +91,7 @@ class BaseRecipe:
         datasets = without_timeout(parts.build_datasets)
         folder.check_data(datasets)
         self.dataloader, self.validation_dataloaders = without_timeout(lambda: parts.build_dataloaders(datasets))
+        self.rollouts = parts.built.get("rollouts", self.rollouts)
         self.evaluators = without_timeout(lambda: parts.build_evaluators(datasets))
         self.step_scheduler = parts.build("step_scheduler", dataloader=self.dataloader)
         parts.injected["total_steps"] = self.step_scheduler.total_steps
@@ -122,7 +126,8 @@ class BaseRecipe:
 
     def train_step(self, batches: list[Batch]) -> None:
         self.callbacks.before_step()
-        self.metrics.add(self.executor.forward_backward(batches))
+        self.batches = list(self.rollouts.roll_out(self, batches, "training"))
+        self.metrics.add(self.executor.forward_backward(self.batches))
         self.callbacks.after_backward()
         self.optimizer.step()
         self.metrics.record({"lr": self.optimizer.param_groups[0].get("lr")})
@@ -143,8 +148,9 @@ class BaseRecipe:
     def validate(self) -> None:
         with self.generators.preserved():
             for slot, dataloader in self.validation_dataloaders.items():
-                metrics = self.executor.evaluate(self.step_scheduler.validation_batches(slot, dataloader))
-                metrics.record(self.callbacks.measure_validation(split := split_of(slot)))
+                split, batches = split_of(slot), self.step_scheduler.validation_batches(slot, dataloader)
+                metrics = self.executor.evaluate(self.rollouts.roll_out(self, batches, split))
+                metrics.record(self.callbacks.measure_validation(split))
                 self.validation[split] = metrics.as_validation()
                 self.log(split, self.step, self.validation[split])
             for name, evaluator in self.evaluators.items():

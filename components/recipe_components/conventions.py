@@ -6,12 +6,18 @@ from pathlib import Path
 
 import torch
 
-from recipe_components.traits import ADAPTER, BUCKETS, COMPILED, FROZEN, RECOMPUTED, RESULT, SWAPPED
+from recipe_components.traits import ADAPTER, BUCKETS, COMPILED, FROZEN, RECOMPUTED, RESULT, ROLLOUTS, SWAPPED
 from recipe_engine import BaseRecipe, OptionError, Recipe
 from recipe_engine.config.spec import Spec
 from recipe_engine.config.traits import COMPENSATED, HOLDS_OUT, LOCAL_STEPS, SPLIT_MODEL
 
-_OF_SLOTS = {"peft": ADAPTER, "activation_checkpointing": RECOMPUTED, "compile": COMPILED, "swap": SWAPPED}
+_OF_SLOTS = {
+    "peft": ADAPTER,
+    "activation_checkpointing": RECOMPUTED,
+    "compile": COMPILED,
+    "swap": SWAPPED,
+    "rollouts": ROLLOUTS,
+}
 _OF_OPTIONS = {"kahan_sum": COMPENSATED, "validation_fraction": HOLDS_OUT, "validation_tokens": HOLDS_OUT}
 _NEED_WHOLE_WEIGHTS = ("bitsandbytes", "pytorch_optimizer")
 

@@ -21,9 +21,14 @@ IMAGES = "examples with images"
 LABELS = "labelled texts"
 LATENTS = "cached latents"
 PREFERENCES = "preference data"
+PROMPTS = "prompts to reply to"
 BUCKETS = "batches of one shape"
 
+# Of rollouts.
+ROLLOUTS = "the model's own samples"
+
 # Of objectives.
+REWARDED = "an objective that learns from rewards"
 CLASSIFYING = "a classifying objective"
 DENOISING = "a denoising objective"
 PAIRWISE = "an objective that compares pairs"

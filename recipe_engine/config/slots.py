@@ -147,6 +147,13 @@ SLOTS: dict[str, Slot] = {
         ("__len__", "read"),
         "always",
     ),
+    "rollouts": Slot(
+        "samples and scores replies to a step's prompts",
+        _ours("rollouts.GroupSampler"),
+        ("tokenizer", "processor", "training_data", "validation_data", "model_context"),
+        ("roll_out",),
+        only_in_training=True,
+    ),
     "objective": Slot(
         "what is minimised",
         _ours("objectives.NextToken"),

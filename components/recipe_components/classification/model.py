@@ -13,9 +13,10 @@ from recipe_components.classification.dataset import pad_token_of
 from recipe_components.models.causal_lm import CausalLM
 from recipe_components.models.info import ModelInfo
 from recipe_components.models.random_weights import RandomWeights
+from recipe_components.models.same_tokenizer import own_tokenizer
 from recipe_components.models.weights import Weights
 from recipe_components.storage.tensor_files import StoredTensor
-from recipe_components.traits import CLASSIFIER, CLASSIFYING, LABELS, SCORER
+from recipe_components.traits import ADAPTER, CLASSIFIER, CLASSIFYING, LABELS, SCORER
 from recipe_engine import OptionError, Recipe, RecipeError
 from recipe_engine.files import write_atomically
 
@@ -114,6 +115,21 @@ class SequenceScorer(_WithHead):
     """
 
     provides = (CLASSIFIER, SCORER)
+    own_tokenizer = staticmethod(own_tokenizer)
+
+    def __init__(self, tokenizer: Any, **options: Any) -> None:
+        recipe = options["recipe"]
+        self.needs_head = recipe.is_of_frozen_model and not recipe.options_of(ADAPTER).get("adapter_path")
+        super().__init__(tokenizer, **options)
+
+    def read_weights(self, files: list[Path]) -> Weights:
+        weights = super().read_weights(files)
+        names = (name for name, _ in self.module.named_parameters())
+        if self.needs_head and isinstance(weights, _WithNew) and not all(name in weights.base for name in names):
+            raise OptionError(
+                "", "has no trained head with one output, so its scores would be random. Name a reward model."
+            )
+        return weights
 
     def adjust(self, config: Any) -> None:
         self.labels = [*config.id2label.values()] if len(config.id2label) == 1 else ["reward"]

@@ -67,8 +67,9 @@ def execute(arguments: Namespace) -> None:
         for side, example in sides.items():
             name = f"pair {index + 1}, {side}" if len(sides) > 1 else f"row {index + 1}, {_LABELS.get(side)}"
             name = name if side else f"example {index + 1}{origin}"
-            marked = "judged" if side else "taught"
-            print(f"--- {name}: {len(example['input_ids'])} tokens, the {marked} ones between ⟦ and ⟧")
+            marked = f", the {'judged' if side else 'taught'} ones between ⟦ and ⟧"
+            has_labels = set(example["labels"]) != {_IGNORE_INDEX}
+            print(f"--- {name}: {len(example['input_ids'])} tokens{marked if has_labels else ''}")
             print(printable(_marked(example["input_ids"], example["labels"], tokenizer)))
     print(f"--- {_lengths(dataset)}")
     for _, line in report:
@@ -133,7 +134,7 @@ def _lengths(dataset: Any) -> str:
     lengths = sorted(map(int, measured if known is None else known))
     marks = {"shortest": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "longest": 1}
     shown = (f"{name} {lengths[round(share * (len(lengths) - 1))]:,}" for name, share in marks.items() if lengths)
-    both = "" if unit == "examples" else ", with a pair's two sides added up"
+    both = "" if unit in ("examples", "prompts") else ", with a pair's two sides added up"
     return f"tokens in each of {'the first ' * is_endless}{len(lengths):,} {unit}{both}: {', '.join(shown)}"
 
 

@@ -7,6 +7,7 @@ from recipe_components.data.loader import PackedLoader
 from recipe_components.data.mixture import Mixture
 from recipe_components.data.preference_dataset import HubPreferenceDataset, PreferenceDataset
 from recipe_components.data.pretraining_dataset import PretrainingDataset
+from recipe_components.data.prompt_dataset import HubPromptDataset, PromptDataset
 from recipe_components.data.public_sets import CORD, XLAM
 from recipe_components.data.random_tokens import RandomTokens
 from recipe_components.data.web_dataset import WebDataset
@@ -18,11 +19,13 @@ __all__ = [
     "HubDataset",
     "HubImageTextDataset",
     "HubPreferenceDataset",
+    "HubPromptDataset",
     "ImageTextDataset",
     "Mixture",
     "PackedLoader",
     "PreferenceDataset",
     "PretrainingDataset",
+    "PromptDataset",
     "RandomTokens",
     "WebDataset",
 ]

@@ -13,6 +13,7 @@ def packed(examples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """Make a batch of one row, with the examples end to end and their `example_lengths`.
 
     A `Preference` gives its chosen example and then its rejected one, and `example_preferred` tells which is which.
+    Examples that are prompts to reply to are also listed under `prompts`.
     """
     if examples and all(map(_is_preference, examples)):
         sides = [(example, side == "chosen") for item in examples for side, example in sides_of(item).items()]
@@ -32,6 +33,8 @@ def packed(examples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         targets.append(labels)
     lengths = [len(row) for row in rows]
     batch = {"input_ids": torch.cat(rows)[None], "labels": torch.cat(targets)[None], "example_lengths": lengths}
+    if prompts := [example["prompt"] for example in examples if "prompt" in example]:
+        batch["prompts"] = prompts
     images = [example.get("image_inputs") for example in examples]
     return batch | {"example_images": images} if any(images) else batch
 
@@ -47,7 +50,7 @@ def _is_preference(item: Any) -> bool:
 
 def _check_packable(example: Any) -> None:
     keys = set(example) if isinstance(example, Mapping) else set()
-    if "input_ids" not in keys or keys - {"input_ids", "labels", "attention_mask", "image_inputs"}:
+    if "input_ids" not in keys or keys - {"input_ids", "labels", "attention_mask", "image_inputs", "prompt"}:
         found = ", ".join(sorted(keys)) or f"the type {type(example).__name__}"
         raise RecipeError(
             f"dataset: an example has {found}, but only input_ids, labels and attention_mask can be packed. "

@@ -46,6 +46,45 @@ class Example(TypedDict):
     note: NotRequired[Any]
     image_inputs: NotRequired["ImageInputs"]
     complete: NotRequired[Callable[[], "Example"]]
+    prompt: NotRequired["PromptRow"]
+
+
+class PromptRow(TypedDict):
+    """A prompt that the model is to reply to.
+
+    Attributes:
+        row: All of its row's fields.
+        place: Its file and line.
+        key: A hash of the row, which is the same wherever that stands.
+        request: The messages, or the text that is to be continued.
+        origin: Its data set, if the objective tells those of a mixture apart.
+    """
+
+    input_ids: list[int]
+    row: dict[str, Any]
+    place: str
+    key: int
+    request: list[dict[str, Any]] | str
+    tools: list[dict[str, Any]] | None
+    origin: NotRequired["Origin"]
+
+
+class Outcome(TypedDict):
+    """What is known of a reply that was sampled. A batch has one for each example, under `example_outcomes`.
+
+    Attributes:
+        group: The same number for the replies to one prompt, which are all on one rank.
+        reward: None if no reward applies to it.
+        logprobs: Those of its tokens as they were drawn, at the `temperature`.
+        is_fresh: The model's weights are still those that it was drawn from.
+    """
+
+    group: int
+    reward: float | None
+    is_cut: bool
+    logprobs: list[float]
+    temperature: float
+    is_fresh: bool
 
 
 class Preference(TypedDict, total=False):

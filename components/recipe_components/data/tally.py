@@ -44,6 +44,10 @@ _WARNINGS = {
         "read as plain text in which the reply follows the prompt with no space and no chat template. If the prompts "
         "are requests to a chat model, set columns: {{question: prompt}}"
     ),
+    "no template": (
+        "read as plain text to continue, with no chat template. If the prompts are requests to a chat model, set "
+        "columns: {{question: prompt}}"
+    ),
     "unknown mark": (
         "with {marks}, which may be meant to turn a reply off but is not known, so they are taught all the same. "
         "To turn a reply off, give its message `weight: 0`"
@@ -132,9 +136,9 @@ class Tally:
     def summary(self) -> str:
         totals = Counter(self.totals)
         shapes = ", ".join(f"{count:,} as {name}" for name, count in self.shapes.items())
+        taught = "" if totals["prompts"] else f", {totals['taught']:,} of them taught"
         sentences = [
-            f"{totals['rows']:,} rows, read {shapes}, give {self._given()} of {totals['tokens']:,} "
-            f"tokens, {totals['taught']:,} of them taught."
+            f"{totals['rows']:,} rows, read {shapes}, give {self._given()} of {totals['tokens']:,} tokens{taught}."
         ]
         sentences += [
             note.format(count=f"{totals[event]:,}", pieces=f"{totals[f'examples of {event}']:,}")
@@ -149,6 +153,7 @@ class Tally:
         totals = Counter(self.totals)
         good, bad = totals["desirable"], totals["undesirable"]
         kinds = [_counted(totals["pairs"], "pair")] if totals["pairs"] else []
+        kinds += [_counted(totals["prompts"], "prompt")] if totals["prompts"] else []
         kinds += (
             [f"{_counted(good + bad, 'labelled row')} ({good:,} desirable, {bad:,} undesirable)"] if good + bad else []
         )

@@ -1,5 +1,6 @@
 """Keeps the batches of chosen steps."""
 
+import operator
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,17 @@ class SaveBatches(Diagnostic):
     void_options = WITHOUT_NUMBERS
 
     def begin(self, run: BaseRecipe) -> None:
+        append_line(self.path, run.step, {"file": f"{self._write(run).name}.json"})
+        self.written = list(run.batches)
+
+    def inspect_gradients(self, run: BaseRecipe) -> None:
+        if any(map(operator.is_not, self.written, run.batches)):  # `rollouts` has put its samples in their place.
+            self._write(run)
+
+    def _write(self, run: BaseRecipe) -> Path:
         stem = self.folder / f"batches_step_{run.step:06d}{self.suffix}"
         Encoded({"batches": [batch for batch in run.batches if not isinstance(batch, Filler)]}).write(stem)
-        append_line(self.path, run.step, {"file": f"{stem.name}.json"})
+        return stem
 
 
 def read_batches(path: str | Path) -> list[Any]:

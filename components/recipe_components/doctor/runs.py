@@ -105,7 +105,7 @@ class TinyRuns:
         prompts = [tokens.tolist() for tokens in self.examples]
         replies = generate(model, self.mesh, prompts, GenerationSettings(max_new_tokens=8))
         on_cpu = self._stock_model().requires_grad_(False)
-        for prompt, (reply, _) in zip(prompts, replies, strict=True):
+        for prompt, (reply, *_) in zip(prompts, replies, strict=True):
             logits = on_cpu(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
             shortfall = logits.amax(1) - logits[range(len(reply)), reply]
             if not (shortfall <= 2 * _TOLERANCES[self.mesh.precision] * logits.std(1)).all():

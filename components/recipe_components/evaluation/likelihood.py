@@ -15,9 +15,9 @@ from recipe_components.data.image_encoding import ImageRowEncoder, model_inputs
 from recipe_components.data.image_files import ImageFiles
 from recipe_components.data.image_rows import MARK
 from recipe_components.data.lengths import SPLIT_OR_TRUNCATE, LengthLimits
+from recipe_components.data.prompter import Prompter
 from recipe_components.data.shapes import Conversation, ShapeReader
 from recipe_components.evaluation.cases import Case, sound
-from recipe_components.generation.prompting import Prompter
 from recipe_components.lm import LanguageModel
 from recipe_engine import ContextLength, Mesh
 

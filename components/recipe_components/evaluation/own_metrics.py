@@ -3,7 +3,7 @@
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from recipe_components.data.shapes import Conversation
 from recipe_components.evaluation.cases import Answer, Case
+from recipe_components.evaluation.list_functions import call_with, lists_of, takes_lists
 from recipe_components.evaluation.metrics import EXTRA, METRICS, Metric
 from recipe_engine import RecipeError
 from recipe_engine.config.targets import Importer, raised_at
@@ -56,18 +56,25 @@ def _metric(name: Named, is_classifier: bool) -> Metric:
 
 
 def _of_function(function: Callable[..., Any], is_classifier: bool) -> Metric:
-    own = function.func if isinstance(function, partial) else function
-    name = getattr(own, "__name__", type(own).__name__).strip("<>")
-    if name in METRICS or name in _TAKEN:
+    if (name := name_of(function)) in METRICS or name in _TAKEN:
         raise RecipeError(f"the name {name} is taken. Give the function another.")
+    return metric_of(function, name, is_classifier)
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    own = function.func if isinstance(function, partial) else function
+    return getattr(own, "__name__", type(own).__name__).strip("<>")
+
+
+def metric_of(function: Callable[..., Any], name: str, is_classifier: bool = False) -> Metric:
     try:
         parameters = inspect.signature(function).parameters
     except ValueError:
         raise RecipeError(f"{name} does not say what it takes. Call it from a function of your own.") from None
     source = name
     with suppress(OSError, TypeError):
-        source = inspect.getsource(own)
-    if "completions" in parameters:
+        source = inspect.getsource(function.func if isinstance(function, partial) else function)
+    if takes_lists(parameters):
         count = partial(_all_at_once, function, name)
     else:
         count = partial(_row_by_row, function, name, _roles(name, list(parameters.values())))
@@ -107,28 +114,47 @@ def _row_by_row(
 def _all_at_once(
     function: Callable[..., Any], name: str, cases: Sequence[Case], answers: Sequence[Answer]
 ) -> list[tuple[float, int]]:
-    """Call a function in the form of TRL's rewards, which takes a list for each field."""
-    given = {key: [case.row.get(key) for case in cases] for key in {key for case in cases for key in case.row}}
-    is_chat = isinstance(cases[0].request, Conversation)
-    given["prompts"] = [own.request.messages if isinstance(own.request, Conversation) else own.prompt for own in cases]
-    given["completions"] = [
-        [{"role": "assistant", "content": own.completion}] if is_chat else own.completion for own in answers
-    ]
-    parameters = inspect.signature(function).parameters
-    if not any(own.kind is own.VAR_KEYWORD for own in parameters.values()):
-        given = {key: item for key, item in given.items() if key in parameters}
-    scores = _called(lambda: list(function(**given)), name, "the rows")
+    return scores_from_lists(function, name, cases, partial(lists_of, cases, answers))
+
+
+def scores_from_lists(
+    function: Callable[..., Any], name: str, cases: Sequence[Case], arguments: Callable[[], Mapping[str, Any]]
+) -> list[tuple[float, int]]:
+    """Call a function in the form of TRL's rewards. Each list among the arguments has an item for each case."""
+    rows = f"the {len(cases)} rows that begin with {cases[0].place}"
+    try:
+        scores = call_with(function, arguments())
+    except (Exception, SystemExit) as error:
+        raise _failure(error, name, _first_to_fail(function, cases, arguments(), error) or rows) from error
     if len(scores) != len(cases):
-        raise MetricFailed(f"{name} has returned {len(scores)} scores for {len(cases)} rows. Return one for each.")
+        raise MetricFailed(f"{name} has returned {len(scores)} scores for {rows}. Return one for each.")
     return [_counted(score, name, case.place) for score, case in zip(scores, cases, strict=True)]
+
+
+def _first_to_fail(
+    function: Callable[..., Any], cases: Sequence[Case], arguments: Mapping[str, Any], error: BaseException
+) -> str | None:
+    """Try the rows one at a time, to name the one that the error is about."""
+    for number, case in enumerate(cases):
+        alone = {key: [own[number]] if isinstance(own, list) else own for key, own in arguments.items()}
+        try:
+            call_with(function, alone)
+        except (Exception, SystemExit) as again:
+            if repr(again) == repr(error):
+                return case.place
+    return None
 
 
 def _called(call: Callable[[], Any], name: str, place: str) -> Any:
     try:
         return call()
     except (Exception, SystemExit) as error:
-        cause = f"{type(error).__name__}: {first_line(error)} ({raised_at(error)})"
-        raise MetricFailed(f"{name} failed on {place} with {cause}. Have it return a score for any reply.") from error
+        raise _failure(error, name, place) from error
+
+
+def _failure(error: BaseException, name: str, place: str) -> MetricFailed:
+    cause = f"{type(error).__name__}: {first_line(error)} ({raised_at(error)})"
+    return MetricFailed(f"{name} failed on {place} with {cause}. Have it return a score for any reply.")
 
 
 def _counted(score: Any, name: str, place: str) -> tuple[float, int]:

@@ -13,12 +13,12 @@ from recipe_components.data.fields import as_text, by_folded_name, folded
 from recipe_components.data.image_rows import IMAGE_FIELDS, MARK, Parted, part
 from recipe_components.data.messages import Tools, as_list
 from recipe_components.data.preference_rows import PreferenceReader
+from recipe_components.data.prompter import Prompt, Prompter
 from recipe_components.data.prompting import Prompting
 from recipe_components.data.row_sets import RowSet
 from recipe_components.data.shapes import SHAPES, Conversation, ShapeReader
 from recipe_components.data.typed_text import as_prompt_and_completion
 from recipe_components.evaluation.cases import Case, Words
-from recipe_components.generation.prompting import Prompt, Prompter
 from recipe_engine.errors import some
 
 log = logging.getLogger(__name__)
@@ -142,6 +142,15 @@ def words_of(reply: Any, prompter: Prompter) -> Words:
         return Words(reply.strip())
     calls = [call["function"] for call in reply.get("tool_calls", ())]
     return Words(prompter.without_reasoning(reply).strip(), calls)
+
+
+def read_reply(text: str, case: Case, prompt: Prompt, prompter: Prompter) -> tuple[str, Words]:
+    """Return what the model has written after a case's prompt, and its words."""
+    if isinstance(case.request, Conversation):
+        return text, words_of(prompter.parse(text, prompt).message, prompter)
+    if case.prompt.endswith(" ") and not prompt.text.endswith(" "):
+        text = text.removeprefix(" ")  # The model was left to write the prompt's last space itself.
+    return text, words_of(text, prompter)
 
 
 def mark_right_choices(cases: Sequence[Case]) -> None:

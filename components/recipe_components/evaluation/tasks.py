@@ -1,7 +1,6 @@
 """Puts cases to a model, whether it writes or classifies."""
 
 import itertools
-import json
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,12 +15,13 @@ from recipe_components.classification.labels import LabelPlaces, label_in, texts
 from recipe_components.data.examples import BadRow, Row
 from recipe_components.data.file_rows import hash_file
 from recipe_components.data.prompt_digests import digest_of, digests_in
+from recipe_components.data.prompt_encoding import key_of
 from recipe_components.data.row_sets import RowSet
 from recipe_components.data.shapes import Conversation
 from recipe_components.evaluation.cases import Answer, Case, Words, sound
 from recipe_components.evaluation.likelihood import Losses, ReplyEncoder, losses_by_case
 from recipe_components.evaluation.metrics import Reads
-from recipe_components.evaluation.reading import CaseReader, mark_right_choices, words_of
+from recipe_components.evaluation.reading import CaseReader, mark_right_choices, read_reply
 from recipe_components.generation.decoding import Decoder, Request
 from recipe_components.generation.labelling import label_inputs
 from recipe_components.lm import GenerationSettings
@@ -94,11 +94,9 @@ class Writing:
 
         requests = sound(((case.place, partial(request, number, case)) for number, case in enumerate(cases)), False)
         for number, reply in decoder.replies(requests, prompter.is_plain, prompter.shown_tokens):
-            answer, prompt, text = answers[number], prompts.pop(number), reply.text
-            if prompter.is_plain and cases[number].prompt.endswith(" ") and not prompt.text.endswith(" "):
-                text = text.removeprefix(" ")  # The model was left to write the prompt's last space itself.
-            answer.completion, answer.is_cut = text, reply.is_cut
-            answer.words = words_of(text if prompter.is_plain else prompter.parse(text, prompt).message, prompter)
+            answer = answers[number]
+            answer.completion, answer.words = read_reply(reply.text, cases[number], prompts.pop(number), prompter)
+            answer.is_cut = reply.is_cut
             yield number
 
 
@@ -168,7 +166,7 @@ def read_cases(task: Task, row_sets: Sequence[RowSet], seed: int, max_rows: int 
     mark_right_choices(cases)
     repeats: Counter[int] = Counter()  # Copies of a row get replies of their own, as whoever copies it would expect.
     for case in cases:
-        repeats[content := derive_seed(json.dumps(case.row, sort_keys=True, default=str))] += 1
+        repeats[content := key_of(case.row)] += 1
         case.seed = derive_seed("reply", seed, content, repeats[content])
     return cases
 

@@ -16,12 +16,12 @@ from recipe_components.building import BuiltModel
 from recipe_components.checkpoint.stored_run import StoredRun
 from recipe_components.data.examples import BadRow
 from recipe_components.data.json_files import parse_json
+from recipe_components.data.prompter import Prompter
 from recipe_components.generation.attachments import read_image, read_tools_file
 from recipe_components.generation.choosing import Choice, Opened, if_memory_runs_out, open_model
 from recipe_components.generation.decoding import Decoder
 from recipe_components.generation.dialogue import Given, Speaker
 from recipe_components.generation.labelling import label_of
-from recipe_components.generation.prompting import Prompter
 from recipe_components.kernels.kernels import threads_within_quota
 from recipe_components.lm import GenerationSettings
 from recipe_engine import RecipeError

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from recipe_components.generation.text_stream import ReplyFormat, TextStream
-from recipe_components.lm.generation import GenerationSettings, Task, complete, completions, stop_tokens_for
+from recipe_components.lm.generation import Completion, GenerationSettings, Task, complete, completions, stop_tokens_for
 from recipe_components.models.info import ModelInfo
 from recipe_engine import Mesh
 
@@ -46,6 +46,13 @@ class Decoder:
 
         Requests are read about one batch ahead. An error in one is raised once all those before it have their replies.
         """
+        for number, text, completion in self.completions(requests, is_plain, shown_tokens):
+            yield number, Reply(text, completion.is_cut, len(completion.tokens))
+
+    def completions(
+        self, requests: Iterable[Request], is_plain: bool, shown_tokens: Collection[int] = ()
+    ) -> Iterator[tuple[int, str, Completion]]:
+        """Do as `replies` does, and yield each one's text with the tokens that were drawn."""
         settings, form = self._prepared(is_plain, shown_tokens)
         streams: dict[int, TextStream] = {}
 
@@ -54,8 +61,8 @@ class Decoder:
                 streams[number] = TextStream(form, inputs["input_ids"][0].tolist())
                 yield Task(inputs, seed, streams[number].put)
 
-        for number, (tokens, is_cut) in completions(self.model, self.mesh, tasks(), settings):
-            yield number, Reply(streams.pop(number).end(tokens), is_cut, len(tokens))
+        for number, completion in completions(self.model, self.mesh, tasks(), settings):
+            yield number, streams.pop(number).end(completion.tokens), completion
 
     def reply(
         self,
@@ -70,7 +77,7 @@ class Decoder:
         """
         settings, form = self._prepared(is_plain, shown_tokens)
         stream = TextStream(form, inputs["input_ids"][0].tolist(), show)
-        tokens, is_cut = complete(self.model, self.mesh, Task(inputs, None, stream.put), settings)
+        tokens, is_cut, *_ = complete(self.model, self.mesh, Task(inputs, None, stream.put), settings)
         return Reply(stream.end(tokens), is_cut, len(tokens))
 
     def _prepared(self, is_plain: bool, shown_tokens: Collection[int]) -> tuple[GenerationSettings, ReplyFormat]:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from recipe_components.data.messages import Message, Tools
+from recipe_components.data.prompter import Prompt, Prompter
 from recipe_components.data.shapes import Conversation
 from recipe_components.generation.decoding import Decoder, Reply
-from recipe_components.generation.prompting import Prompt, Prompter
 
 # A typed text, or a row like those of the data.
 Given = str | Mapping[str, Any]

@@ -12,10 +12,10 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import nn
 
 from recipe_components.data.examples import BadRow, stop_tokens_of
+from recipe_components.data.prompter import Prompter
 from recipe_components.data.prompting import Prompting
 from recipe_components.generation.attachments import read_image, read_tools_file
 from recipe_components.generation.decoding import Decoder
-from recipe_components.generation.prompting import Prompter
 from recipe_components.lm import GenerationSettings
 from recipe_components.lm.generation import room_after
 from recipe_components.loggers.samples import publish

@@ -14,8 +14,8 @@ from recipe_engine import RecipeError
 TokenBatch = Mapping[str, Any]
 
 # Lists with an item for each example.
-PER_EXAMPLE = ("example_lengths", "example_origins", "example_images", "example_preferred")
-NOT_FOR_THE_MODEL = (*PER_EXAMPLE, "labels", "highest_token")
+PER_EXAMPLE = ("example_lengths", "example_origins", "example_images", "example_preferred", "example_outcomes")
+NOT_FOR_THE_MODEL = (*PER_EXAMPLE, "prompts", "labels", "highest_token")
 
 
 def count_label_tokens(batch: TokenBatch) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from recipe_components.data.examples import BadRow
 from recipe_components.lm.decoding.rows import GenerationSettings, Row
-from recipe_components.lm.decoding.sampling import Sampler
+from recipe_components.lm.decoding.sampling import MeasuringSampler, Sampler
 from recipe_components.lm.decoding.scheduler import Scheduler
 from recipe_components.lm.fused_attention import without_cudnn
 from recipe_components.models.blocks import replaced_forward
@@ -41,10 +41,15 @@ class Task(NamedTuple):
 
 
 class Completion(NamedTuple):
-    """The new tokens, of which the last is the one that ended the reply, unless it was cut off."""
+    """The new tokens, of which the last is the one that ended the reply, unless it was cut off.
+
+    `logprobs` and `entropies` have a number for each token if the settings ask for them.
+    """
 
     tokens: list[int]
     is_cut: bool
+    logprobs: Sequence[float] = ()
+    entropies: Sequence[float] = ()
 
 
 def generate(model: nn.Module, mesh: Mesh, prompts: Sequence[Prompt], settings: GenerationSettings) -> list[Completion]:
@@ -101,9 +106,10 @@ def _completed(
         with draws, torch.no_grad(), head_in_tiles(model), mesh.autocast(), without_cudnn(), _at_rest(model):
             yield
 
-    sampler = Sampler(model, mesh, replace(settings, stop_tokens=stop_tokens_for(model, settings.stop_tokens)))
+    kind = MeasuringSampler if settings.logprobs else Sampler
+    sampler = kind(model, mesh, replace(settings, stop_tokens=stop_tokens_for(model, settings.stop_tokens)))
     for row in Scheduler(sampler, generating, are_ranks_alike).finished_rows(rows):
-        yield row.number, Completion(row.tokens, not row.has_stopped)
+        yield row.number, Completion(row.tokens, not row.has_stopped, *zip(*row.measures, strict=True))
 
 
 def stop_tokens_for(model: nn.Module, further: Collection[int | None]) -> list[int]:

@@ -35,12 +35,14 @@ class Reading(NamedTuple):
     Attributes:
         is_narrowed: The model was asked for the logits of `request.sources` alone.
         order: Sorts the results by example, after which `counts` cuts them into examples.
+        temperature: What the logits are still to be divided by.
     """
 
     request: HeadRequest
     is_narrowed: bool
     order: Tensor | None = None
     counts: Sequence[int] = ()
+    temperature: float = 1.0
 
     def cut(self, values: Tensor) -> list[Tensor]:
         return list(values[self.order].split(list(self.counts)))
@@ -116,9 +118,9 @@ class LanguageModel:
             fixed["output_router_logits"] = False
         return fixed
 
-    def token_logprobs(self, batch: TokenBatch) -> list[Tensor]:
+    def token_logprobs(self, batch: TokenBatch, temperature: float = 1.0) -> list[Tensor]:
         """Return the log-probability of each label token, by example. They are differentiable."""
-        return self._run(*self.request_logprobs(batch))
+        return self._run(*self.request_logprobs(batch, temperature))
 
     def hidden_states(self, batch: TokenBatch) -> list[Tensor]:
         """Return what the head would get at each token, by example. They are differentiable."""
@@ -151,10 +153,12 @@ class LanguageModel:
             axis = "pp_size" if self.built.stages else "cp_size"
             raise RecipeError(f"Under distributed.{axis}, a rank's model cannot {wish}. Use dp_shard_size.")
 
-    def request_logprobs(self, batch: TokenBatch) -> tuple[dict[str, Any], Reading]:
+    def request_logprobs(self, batch: TokenBatch, temperature: float = 1.0) -> tuple[dict[str, Any], Reading]:
         """Return the model's arguments for `token_logprobs`, and how to read its output."""
         arranged = self.arrange(batch)
-        inputs, reading = self.request_loss(arranged, Targets(arranged.targets), is_summed=False)
+        inputs, reading = self.request_loss(
+            arranged, Targets(arranged.targets), is_summed=False, temperature=temperature
+        )
         return inputs, _by_owner(reading, arranged, batch)
 
     def request_hidden_states(self, batch: TokenBatch) -> tuple[dict[str, Any], Reading]:
@@ -211,15 +215,17 @@ class LanguageModel:
         return with_mirrors(inputs, self.built) if is_asked else inputs
 
     def request_loss(
-        self, arranged: Arranged, targets: Targets, is_summed: bool = True
+        self, arranged: Arranged, targets: Targets, is_summed: bool = True, temperature: float = 1.0
     ) -> tuple[dict[str, Any], Reading]:
         """Return the model's arguments for a sum of cross-entropies, for which no logit is computed twice."""
-        request = HeadRequest(arranged.sources, targets, self.logit_transform, is_summed)
+        transform = self.logit_transform and self.logit_transform.at_temperature(temperature)
+        request = HeadRequest(arranged.sources, targets, transform, is_summed)
         inputs = self._arguments(arranged)
         if self.logit_transform:
             return inputs | {HEAD_REQUEST: request}, Reading(request, False)
         is_narrowed = "logits_to_keep" in self.arguments and len(inputs["input_ids"]) == 1
-        return inputs | ({"logits_to_keep": arranged.sources} if is_narrowed else {}), Reading(request, is_narrowed)
+        reading = Reading(request, is_narrowed, temperature=temperature)
+        return inputs | ({"logits_to_keep": arranged.sources} if is_narrowed else {}), reading
 
     def token_losses(self, output: Any, reading: Reading) -> TokenLosses:
         """Return the result of `request_loss`."""
@@ -240,4 +246,5 @@ def _by_owner(reading: Reading, arranged: Arranged, batch: TokenBatch) -> Readin
 
 def _logits_in(output: Any, reading: Reading) -> Tensor:
     logits, sources = getattr(output, "logits", output).flatten(0, 1), reading.request.sources
-    return (logits if reading.is_narrowed and len(logits) == len(sources) else logits.index_select(0, sources)).float()
+    own = (logits if reading.is_narrowed and len(logits) == len(sources) else logits.index_select(0, sources)).float()
+    return own if reading.temperature == 1 else own / reading.temperature

@@ -22,6 +22,10 @@ class LogitTransform:
             return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
         return logits if self.scale == 1 else logits.mul_(self.scale)
 
+    def at_temperature(self, temperature: float) -> "LogitTransform":
+        """Return the one whose logits are these divided by the temperature."""
+        return LogitTransform(self.scale / temperature, self.cap and self.cap / temperature)
+
     def slope(self, transformed: Tensor) -> Tensor | float:
         return self.scale * (1 - (transformed / self.cap).square()) if self.cap else self.scale
 

@@ -11,6 +11,7 @@ from recipe_components.loggers.reports import closing_report, evaluation_line, o
 from recipe_components.progress import Bar, can_draw, progress_bar
 from recipe_components.report.reading import lines_of
 from recipe_engine import BaseRecipe, Callback, Sample
+from recipe_engine.abilities import reward_of
 from recipe_engine.errors import printable
 from recipe_engine.metric_names import EVALUATION
 from recipe_engine.run_records import logs_in
@@ -58,6 +59,8 @@ class Console(Callback):
             seconds=round((monotonic() - self.started) / (step - self.first_step) * (self.total_steps - step))
         )
         status = f"loss {values['loss']:.4f}  {values['tps']:,.0f} tok/s  {values['mem']:.2f} GiB  {left} left"
+        if (reward := values.get("reward/mean")) is not None:
+            status = f"reward {reward:.3f}  {status}"
         if self.bar:
             self.bar.update(step, status)
         else:
@@ -65,8 +68,9 @@ class Console(Callback):
 
     def log_samples(self, step: int, samples: Sequence[Sample]) -> None:
         replies = [sample for sample in samples if sample.text is not None]
-        for prompt, text, _ in replies[:_MOST_SAMPLES]:
-            _say(f"step {step}: {_in_a_line(prompt, 60)} -> {_in_a_line(text or '', 160)}")
+        for sample in replies[:_MOST_SAMPLES]:
+            scored = "" if (reward := reward_of(sample)) is None else f" (reward {reward:.3g})"
+            _say(f"step {step}: {_in_a_line(sample.prompt, 60)} -> {_in_a_line(sample.text or '', 160)}{scored}")
         if len(replies) > _MOST_SAMPLES:
             _say(f"step {step}: {len(replies) - _MOST_SAMPLES} more samples are not shown here.")
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from recipe_components.loggers.lines import append_line, drop_lines_after
 from recipe_engine import BaseRecipe, Callback, Sample
+from recipe_engine.abilities import reward_of
 from recipe_engine.files import sync
 from recipe_engine.run_records import logs_in
 
@@ -28,9 +29,11 @@ class JSONL(Callback):
         append_line(self.folder / f"{split}.jsonl", step, values)
 
     def log_samples(self, step: int, samples: Sequence[Sample]) -> None:
-        for prompt, text, path in samples:
+        for sample in samples:
+            prompt, text, path = sample
             result = {"path": path.relative_to(self.folder).as_posix()} if path else {"text": text}
-            append_line(self.folder / "samples.jsonl", step, {"prompt": prompt, **result})
+            scored = {} if (reward := reward_of(sample)) is None else {"reward": reward}
+            append_line(self.folder / "samples.jsonl", step, {"prompt": prompt, **result, **scored})
 
     def _files(self) -> list[Path]:
         return logs_in(self.folder, ("training", "validation*", "evaluation_*", "samples"))

@@ -138,8 +138,10 @@ def _batch_arithmetic(scheduler: Any, loader: Any, shares: int) -> str:
     cut = f"{whole} x {scheduler.local_batch_size}" + (f" + {rest}" if rest else "") + " a rank" * (shares > 1)
     cut = str(scheduler.auto or cut)
     steps = f"{scheduler.total_steps:,}, each of {scheduler.global_batch_size} {unit} in micro-batches of {cut}"
+    if (repeats := scheduler.sizes.repeats) > 1:
+        steps += f", {repeats} in a row on the same {unit}"
     if ramp := scheduler.sizes.ramp:
-        steps += f" (after {len(scheduler.sizes.ends) - 1:,} that ramp up from {ramp.start})"
+        steps += f" (after {(len(scheduler.sizes.ends) - 1) * repeats:,} that ramp up from {ramp.start})"
     if len(loader) == ENDLESS:
         return f"{steps}, from a stream"
     return f"{steps}; {scheduler.sizes.seen_by(scheduler.total_steps) / len(loader):.2f} epochs of {len(loader):,}"

@@ -18,6 +18,7 @@ from recipe_components.loggers.outbox import Outbox
 from recipe_components.loggers.provenance import facts_of
 from recipe_components.tracking.client import Handle, Row, Start, Status
 from recipe_engine import BaseRecipe, Callback, OptionError, Recipe, Sample
+from recipe_engine.abilities import reward_of
 from recipe_engine.config.secrets import without_secrets
 from recipe_engine.config.writer import to_yaml
 from recipe_engine.declarations import CheckpointerInfo
@@ -129,7 +130,8 @@ class Tracker(Callback):
             self._warn(f"has fallen behind, and gets no statistics while it is. {self.consolation}")
 
     def log_samples(self, step: int, samples: Sequence[Sample]) -> None:
-        plain = [tuple(sample) for sample in samples]  # Or the other process would import torch to read them.
+        # Plain tuples, or the other process would import torch to read them.
+        plain = [(own.prompt, _with_reward(own), own.path) for own in samples]
         self.outbox.post("samples", step, self._hidden_in(plain))
 
     def on_close(self, run: BaseRecipe) -> None:
@@ -196,3 +198,7 @@ def _outcome(run: BaseRecipe) -> tuple[Status, str]:
     if run.step < run.step_scheduler.total_steps:
         return "stopped", str(run.step_scheduler.stop_reason)
     return "finished", f"all {run.step} steps are done"
+
+
+def _with_reward(sample: Sample) -> str | None:
+    return sample.text if (reward := reward_of(sample)) is None else f"{sample.text}\n\nreward: {reward:.4g}"

@@ -35,11 +35,11 @@ def require_same_tokenizer(recipe: Recipe, name: str, tokenizer: Any, with_templ
 
     A model that comes with no tokenizer, or with no template, has nothing to compare.
     """
-    spec, own = recipe.models[name].specs["model"], _own_tokenizer(recipe.models[name])
+    spec, own = recipe.models[name].specs["model"], own_tokenizer(recipe.models[name])
     if own is None or not hasattr(tokenizer, "get_vocab"):
         return
     # A recipe may name the teacher's tokenizer for the run, and the trained model must then know it too.
-    trained = _own_tokenizer(recipe) if recipe.specs["tokenizer"].options.get(NAME) else None
+    trained = own_tokenizer(recipe) if recipe.specs["tokenizer"].options.get(NAME) else None
     if difference := _difference(tokenizer, own) or (trained and _vocabulary_difference(trained, own, tokenizer)):
         complaint = f"has another tokenizer than the run: {difference}. Name a model of the same family."
         raise RecipeError(spec.place(OptionError("", complaint)))
@@ -60,7 +60,8 @@ def unlearned_texts(tokenizer: Any) -> list[str]:
     return [tokenizer.convert_ids_to_tokens(token) for token in new]
 
 
-def _own_tokenizer(recipe: Recipe) -> Any:
+def own_tokenizer(recipe: Recipe) -> Any:
+    """Return the tokenizer that comes with a recipe's model, if one does."""
     if not recipe.specs["model"].options.get(NAME):
         return None
     with recipe.specs["model"].blamed():

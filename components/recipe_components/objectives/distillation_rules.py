@@ -7,7 +7,7 @@ from typing import Any
 from recipe_components.data.lengths import longest_in
 from recipe_components.lm.teacher import Teacher
 from recipe_components.models.same_tokenizer import require_same_tokenizer, unlearned_texts
-from recipe_components.traits import ADAPTER, CLASSIFIER, DENOISER, IMAGES, SEES_IMAGES
+from recipe_components.traits import ADAPTER, CLASSIFIER, DENOISER, IMAGES, ROLLOUTS, SEES_IMAGES
 from recipe_engine import NoEffect, OptionError, Recipe, RecipeError, Void
 from recipe_engine.config.spec import Spec
 from recipe_engine.declarations import DatasetInfo
@@ -36,6 +36,14 @@ def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[Option
     if not options["kd_ratio"]:
         yield NoEffect("kd_ratio", "is 0, so models.teacher has no effect and is not loaded. Raise it to distil.")
         return
+    if recipe.provides(ROLLOUTS) and options["kd_ratio"] < 1:
+        yield OptionError(
+            "kd_ratio", "is below 1, so the rest of the loss would teach the model its own samples. Set it to 1."
+        )
+    if recipe.provides(ROLLOUTS) and options["top_k"]:
+        yield OptionError(
+            "top_k", "asks the teacher before step 1, when `rollouts` has sampled nothing yet. Remove it."
+        )
     teacher = recipe.models[TEACHER]
     if any(own.provides(trait) for own in (recipe, teacher) for trait in (CLASSIFIER, DENOISER)):
         yield OptionError("", "compares two models' next tokens, so both must be causal language models.")
@@ -58,16 +66,18 @@ def check_models(options: Mapping[str, Any], recipe: Recipe, tokenizer: Any, dat
     require_same_tokenizer(
         recipe, TEACHER, tokenizer, with_template=data is None or bool(DatasetInfo(data).stop_tokens)
     )
-    _require_positions(recipe.models[TEACHER].specs["model"], data)
+    sampled = recipe.options_of(ROLLOUTS).get("max_new_tokens", 0)
+    _require_positions(recipe.models[TEACHER].specs["model"], longest_in(data), sampled)
     if (new := unlearned_texts(tokenizer)) and not recipe.models[TEACHER].options_of(ADAPTER).get("adapter_path"):
         log.warning(f"objective: models.teacher has never seen the token {new[0]!r}, so only the labels can teach it.")
 
 
-def _require_positions(teacher: Spec, data: Any) -> None:
+def _require_positions(teacher: Spec, given: int, sampled: int) -> None:
     context = teacher.info.context_length and teacher.info.context_length(teacher.settings)
-    if context and (longest := longest_in(data)) > context.tokens:
+    if context and (longest := given + sampled) > context.tokens:
         problem = f"was made for {context.tokens:,} tokens, and an example has {longest:,}"
-        message = teacher.place(OptionError("", f"{problem}. Set dataset.max_length to {context.tokens}."))
+        remedy = "Lower rollouts.max_new_tokens" if sampled else f"Set dataset.max_length to {context.tokens}"
+        message = teacher.place(OptionError("", f"{problem}. {remedy}."))
         if context.is_strict:
             raise RecipeError(message)
         log.warning(message)

@@ -1,15 +1,12 @@
 """The base of the objectives that compare the model with a frozen reference."""
 
-import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
-from recipe_components.lm import LanguageModel
 from recipe_components.lm.batches import TokenBatch
-from recipe_components.models.identity import frozen_identity
 from recipe_components.models.same_tokenizer import require_same_tokenizer
 from recipe_components.objectives.reference_scores import Reference
 from recipe_components.objectives.replies import InStep, ReplyObjective
@@ -42,9 +39,7 @@ class ReferenceObjective(ReplyObjective):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        named = (models or {}).get("reference")
-        identity = None if named is None else json.dumps(frozen_identity(recipe.models["reference"]), default=str)
-        self.reference = Reference(self.lm, None if named is None else LanguageModel(named), identity)
+        self.reference = Reference.of(self.lm, recipe, models)
         if self.lm.arranger.is_noised:
             log.warning(
                 "objective: the reference gets no noise on its embeddings, so the rewards are off by the model's."
@@ -81,5 +76,9 @@ class ReferenceObjective(ReplyObjective):
         if recipe.axis_sizes["pp_size"] > 1 and "reference" not in recipe.models:
             problem = "takes the reference's scores from the model itself, which no rank of a pipeline can run alone"
             yield OptionError("", f"{problem}. Use dp_shard_size, or name the model again as models.reference.")
-        if (named := recipe.models.get("reference")) and any(map(named.provides, (CLASSIFIER, DENOISER))):
-            yield OptionError("", "needs a causal language model as models.reference. Remove its _target_.")
+        yield from reference_problems(recipe)
+
+
+def reference_problems(recipe: Recipe) -> Iterator[OptionError]:
+    if (named := recipe.models.get("reference")) and any(map(named.provides, (CLASSIFIER, DENOISER))):
+        yield OptionError("", "needs a causal language model as models.reference. Remove its _target_.")

@@ -1,19 +1,21 @@
 """Gives the reference's log-probability of each reply, with no second copy of the model unless the recipe names one."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from typing import Any, NamedTuple
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 import xxhash
-from torch import Tensor
+from torch import Tensor, nn
 
 from recipe_components.lm import LanguageModel
 from recipe_components.lm.batches import TokenBatch, lengths_of
+from recipe_components.models.identity import frozen_identity
 from recipe_components.models.modes import evaluation_mode
 from recipe_components.objectives.replies import summed
-from recipe_engine import BaseRecipe, OptionError, TrainingError, WholeStep
+from recipe_engine import BaseRecipe, OptionError, Recipe, TrainingError, WholeStep
 from recipe_engine.abilities import RecallsFirstWeights
 
 
@@ -46,6 +48,12 @@ class Reference:
         self.uses_table = False
         self.of_validation: dict[tuple[int, ...], list[Tensor]] = {}
 
+    @classmethod
+    def of(cls, policy: LanguageModel, recipe: Recipe, models: Mapping[str, nn.Module] | None) -> Self:
+        if (named := (models or {}).get("reference")) is None:
+            return cls(policy, None, None)
+        return cls(policy, LanguageModel(named), json.dumps(frozen_identity(recipe.models["reference"]), default=str))
+
     @property
     def is_base(self) -> bool:
         return bool(self.first and self.first.is_base)
@@ -68,6 +76,26 @@ class Reference:
                 f"takes over at step {run.step} from another objective, so it has no model from before step 1. "
                 "Set checkpoint.restore: weights, to start at step 0, or name models.reference.",
             )
+
+    @contextmanager
+    def as_before_step_1(self, run: BaseRecipe, complaint: str) -> Iterator[None]:
+        """Once training has moved the model, give it its first weights back for as long as they are needed.
+
+        Args:
+            complaint: The refusal if they are gone, in which `{source}` stands for where they were.
+        """
+        if self.is_at_hand or not run.step:
+            yield
+            return
+        first, saver = self.first, run.checkpointer
+        if first and isinstance(saver, RecallsFirstWeights):
+            with saver.first_weights(run, first.started_from):
+                if self.policy.built.checksum(run.mesh) == first.checksum:
+                    yield
+                    return
+        is_saved = first and first.started_from is not None
+        source = f"the checkpoint {first.started_from}".strip() if first and is_saved else "its base"
+        raise OptionError("", complaint.format(source=source))
 
     def scores(self, step: WholeStep, batches: Sequence[TokenBatch]) -> list[Tensor]:
         if self.uses_table and not step.is_trial:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -16,11 +15,16 @@ from recipe_components.progress import counted
 from recipe_components.schedule.looking_ahead import steps_ahead
 from recipe_components.storage.score_files import ScoreFile
 from recipe_engine import BaseRecipe, OptionError, WholeStep
-from recipe_engine.abilities import RecallsFirstWeights
 
 log = logging.getLogger(__name__)
 
 Wanted = Callable[[WholeStep], list[TokenBatch]]
+
+
+_LACKS_SCORES = (
+    "has examples that its reference has not scored, and {source} no longer gives the weights that the run began "
+    "with. Put that back, or go on with the run's earlier length, steps and validation sets."
+)
 
 
 class _Survey(NamedTuple):
@@ -46,7 +50,7 @@ def precompute(reference: Reference, run: BaseRecipe, wanted: Wanted) -> None:
             reference.table = dict(zip(cached["keys"].read().tolist(), cached["scores"].read().tolist(), strict=True))
             return log.info(f"objective: the reference's {len(reference.table):,} scores are from the cache.")
         log.info("objective: computing the reference's scores for the steps to come.")
-        with _as_before_step_1(reference, run):
+        with reference.as_before_step_1(run, _LACKS_SCORES):
             lacking = (item for number, item in enumerate(steps()) if number in survey.lacking)
             for step, batches in counted(lacking, len(survey.lacking), "reference"):
                 scores = zip(batches, reference.computed(step, batches), strict=True)
@@ -93,23 +97,3 @@ def _file_for(
     sample = run.mesh.ranks.gather(reference.computed(step, batches[:1])[0].tolist())
     model = reference.identity or [base.commit, base.fingerprint, spec.written.get("config"), reference.first.checksum]
     return ScoreFile(["reference", model, run.mesh.precision, survey.digest, sample])
-
-
-@contextmanager
-def _as_before_step_1(reference: Reference, run: BaseRecipe) -> Iterator[None]:
-    """Once training has moved the model, give it its first weights back for as long as they are needed."""
-    if reference.is_at_hand or not run.step:
-        yield
-        return
-    first, saver = reference.first, run.checkpointer
-    if first and isinstance(saver, RecallsFirstWeights):
-        with saver.first_weights(run, first.started_from):
-            if reference.policy.built.checksum(run.mesh) == first.checksum:
-                yield
-                return
-    source = f"the checkpoint {first.started_from}".strip() if first and first.started_from is not None else "its base"
-    raise OptionError(
-        "",
-        f"has examples that its reference has not scored, and {source} no longer gives the weights that the run began "
-        "with. Put that back, or go on with the run's earlier length, steps and validation sets.",
-    )

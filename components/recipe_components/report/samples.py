@@ -19,6 +19,7 @@ class Card(NamedTuple):
     step: int
     kind: str
     content: str
+    reward: float | None = None
 
 
 def samples_by_prompt(runs: Sequence[Run]) -> dict[str, dict[int, list[Card]]]:
@@ -29,7 +30,10 @@ def samples_by_prompt(runs: Sequence[Run]) -> dict[str, dict[int, list[Card]]]:
         shown = _spread(sorted({line["step"] for line in lines}))
         for line in lines:
             if line["step"] in shown:
-                found[str(line.get("prompt", ""))][number].append(Card(line["step"], *_content(line, run.folder)))
+                reward = own if isinstance(own := line.get("reward"), int | float) else None
+                found[str(line.get("prompt", ""))][number].append(
+                    Card(line["step"], *_content(line, run.folder), reward)
+                )
     return found
 
 

@@ -16,6 +16,8 @@ def total_steps(
     """Return the first of the limits that is reached. Skipped data is a part of its epoch, but its tokens are not."""
     if len(dataloader) == ENDLESS and (num_epochs or not max_steps):
         raise OptionError("", "needs max_steps and no num_epochs, because a stream's length is not known.")
+    if len(dataloader) == ENDLESS and sizes.repeats > 1:
+        raise OptionError("updates_per_batch", "does not work on a stream, which cannot go back. Remove it.")
     limits = [max_steps] if max_steps else []
     if max_tokens:
         limits.append(sizes.steps_to_train_on(_examples_for(max_tokens, dataloader)))
@@ -23,8 +25,10 @@ def total_steps(
         limits.append(sizes.steps_for((num_epochs or 1) * len(dataloader)))
     if not (total := min(limits)):
         raise OptionError("skip_steps", "leaves no data to train on. Shorten the range, or raise num_epochs.")
-    if sizes.skips.data_step(total) < len(sizes.ends):
-        log.warning(f"The batch size's ramp takes {len(sizes.ends) - 1} steps, so this run never ends it.")
+    if sizes.batch_of(total) < len(sizes.ends):
+        log.warning(
+            f"The batch size's ramp takes {(len(sizes.ends) - 1) * sizes.repeats} steps, so this run never ends it."
+        )
     return total
 
 

@@ -33,6 +33,9 @@ def check_step_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[O
         Skips(options.get("skip_steps"))
     except OptionError as error:
         yield error
+    for option in ("skip_steps", "max_tokens") if options.get("updates_per_batch", 1) > 1 else ():
+        if options.get(option):
+            yield OptionError(option, "counts one step for each batch, so it cannot be used with updates_per_batch.")
     slots = recipe.validated_slots
     for name in options["val_batch_size"] if isinstance(options["val_batch_size"], dict) else ():
         if name not in slots:

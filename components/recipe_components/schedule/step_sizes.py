@@ -20,12 +20,15 @@ class Ramp:
 
 
 class StepSizes:
-    """No step reaches across the end of an epoch."""
+    """No step reaches across the end of an epoch. Each batch is that of `repeats` steps in a row."""
 
-    def __init__(self, epoch_length: int, full_size: int, ramp: Ramp | None, skips: Skips | None = None) -> None:
+    def __init__(
+        self, epoch_length: int, full_size: int, ramp: Ramp | None, skips: Skips | None = None, repeats: int = 1
+    ) -> None:
         self.epoch_length = epoch_length
         self.full_size = full_size
         self.ramp = ramp
+        self.repeats = repeats
         self.skips = skips or Skips()
         # The examples that have been seen before the first step, and after each step of the ramp.
         self.ends = [0]
@@ -38,16 +41,20 @@ class StepSizes:
         rises = math.ceil((self.full_size - self.ramp.start) / self.ramp.increment)
         return min(self.ramp.start + self.ramp.increment * (seen * rises // self.ramp.samples), self.full_size)
 
+    def batch_of(self, step: int) -> int:
+        """Return the number, from 1, of a step's batch among all that the data has."""
+        return self.skips.data_step(-(-step // self.repeats))
+
     def seen_by(self, step: int) -> int:
         """The examples of all steps up to this one, with those that were skipped."""
-        return self._end_of(self.skips.data_step(step))
+        return self._end_of(self.batch_of(step))
 
     def start_of(self, step: int) -> int:
         """The examples that come before this step's."""
-        return self._end_of(self.skips.data_step(step) - 1)
+        return self._end_of(self.batch_of(step) - 1)
 
     def skipped_at(self, step: int) -> int:
-        return self.start_of(step) - self.seen_by(step - 1)
+        return max(self.start_of(step) - self.seen_by(step - 1), 0)
 
     def trained_by(self, step: int) -> int:
         """The examples of all steps up to this one, without those that were skipped."""
@@ -71,7 +78,7 @@ class StepSizes:
 
     def steps_for(self, examples: int) -> int:
         """Count the steps that begin within the data's first `examples`."""
-        return bisect.bisect_left(range(1, examples + 1), examples, key=self.start_of)
+        return bisect.bisect_left(range(1, examples * self.repeats + 1), examples, key=self.start_of)
 
     def steps_to_train_on(self, examples: int) -> int:
         return bisect.bisect_left(range(examples), examples, key=self.trained_by)

@@ -51,6 +51,7 @@ class StepScheduler(Callback):
         val_every_epochs: Validate at the end of every so many epochs.
         skip_steps: A range such as `1150-1220`, or a list of those. The data that these steps would get is left out,
             and the first of them takes what follows it. A range may be added on resume, if it lies ahead.
+        updates_per_batch: Take this many steps in a row on each batch. With `rollouts`, they share one set of samples.
     """
 
     free_on_resume = FREE_ON_RESUME
@@ -74,6 +75,7 @@ class StepScheduler(Callback):
         local_batch_tokens: PositiveInt | None = None,
         val_every_epochs: PositiveInt | None = None,
         skip_steps: str | list[str] | None = None,
+        updates_per_batch: PositiveInt = 1,
     ) -> None:
         self.dataloader, self.num_examples = dataloader, len(dataloader)
         self.ranks, self.share, self.shares = mesh.ranks, mesh.index(*DATA), mesh.size(*DATA)
@@ -86,8 +88,10 @@ class StepScheduler(Callback):
         size = 1 if local_batch_size == "auto" else local_batch_size
         self.local_batch_size = min(size, math.ceil(global_batch_size / self.shares))
         self.val_batch_size = val_batch_size
-        self.max_steps_this_run = max_steps_this_run
-        self.sizes = StepSizes(self.num_examples, global_batch_size, batch_size_ramp, Skips(skip_steps))
+        self.max_steps_this_run, self.updates_per_batch = max_steps_this_run, updates_per_batch
+        self.sizes = StepSizes(
+            self.num_examples, global_batch_size, batch_size_ramp, Skips(skip_steps), updates_per_batch
+        )
         self.total_steps = total_steps(dataloader, self.sizes, max_steps, num_epochs, max_tokens)
         self.val_every_steps, self.ckpt_every_steps = val_every_steps, ckpt_every_steps
         self.ckpt_every_epochs = ckpt_every_epochs

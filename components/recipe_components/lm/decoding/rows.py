@@ -24,6 +24,8 @@ class GenerationSettings:
             from torch's global generator.
         logits_processors: Whether to apply those that the model's generation config asks for, such as `top_k` and
             `repetition_penalty`. Without them, tokens are drawn from the model's own distribution at the temperature.
+        logprobs: Keep each token's log-probability and entropy at the temperature, before any logits processor. It
+            needs a temperature and seeds.
     """
 
     max_new_tokens: int = 256
@@ -34,10 +36,13 @@ class GenerationSettings:
     vocabulary: int | None = None
     seed: int | None = None
     logits_processors: bool = True
+    logprobs: bool = False
 
     def __post_init__(self) -> None:
         if self.batch_size < 1:
             raise ValueError(f"batch_size is {self.batch_size}. It must be at least 1.")
+        if self.logprobs and not self.temperature:
+            raise ValueError("logprobs are those of the draws, so they need a temperature above 0.")
 
 
 @dataclass(eq=False)
@@ -51,6 +56,7 @@ class Row:
             starts again.
         generator: The source of its draws, or None for the global one.
         processors: The logits processors that look at its own tokens.
+        measures: The log-probability and the entropy at each token, if the settings ask for them.
     """
 
     number: int
@@ -62,6 +68,7 @@ class Row:
     has_stopped: bool = False
     generator: torch.Generator | None = None
     processors: list[Callable[[Tensor, Tensor], Tensor]] = field(default_factory=list)
+    measures: list[tuple[float, float]] = field(default_factory=list)
 
     @cached_property
     def prompt(self) -> list[int]:
