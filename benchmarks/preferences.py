@@ -12,6 +12,7 @@ import os
 import statistics
 import sys
 import tempfile
+from collections.abc import Mapping
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -76,9 +77,22 @@ def run_ours(arguments: argparse.Namespace, rows: Path, folder: Path, pipes: Pip
 
 
 def run_trl(arguments: argparse.Namespace, rows: Path, name: str, folder: Path, pipes: Pipes | None) -> Measured:
-    job = {"model": arguments.model, "device": "cpu", "precision": "fp32", "byte_tokenizer": False, "lora": True}
-    job |= {"global_batch_size": arguments.global_batch_size, "lr": LEARNING_RATE, "trainer": "DPO", "pipes": pipes}
-    job |= {"settings": TRL_SETTINGS[name] | {"gradient_checkpointing": False}, "rows": rows, "output_dir": folder}
+    return measure_trl("DPO", arguments, "fp32", TRL_SETTINGS[name], rows, folder, pipes)
+
+
+def measure_trl(
+    trainer: str,
+    arguments: argparse.Namespace,
+    precision: str,
+    settings: Mapping[str, Any],
+    rows: Path,
+    folder: Path,
+    pipes: Pipes | None,
+) -> Measured:
+    """Run one of TRL's trainers with LoRA on the CPU, and with no recomputation, which is on by default and slower."""
+    job = {"model": arguments.model, "device": "cpu", "precision": precision, "byte_tokenizer": False, "lora": True}
+    job |= {"global_batch_size": arguments.global_batch_size, "lr": LEARNING_RATE, "trainer": trainer, "pipes": pipes}
+    job |= {"settings": {**settings, "gradient_checkpointing": False}, "rows": rows, "output_dir": folder}
     environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
     return measure([sys.executable, HERE / "trl_run.py", json.dumps(job, default=str)], folder, env=environment)
 

@@ -12,6 +12,7 @@ import trl
 from datasets import Dataset
 from measuring import read_rows, write_rows
 from peft import LoraConfig
+from rewards import checksum
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from turns import TakeTurns
 
@@ -38,6 +39,7 @@ class StepLog(TrainerCallback):
             tokens = self.tokens_by_step[len(self.lines)]
             speed = {"num_tokens_per_step": tokens, "tps": tokens / (perf_counter() - self.started)}
             speed |= self.turns.end() if self.turns else {}
+            speed |= {"rollouts/reply_length": logs["completions/mean_length"]} if "reward" in logs else {}
             now = datetime.now().astimezone().isoformat()
             self.lines.append({"timestamp": now, "loss": logs["loss"], "mem": self.mesh.peak_memory_gib(), **speed})
             self.started = perf_counter()
@@ -55,12 +57,14 @@ def train(job: dict[str, Any]) -> None:
     turns = TakeTurns(**job["pipes"]) if job["pipes"] else None
     log = StepLog(mesh, [sum(lengths[start : start + size]) for start in range(0, len(rows), size)], turns)
     settings = {"per_device_train_batch_size": size} | job["settings"]
+    size *= settings.get("num_generations", 1)  # Its batch sizes then count replies.
+    settings |= {} if kind == "GRPO" else {"max_length": None}
+    rewards = {"reward_funcs": checksum} if kind == "GRPO" else {}
     config = getattr(trl, f"{kind}Config")(
         output_dir=job["output_dir"],
         max_steps=len(log.tokens_by_step),
         gradient_accumulation_steps=size // settings["per_device_train_batch_size"],
         train_sampling_strategy="sequential",
-        max_length=None,
         learning_rate=job["lr"],
         lr_scheduler_type="constant",
         use_cpu=mesh.device.type == "cpu",
@@ -79,6 +83,7 @@ def train(job: dict[str, Any]) -> None:
         processing_class=tokenizer,
         peft_config=adapter if job["lora"] else None,
         callbacks=[log],
+        **rewards,
     ).train()
     write_rows(Path(job["output_dir"], "training.jsonl"), log.lines)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from recipe_components.data.chat.template import control_token_of
 from recipe_components.data.encoding import RowEncoder
-from recipe_components.data.examples import IGNORE_INDEX, BadRow, EncodedRow, Example, Row
+from recipe_components.data.examples import IGNORE_INDEX, BadRow, EncodedRow, Example, MarkedText, Row
 from recipe_components.data.image_rows import IMAGE_FIELDS, part
 from recipe_components.data.lengths import TooLong
 from recipe_components.data.prompt_digests import digest_of, digests_in
@@ -63,23 +63,19 @@ class PromptEncoder(RowEncoder):
         parted = part(row.value, [name for name in IMAGE_FIELDS[:-1] if name not in self.shapes.sources], ())
         if parted.listed or parted.named:
             raise BadRow("the row has images, and replies are sampled for text alone. Remove the row.")
-        request = request_in(read.content)
+        request, examples = _request_of(read), list[Example]()
         if isinstance(request, Conversation):
-            messages = [{key: value for key, value in own.items() if key != "weight"} for own in request.messages]
-            request = Conversation(messages, request.tools)
             self._look_at(request, events, tally)
-            asked, digests = (messages, request.tools), digests_in(Conversation([*messages, _ANY_REPLY], None))
+            digests = digests_in(Conversation([*request.messages, _ANY_REPLY], None))
+            note: dict[str, Any] = {"request": request.messages, "tools": request.tools}
         else:
-            if not request.strip() or (read.shape != "text" and not read.content.spans[0][0]):  # type: ignore[union-attr]
-                raise BadRow("the prompt is empty. Fill it in.")
             if self._text_tokenizer.tokenizer.chat_template and not self._control_token.search(request):
                 events.add("no template")
-            asked, digests = (request, None), [digest_of([request])]  # type: ignore[assignment]
-        tokens, examples = self._prompter.prompt(request).inputs["input_ids"][0].tolist(), list[Example]()
-        if self._fits(len(tokens), events):
-            note = {"row": row.value, "key": key_of(row.value), "request": asked[0], "tools": asked[1]}
-            note = json.loads(json.dumps(note | {"place": [row.file, row.line]}, default=str))
-            examples.append({"input_ids": tokens, "labels": [IGNORE_INDEX] * len(tokens), "note": note})
+            digests, note = [digest_of([request])], {"request": request, "tools": None}
+        if self._fits(len(tokens := self._prompter.prompt(request).inputs["input_ids"][0].tolist()), events):
+            note |= {"row": row.value, "key": key_of(row.value), "place": [row.file, row.line]}
+            plain = json.loads(json.dumps(note, default=str))  # A table's cell may hold a date.
+            examples.append({"input_ids": tokens, "labels": [IGNORE_INDEX] * len(tokens), "note": plain})
             tally.count("prompts")
         encoded = EncodedRow(examples, False, digests if examples else [])
         tally.note_row(row, read, encoded, events)
@@ -125,3 +121,14 @@ class PromptEncoder(RowEncoder):
         variables = dict(self.template_variables)
         prompting = Prompting(PromptStyle(is_plain=True), {}, {}, variables, drops_reasoning=self.drops_reasoning)
         return Prompter(prompting, self.tokenizer, self.processor, plain=False)
+
+
+def _request_of(read: ReadRow) -> Conversation | str:
+    request, content = request_in(read.content), read.content
+    if isinstance(request, Conversation) and request.messages:
+        messages = [{key: value for key, value in own.items() if key != "weight"} for own in request.messages]
+        return Conversation(messages, request.tools)
+    is_all_reply = isinstance(content, MarkedText) and read.shape != "text" and not content.spans[0][0]
+    if isinstance(request, Conversation) or is_all_reply or not request.strip():
+        raise BadRow("the prompt is empty. Fill it in.")
+    return request

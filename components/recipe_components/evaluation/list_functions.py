@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from typing import Any
@@ -35,7 +35,7 @@ def _completion(case: Case, answer: Answer) -> Any:
     return [{"role": "assistant", "content": answer.completion} | ({"tool_calls": calls} if calls else {})]
 
 
-def call_with(function: Callable[..., Any], arguments: Mapping[str, Any]) -> list[Any]:
+def call_with(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
     """Pass the arguments that the function takes, and wait for it if it is a coroutine."""
     parameters = inspect.signature(function).parameters
     takes_any = any(own.kind is own.VAR_KEYWORD for own in parameters.values())
@@ -43,4 +43,5 @@ def call_with(function: Callable[..., Any], arguments: Mapping[str, Any]) -> lis
     if inspect.iscoroutine(scores):
         with ThreadPoolExecutor(1) as apart:  # In a notebook, this thread has an event loop already.
             scores = apart.submit(asyncio.run, scores).result()
-    return scores.tolist() if hasattr(scores, "tolist") else list(scores)
+    scores = scores.tolist() if hasattr(scores, "tolist") else scores
+    return list(scores) if isinstance(scores, Iterable) and not isinstance(scores, str | Mapping) else scores

@@ -126,6 +126,8 @@ def scores_from_lists(
         scores = call_with(function, arguments())
     except (Exception, SystemExit) as error:
         raise _failure(error, name, _first_to_fail(function, cases, arguments(), error) or rows) from error
+    if not isinstance(scores, list):
+        raise MetricFailed(f"{name} has returned {scores!r:.80}, and not a list, for {rows}. Return a score for each.")
     if len(scores) != len(cases):
         raise MetricFailed(f"{name} has returned {len(scores)} scores for {rows}. Return one for each.")
     return [_counted(score, name, case.place) for score, case in zip(scores, cases, strict=True)]

@@ -14,6 +14,7 @@ from recipe_components.planning.needs import Needs
 from recipe_components.planning.rates import Rates, device_name, device_option
 from recipe_components.swap.layer_swap import LayerSwap
 from recipe_components.swap.offloading import choose_weights
+from recipe_components.traits import ROLLOUTS
 from recipe_engine import Mesh, OptionError, Recipe, TrainingError
 from recipe_engine.declarations import LoaderInfo
 from recipe_engine.mesh import DATA
@@ -201,8 +202,11 @@ class _Estimate:
         yield f"of {device_name(self.mesh.device)} on {rates.measured_on}:"
         yield f"{rates.matmul_flops[precision] / 1e9:,.0f} GFLOP/s in {precision}, of which {_MATMUL_SHARE:.0%} is"
         yield f"taken, and {rates.memory_bytes / 1e9:,.1f} GB/s of memory."
+        if is_sampled := self.dry_run.recipe.provides(ROLLOUTS):
+            yield "Every reply is taken to be as long as it may be, and no group to tie."
         uncounted = {
             "loading": True,
+            "sampling and scoring the replies": is_sampled,
             "the traffic between ranks": self.mesh.size(*DATA, "tp", "pp", "cp") > 1,
             "unpacking quantized weights": any(own.packed_bytes for own in (self.dry_run.model, *self.frozen_passes)),
             "callbacks": True,

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 # A share is judged over at least so many groups, unless the run ends sooner.
 _GROUPS_JUDGED = 32
-_NEARLY_ALL = 0.9
+_NEARLY_ALL, _RECOVERED = 0.9, 0.5
 
 
 def metrics_of(groups: Sequence[Group]) -> dict[str, float]:
@@ -66,4 +66,4 @@ class Watch:
         failing = {name for name in complaints if metrics.get(name, 0) >= _NEARLY_ALL}
         for name in sorted(failing - self.warned):
             log.warning(f"rollouts: at step {step}, {metrics[name]:.0%} {complaints[name]}")
-        self.warned = failing
+        self.warned = failing | {name for name in self.warned if metrics[name] > _RECOVERED}

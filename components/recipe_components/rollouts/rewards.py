@@ -14,7 +14,7 @@ from recipe_components.data.info import TokenDatasetInfo
 from recipe_components.data.prompt_encoding import key_of
 from recipe_components.data.prompter import Prompt
 from recipe_components.data.row_sets import RowSet
-from recipe_components.data.shapes import Conversation
+from recipe_components.data.shapes import SHAPES_HINT, Conversation
 from recipe_components.evaluation.cases import Answer, Case, Words, sound
 from recipe_components.evaluation.list_functions import lists_of, takes_lists
 from recipe_components.evaluation.metrics import Metric
@@ -78,6 +78,8 @@ class Rewards:
         self.fields.update(row.value)
         if comparing := [own for name, own in self.metrics.items() if name not in self.list_functions]:
             case = self.reader.read(row, rows)
+            if case.lack.endswith(SHAPES_HINT):  # It is a sound prompt, and lacks only its reply.
+                case.lack = "the row has no reply for a reward to compare with. Add one, as `answer`."
             for metric in comparing:
                 metric.check(case)
             self.references[key_of(row.value)] = case.reference

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import recipe_engine
 from recipe_components.checkpoint import export_checkpoint
-from tests import pairs, preferences
+from tests import groups, pairs, preferences
 from tests.components.parallel import distilling
 from tests.components.parallel.launching import outcome, run_cases
 from tests.components.parallel.replay import assert_rounds_as_one_process, replayed, rounded
@@ -229,6 +229,30 @@ def paired(name, saved_model):
     return pairs.learning(objective) | own | {"step_scheduler": {"global_batch_size": size, "local_batch_size": 1}}
 
 
+# In steps of 6, 1 and 6 prompts, a rank is left with none.
+GROUPED = {
+    "replicate": ("clipped", REPLICATE, 4),
+    "shard": ("sequence", SHARD, 6),
+    "tensor": ("usual", TENSOR, 6),
+}
+
+
+def grouped(name, saved_model):
+    case, layout, size = GROUPED[name]
+    own = {"callbacks.recorder": None, "distributed": layout, "step_scheduler.local_batch_size": 2}
+    return groups.learning(saved_model(), case, size) | own
+
+
+def grouped_until(saved_model, step):
+    """Under QLoRA, with a stop between two updates."""
+    own = {
+        "output_dir": "regrouped",
+        "step_scheduler.max_steps_this_run": step,
+        "validation_dataset.rows": groups.ROWS[:3],
+    }
+    return grouped("shard", saved_model) | QLORA | own
+
+
 def growing(saved_model, steps):
     """Each further step has pairs that the reference has not scored."""
     sizes = {"global_batch_size": 3, "local_batch_size": 1, "max_steps": steps}
@@ -334,6 +358,8 @@ def launched(recipe, settings, seeing, alone, saved_model, packed, teacher, tmp_
     overrides |= {f"paired_{name}": paired(name, saved_model) for name in PAIRED}
     overrides["paired_qlora"] = paired("kto_shard", saved_model) | QLORA
     overrides |= {f"paired_to_{step}": growing(saved_model, step) for step in (1, 2)}
+    overrides |= {f"grouped_{name}": grouped(name, saved_model) for name in GROUPED}
+    overrides["regrouped"] = grouped_until(saved_model, 3)
     overrides["streams"] = {"recipe_path": "smoke/mixed_streams", **STREAMS, "step_scheduler.max_steps_this_run": 2}
     run_cases(2, recipe, overrides | {"diffusion": {"recipe_path": "smoke/diffusion_lora", **DIFFUSION}}, folder)
     return folder
@@ -387,6 +413,27 @@ def test_a_preference_objective_gives_the_weights_and_metrics_of_a_plain_loop(la
     expected = pairs.plain_loop(objective, Path(paired(name, saved_model)["model.pretrained_model_name_or_path"]), size)
     logs = (read_jsonl(folder / f"{split}.jsonl") for split in ("training", "validation"))
     pairs.assert_as_plain(load_file(folder / "model/model.safetensors"), *logs, expected)
+
+
+@pytest.mark.parametrize("name", GROUPED)
+def test_grpo_gives_the_weights_and_metrics_of_a_plain_loop_on_one_processs_draws(launched, saved_model, alone, name):
+    assert outcome(launched, f"grouped_{name}")["error"] is None
+    _, drawn = groups.drawn_in(lambda: alone(grouped(name, saved_model)), Path("drawn.jsonl").absolute())
+    folder, expected = launched / f"grouped_{name}", groups.plain_loop(GROUPED[name][0], saved_model(), drawn)
+    groups.assert_as_plain(
+        load_file(folder / "model/model.safetensors"), read_jsonl(folder / "training.jsonl"), expected
+    )
+
+
+def test_one_process_takes_up_the_rollouts_of_shards_between_two_updates(launched, recipe, saved_model):
+    assert outcome(launched, "regrouped")["error"] is None
+    settings = grouped_until(saved_model, None) | {"distributed": None}
+    runs = [recipe_engine.run(recipe, settings | {"output_dir": own}) for own in (launched / "regrouped", "new")]
+    torch.testing.assert_close(
+        *(load_file(own.output_dir / "model/adapter_model.safetensors") for own in runs), rtol=0, atol=1e-5
+    )
+    rewards = [[line["reward/mean"] for line in read_jsonl(own.output_dir / "validation.jsonl")] for own in runs]
+    assert rewards[0] == pytest.approx(rewards[1])
 
 
 def test_shards_of_qlora_are_their_own_reference_as_in_one_process(launched, saved_model, alone):

@@ -131,3 +131,12 @@ def test_a_scheduler_that_needs_a_metric_is_refused(train):
 def test_an_option_that_could_have_no_effect_is_refused(overrides, cause):
     with pytest.raises(RecipeError, match=cause):
         load_recipe("smoke/full", overrides)
+
+
+def test_each_batch_gets_its_updates_in_a_row_and_an_epoch_ends_with_the_last(train):
+    steps = {"max_steps": None, "num_epochs": 2, "updates_per_batch": 2, "ckpt_every_epochs": 1}
+    run, once = train(step_scheduler=steps), train()
+    first, second = (step["num_label_tokens"] for step in once.training[:2])
+    assert [step["num_label_tokens"] for step in run.training] == [first, first, second, second] * 2
+    assert [step["epoch"] for step in run.training] == [1] * 4 + [2] * 4
+    assert sorted(path.name for path in run.folder.glob("checkpoints/step_*")) == ["step_000004", "step_000008"]
