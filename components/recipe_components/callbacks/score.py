@@ -37,6 +37,7 @@ class Score:
     def settled(self, evaluators: Collection[str]) -> "Score":
         """Return it with the mode that its metric has among these evaluators, if none was named."""
         is_score = self.metric in ("val_accuracy", "val_f1") or self.metric.rpartition("/")[0] in evaluators
+        is_score |= self.metric.startswith("reward/") and self.metric != "reward/rejected"
         by_metric: Mode = "max" if is_score and not is_lower_better(self.metric) else "min"
         return replace(self, mode=by_metric) if isinstance(self.mode, LeftOut) else self
 

@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from recipe_components.data.examples import BadRow
+from recipe_components.lm.decoding.measuring import MeasuringSampler
 from recipe_components.lm.decoding.rows import GenerationSettings, Row
-from recipe_components.lm.decoding.sampling import MeasuringSampler, Sampler
+from recipe_components.lm.decoding.sampling import Sampler
 from recipe_components.lm.decoding.scheduler import Scheduler
 from recipe_components.lm.fused_attention import without_cudnn
 from recipe_components.models.blocks import replaced_forward

@@ -26,6 +26,10 @@ class Chart(NamedTuple):
 
 _LOSS = Chart("loss", "Training loss", is_noisy=True)
 _OTHERS = (
+    Chart("reward/mean", "Reward", "the mean over a step's replies", is_noisy=True),
+    Chart("rollouts/reply_length", "Reply length", "tokens", is_noisy=True, from_zero=True),
+    Chart("rollouts/entropy", "Entropy", "nats a token", is_noisy=True, from_zero=True),
+    Chart("rollouts/tied", "Tied groups", "share", is_noisy=True, from_zero=True),
     Chart("lr", "Learning rate", from_zero=True),
     Chart("grad_norm", "Gradient norm", "before clipping", is_noisy=True),
     Chart("tps", "Speed", "tokens a second", is_noisy=True, from_zero=True),

@@ -234,6 +234,13 @@ def test_validation_gives_the_negated_reward_of_the_same_draws_and_leaves_traini
     assert still.drawn[0] == still.drawn[-1]
 
 
+def test_the_best_checkpoint_by_a_reward_is_that_with_the_highest(learn):
+    best = {"keep_best": 1, "best_metric": "reward/evens"}
+    run = learn(validation_dataset__rows=ROWS, step_scheduler__val_every_steps=1, checkpoint=best, optimizer__lr=0.2)
+    rewards = [line["reward/evens"] for line in run.validation]
+    assert rewards[int(run.summary["best_checkpoint"][-1])] == max(rewards[1:]) > min(rewards[1:])
+
+
 def test_distillation_learns_from_the_teacher_on_the_students_own_samples(learn, saved_model, teacher):
     objective = {"_target_": "recipe_components.objectives.Distillation", "kd_ratio": 1, "divergence": "reverse_kl"}
     models = {"teacher": {"pretrained_model_name_or_path": teacher}}

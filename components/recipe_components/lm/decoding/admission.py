@@ -3,6 +3,9 @@
 import logging
 from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
+from weakref import WeakSet
+
+from torch import nn
 
 from recipe_components.lm.decoding.calling import CachedModel
 from recipe_components.lm.decoding.continuous import ContinuousBatch
@@ -22,6 +25,9 @@ _HARMLESS_PADDING = 32768
 # The logits in fp32, and the copies that their processors make.
 _BYTES_PER_LOGIT = 16
 
+# Training may sample at every step, and once is enough to be told.
+_short_of_memory: WeakSet[nn.Module] = WeakSet()
+
 
 @runtime_checkable
 class HoldsMemoryBudget(Protocol):
@@ -39,7 +45,7 @@ class Admission:
         self.batch = ContinuousBatch(Prefill(model, finding.shares_prefixes), most_rows)
         self.longest = longest_independent(model.model)
         self.logits_bytes = _BYTES_PER_LOGIT * getattr(text_config(model.model), "vocab_size", 0)
-        self.room, self.is_shortage_reported = _free_bytes(model) // 2, False
+        self.room = _free_bytes(model) // 2
 
     def suits(self, row: Row) -> bool:
         is_usual = not row.media or takes_media_once(self.model.model, row)
@@ -59,9 +65,13 @@ class Admission:
         """The cache gives each row as many columns as the longest has."""
         each = self.row_size.at(max(row.greatest_length for row in rows)) + self.logits_bytes
         if len(rows) * each + sum(row.media_bytes for row in rows) > self.room:
-            if not self.is_shortage_reported:
-                log.info(f"generation: there is memory for about {len(rows) - 1} of these rows at a time.")
-            self.is_shortage_reported = True
+            if self.model.model not in _short_of_memory:
+                log.info(
+                    f"generation: there is memory for about {len(rows) - 1} of these rows at a time. Other batches "
+                    "round otherwise, which in 16 bits changes some replies. For the same ones with any memory, set a "
+                    "batch size that fits."
+                )
+            _short_of_memory.add(self.model.model)
             return False
         tokens = sum(row.length for row in rows)
         padding = len(rows) * max(row.length for row in rows) - tokens

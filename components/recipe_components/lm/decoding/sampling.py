@@ -1,6 +1,5 @@
 """Chooses each row's next token, as transformers would for that row alone."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,9 +8,8 @@ from torch import Tensor, nn
 
 from recipe_components.lm.decoding.rows import GenerationSettings, Row
 from recipe_components.models.info import ModelInfo
-from recipe_engine import Mesh, TrainingError
+from recipe_engine import Mesh
 from recipe_engine.mesh import sent_to
-from recipe_engine.rng import derive_seed
 
 # These look at nothing but the logits, so one call serves the whole batch.
 _BLIND_TO_TOKENS = ("TemperatureLogitsWarper", "TopKLogitsWarper", "TopPLogitsWarper", "MinPLogitsWarper")
@@ -90,33 +88,3 @@ class Sampler:
             row.tokens.append(token)
             is_complete = row.is_complete is not None and row.is_complete(row.tokens)
             row.has_stopped = is_complete or token in self.settings.stop_tokens
-
-
-class MeasuringSampler(Sampler):
-    """Draws from the cumulative probabilities, and notes each token's log-probability and entropy.
-
-    A draw takes one random number, where `multinomial` takes one for each token of the vocabulary. It is made on the
-    host from the row's seed and the token's place, so it is the same on any device.
-    """
-
-    def choose(self, rows: Sequence[Row], logits: Tensor) -> list[int]:
-        logprobs = (logits.float() / self.settings.temperature).log_softmax(-1)
-        own = logprobs.exp()
-        chances = self._processed(rows, logits).softmax(-1) if self.follows_config else own
-        sums = chances.cumsum(-1)
-        shares = sent_to(torch.tensor([[_share_for(row)] for row in rows]), logits.device)
-        tokens = torch.searchsorted(sums, shares * sums[:, -1:]).clamp_(max=sums.shape[1] - 1)
-        entropies = -own.mul_(logprobs).nansum(-1, keepdim=True)  # A token that is ruled out gives 0 times infinity.
-        found = torch.cat([tokens.float(), logprobs.gather(1, tokens), entropies], 1).tolist()
-        for row, (_, logprob, entropy) in zip(rows, found, strict=True):
-            if math.isnan(logprob):
-                raise TrainingError("The model's logits are not finite. Try a lower optimizer.lr or a wider precision.")
-            row.measures.append((logprob, entropy))
-        return [int(token) for token, _, _ in found]
-
-
-def _share_for(row: Row) -> float:
-    """Return a uniform number that is above 0 and at most 1, so that it picks no token of probability 0."""
-    if row.seed is None:
-        raise ValueError("logprobs need a seed for each prompt. Set the settings' seed.")
-    return (derive_seed(row.seed, len(row.tokens)) + 1) / 2**63
