@@ -7,6 +7,9 @@ from typing import Any
 # An evaluator's results are logged under this and its name.
 EVALUATION = "evaluation_"
 
+# Where a run logs this, its training loss says nothing of how good the model is.
+REWARD = "reward/mean"
+
 _LOWER_IS_BETTER = ("loss", "perplexity", "cut_off")
 
 
@@ -16,7 +19,7 @@ def headline_metrics(split: str, values: Mapping[str, Any]) -> dict[str, float |
         prefix, names = f"{split.removeprefix(EVALUATION)}/", [name for name in values if name != "epoch"]
     else:
         prefix = "" if split in ("training", "validation") else f"{split}/"
-        names = [name for name in values if name == "loss" or name.startswith("val_")]
+        names = [name for name in values if name in ("loss", REWARD) or name.startswith("val_")]
     numbers = {name: values[name] for name in names if isinstance(values[name], int | float)}
     return {prefix + name: value if math.isfinite(value) else None for name, value in numbers.items()}
 

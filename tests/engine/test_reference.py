@@ -44,7 +44,16 @@ def test_every_export_is_listed_unless_no_slot_takes_it():
     classes = {
         name for name, own in exported.items() if name[0].isupper() and family not in getattr(own, "__mro__", ())
     }
-    tools = {"BuiltModel", "Completion", "GenerationSettings", "GPTModule", "LanguageModel", "Request"}
+    tools = {
+        "BuiltModel",
+        "Completion",
+        "GenerationSettings",
+        "GPTModule",
+        "Group",
+        "LanguageModel",
+        "Reply",
+        "Request",
+    }
     assert classes - {own.name for own in components()} == tools
 
 

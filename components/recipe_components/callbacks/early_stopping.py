@@ -18,8 +18,8 @@ class EarlyStopping(Callback):
         patience: How many such validations end the run.
         min_delta: How much better a metric must be to count.
         metric: A key of the validation log, or an evaluator's metric, such as `task/exact_match`.
-        mode: Whether a lower or a higher metric is better. By default higher for accuracy, F1, rewards and an evaluator's
-            scores, and else lower.
+        mode: Whether a lower or a higher metric is better. By default higher for accuracy, F1, rewards and an
+            evaluator's scores, and else lower.
         split: `validation` or `validation_<name>`. By default, the first set.
     """
 

@@ -50,8 +50,8 @@ class Checkpointer(Callback):
         keep_best: Also save and keep those of this many best validations.
         best_metric: The key of the validation log that decides which are best, or an evaluator's metric, such as
             `task/exact_match`.
-        best_mode: Whether a lower or a higher metric is better. By default higher for accuracy, F1, rewards and an evaluator's
-            scores, and else lower.
+        best_mode: Whether a lower or a higher metric is better. By default higher for accuracy, F1, rewards and an
+            evaluator's scores, and else lower.
         best_split: `validation` or `validation_<name>`. By default, the first set.
         background: Write while training goes on. That takes a copy of the state in the host's memory.
         remote: An fsspec URL, such as `s3://bucket/runs/a`, to copy checkpoints to and to resume from.

@@ -72,6 +72,12 @@ class HubDataset(StreamedDataset):
             yield OptionError("validation_fraction", "cannot be cut from a stream. Name a validation_dataset instead.")
 
 
+def missing_name(options: Mapping[str, Any]) -> Iterator[OptionError]:
+    """Check a subclass, whose `name` is hidden from the checker behind its `*source`."""
+    if not options.get("name"):
+        yield OptionError("name", "is missing. Name a data set on the hub, or a folder.")
+
+
 def load_rows(name: str, subset: str | None, **options: Any) -> Any:
     """Load a split. Its images stay as the bytes or the paths that it stores."""
     datasets = import_extra("datasets", "hub")

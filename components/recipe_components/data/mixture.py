@@ -162,7 +162,7 @@ class Mixture(Callback):
         ranks = run.mesh.ranks.count // run.mesh.step_ranks.count
         for name, _, size in self.origins:
             counts = {key: run.metrics.sums.setdefault(f"data/{name}/{key}", 0) for key in _COUNTS}
-            self.seen[name] += ranks * counts["num_examples"]
+            self.seen[name] += round(ranks * counts["num_examples"])
             if size != ENDLESS:
                 run.metrics.sums.setdefault(f"data/{name}/num_epochs", 0)
                 run.metrics.record({f"data/{name}/epochs": self.seen[name] / size})

@@ -8,7 +8,7 @@ import numpy as np
 
 from recipe_components.data.cache import RowSource
 from recipe_components.data.chat_dataset import ChatDataset
-from recipe_components.data.hub_dataset import HubDataset
+from recipe_components.data.hub_dataset import HubDataset, missing_name
 from recipe_components.data.preference_encoding import PreferenceEncoder, ScoredEncoder
 from recipe_components.data.preference_rows import PREFERENCES_HINT, PreferenceReader
 from recipe_components.data.preference_store import StoredPreferences
@@ -65,8 +65,7 @@ class HubPreferenceDataset(PreferenceRows, HubDataset):
     @staticmethod
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
         yield from PreferenceRows.check_options(options, recipe)
-        if not options.get("name"):
-            yield OptionError("name", "is missing. Name a data set on the hub, or a folder.")
+        yield from missing_name(options)
 
 
 def _unsuitable(options: Mapping[str, Any]) -> Iterator[OptionError]:

@@ -11,8 +11,9 @@ import numpy as np
 from recipe_components.data.cache import RowSource
 from recipe_components.data.chat_dataset import ChatDataset
 from recipe_components.data.examples import Example
-from recipe_components.data.hub_dataset import HubDataset
-from recipe_components.data.prompt_encoding import PROMPTS_HINT, PromptEncoder, PromptReader
+from recipe_components.data.hub_dataset import HubDataset, missing_name
+from recipe_components.data.prompt_encoding import PromptEncoder
+from recipe_components.data.prompt_rows import PROMPTS_HINT, PromptReader
 from recipe_components.data.token_store import NOTES, StoredExamples
 from recipe_components.data.tokenized_dataset import TokenizedDataset, option_problems
 from recipe_components.traits import PROMPTS, ROLLOUTS
@@ -93,8 +94,7 @@ class HubPromptDataset(PromptRows, HubDataset):
     @staticmethod
     def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[OptionError]:
         yield from PromptRows.check_options(options, recipe)
-        if not options.get("name"):
-            yield OptionError("name", "is missing. Name a data set on the hub, or a folder.")
+        yield from missing_name(options)
 
 
 def _unsuitable(options: Mapping[str, Any]) -> Iterator[OptionError]:

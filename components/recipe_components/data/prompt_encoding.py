@@ -10,38 +10,20 @@ from recipe_components.data.examples import IGNORE_INDEX, BadRow, EncodedRow, Ex
 from recipe_components.data.image_rows import IMAGE_FIELDS, part
 from recipe_components.data.lengths import TooLong
 from recipe_components.data.prompt_digests import digest_of, digests_in
+from recipe_components.data.prompt_rows import PromptReader
 from recipe_components.data.prompt_style import PromptStyle
 from recipe_components.data.prompter import Prompter
 from recipe_components.data.prompting import Prompting
-from recipe_components.data.shapes import SHAPES, Conversation, ReadRow, ShapeReader, request_in
+from recipe_components.data.shapes import Conversation, ReadRow
 from recipe_components.data.tally import Tally
 from recipe_engine.rng import derive_seed
 
-PROMPTS_HINT = (
-    "A prompt is under prompt, question, instruction, problem, query or messages. "
-    "For another name, set `columns`, as in columns: {question: title}."
-)
 _ANY_REPLY = {"role": "assistant", "content": "?"}
-_ASKING = {name for shape in SHAPES for name in shape.fields} - ShapeReader.reply_fields
 
 
 def key_of(row: Any) -> int:
     """Hash a row's fields, whatever their order."""
     return derive_seed(json.dumps(row, sort_keys=True, default=str))
-
-
-class PromptReader(ShapeReader):
-    """A row's other fields may hold anything, since only the rewards read them."""
-
-    def read_request(self, row: Any) -> ReadRow:
-        fields = self._fields(row, self.reply_fields)
-        # Which reply a row has can tell a request from a text to continue.
-        asking = {name: value if name in _ASKING else None for name, value in fields.items()}
-        if not any(shape.required[0] in asking for shape in self.shapes):
-            raise BadRow(f"the row has {', '.join(map(str, row))[:200] or 'no fields'}, and no prompt. {PROMPTS_HINT}")
-        is_plain = asking.keys().isdisjoint(("system", "tools", "functions", "response"))
-        known = {name: value for name, value in asking.items() if name in _ASKING or name in ShapeReader.reply_fields}
-        return self._with_any_reply(known, row, is_plain)._replace(unused_fields=[], unknown_marks=[])
 
 
 class PromptEncoder(RowEncoder):
@@ -59,11 +41,11 @@ class PromptEncoder(RowEncoder):
     def _encode(self, row: Row, tally: Tally) -> EncodedRow:
         if isinstance(row.value, BadRow):
             raise row.value
-        read, events = self.shapes.read_request(row.value), set[str]()
+        request, shape, _ = self.shapes.read_request(row.value)
         parted = part(row.value, [name for name in IMAGE_FIELDS[:-1] if name not in self.shapes.sources], ())
         if parted.listed or parted.named:
             raise BadRow("the row has images, and replies are sampled for text alone. Remove the row.")
-        request, examples = _request_of(read), list[Example]()
+        events, examples = set[str](), list[Example]()
         if isinstance(request, Conversation):
             self._look_at(request, events, tally)
             digests = digests_in(Conversation([*request.messages, _ANY_REPLY], None))
@@ -78,7 +60,8 @@ class PromptEncoder(RowEncoder):
             examples.append({"input_ids": tokens, "labels": [IGNORE_INDEX] * len(tokens), "note": plain})
             tally.count("prompts")
         encoded = EncodedRow(examples, False, digests if examples else [])
-        tally.note_row(row, read, encoded, events)
+        content = request if isinstance(request, Conversation) else MarkedText(request, [])
+        tally.note_row(row, ReadRow(content, shape.name, [], []), encoded, events)
         return encoded
 
     def _look_at(self, request: Conversation, events: set[str], tally: Tally) -> None:
@@ -121,14 +104,3 @@ class PromptEncoder(RowEncoder):
         variables = dict(self.template_variables)
         prompting = Prompting(PromptStyle(is_plain=True), {}, {}, variables, drops_reasoning=self.drops_reasoning)
         return Prompter(prompting, self.tokenizer, self.processor, plain=False)
-
-
-def _request_of(read: ReadRow) -> Conversation | str:
-    request, content = request_in(read.content), read.content
-    if isinstance(request, Conversation) and request.messages:
-        messages = [{key: value for key, value in own.items() if key != "weight"} for own in request.messages]
-        return Conversation(messages, request.tools)
-    is_all_reply = isinstance(content, MarkedText) and read.shape != "text" and not content.spans[0][0]
-    if isinstance(request, Conversation) or is_all_reply or not request.strip():
-        raise BadRow("the prompt is empty. Fill it in.")
-    return request

@@ -17,6 +17,7 @@ class PromptStyle:
         switch: The template variable that every conversation had set, so that the model may reason.
         has_reasoning_apart: Reasoning was given apart from a reply's content, and so earlier turns' content had none.
         is_preference: The rows were pairs, or replies with a label.
+        is_prompts: The rows were prompts, to which the model wrote its own replies.
     """
 
     shape: str = ""
@@ -26,6 +27,7 @@ class PromptStyle:
     switch: str | None = None
     has_reasoning_apart: bool = False
     is_preference: bool = False
+    is_prompts: bool = False
 
     def as_data(self) -> dict[str, Any]:
         """Return the fields that differ from their defaults."""

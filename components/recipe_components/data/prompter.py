@@ -14,7 +14,6 @@ from recipe_components.data.examples import BadRow
 from recipe_components.data.image_encoding import TemplateWithImages, image_in_template, processed
 from recipe_components.data.image_rows import MARK
 from recipe_components.data.messages import Message, Tools
-from recipe_components.data.preference_rows import PreferenceReader
 from recipe_components.data.prompting import Prompting
 from recipe_components.data.shapes import Conversation
 from recipe_components.data.tokenizing import TextTokenizer
@@ -44,7 +43,7 @@ class Prompter:
     def __init__(self, prompting: Prompting, tokenizer: Any, processor: Any, plain: bool) -> None:
         self.prompting, self.style = prompting, prompting.style
         self.tokenizer, self.processor, self.as_given = tokenizer, processor, plain
-        self.shapes = PreferenceReader(prompting.columns, prompting.format)
+        self.shapes = prompting.reader()
         self.is_plain = plain or prompting.is_plain(tokenizer)
         self._has_warned_of_tools = False
 

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from recipe_components.data.preference_rows import PreferenceReader
 from recipe_components.data.pretraining_dataset import PretrainingDataset
+from recipe_components.data.prompt_rows import PromptReader
 from recipe_components.data.prompt_style import PromptStyle
 from recipe_components.data.shapes import ShapeReader
 from recipe_components.data.typed_text import as_prompt_and_completion
@@ -60,6 +62,11 @@ class Prompting:
     def variables(self) -> dict[str, Any]:
         """The chat template's variables, with the one that lets the model reason if the data needed that."""
         return self.template_variables | ({self.style.switch: True} if self.style.switch else {})
+
+    def reader(self, columns: Mapping[str, str] | None = None, formats: Mapping[str, str] | None = None) -> ShapeReader:
+        """Return what reads further rows as the data's were read: in the wording that is given, or else in its own."""
+        wording = (columns or {}, formats or {}) if columns or formats else (self.columns, self.format)
+        return (PromptReader if self.style.is_prompts else PreferenceReader)(*wording)
 
     def is_plain(self, tokenizer: Any) -> bool:
         """Tell whether prompts are text to continue. A tokenizer may bring a template that the data never used."""

@@ -164,16 +164,6 @@ SHAPES = [
 ]
 
 
-def request_in(content: Content) -> Conversation | str:
-    """Return what comes before the last reply, or all of it if it has none."""
-    if isinstance(content, Conversation):
-        has_reply = content.messages and content.messages[-1]["role"] == "assistant"
-        return Conversation(content.messages[:-1], content.tools) if has_reply else content
-    if not isinstance(content, MarkedText):
-        raise BadRow("the row has tokens, and no text to prompt with.")
-    return content.text[: content.spans[0][0] or None]
-
-
 class ShapeReader:
     """Reads rows, after making each field in `columns` from the one named, and each in `formats` from its template."""
 
@@ -218,9 +208,7 @@ class ShapeReader:
         Args:
             is_plain: Whether a `prompt` that is text is to be continued, and not replied to.
         """
-        return request_in(self._with_any_reply(self._fields(row, self.reply_fields), row, is_plain).content)
-
-    def _with_any_reply(self, fields: dict[str, Any], row: Any, is_plain: bool) -> ReadRow:
+        fields = self._fields(row, self.reply_fields)
         takes_completion = is_plain or "completion" in {*self.made, *fields} or isinstance(fields.get("prompt"), list)
         asking = [
             shape
@@ -230,7 +218,13 @@ class ShapeReader:
         shape = max(asking, key=lambda own: len(fields.keys() & set(own.fields)), default=None)
         replying = {*(shape.required[1:] if shape else ()), *(self.made & self.reply_fields)}
         absent = {name for name in replying if is_absent(fields.get(name))}
-        return self._read(fields | dict.fromkeys(absent, "?"), row)
+        content = self._read(fields | dict.fromkeys(absent, "?"), row).content
+        if isinstance(content, Conversation):
+            has_reply = content.messages and content.messages[-1]["role"] == "assistant"
+            return Conversation(content.messages[:-1], content.tools) if has_reply else content
+        if not isinstance(content, MarkedText):
+            raise BadRow("the row has tokens, and no text to prompt with.")
+        return content.text[: content.spans[0][0] or None]
 
     def _fields(self, row: Any, left_out: Collection[str]) -> dict[str, Any]:
         if not isinstance(row, dict):

@@ -181,14 +181,17 @@ class Tally:
         totals = Counter(self.totals)
         is_always_switched = self.switch and totals["switched"] == totals["conversations"]
         is_preference = any(totals[kind] for kind in _PREFERENCE_KINDS)
+        is_prompts = bool(totals["prompts"])
         return PromptStyle(
             shape=next(iter(self.shapes)) if len(self.shapes) == 1 else "",
-            is_plain=not totals["conversations"] and (is_preference or set(self.shapes) == {"prompt/completion"}),
+            is_plain=not totals["conversations"]
+            and (is_preference or is_prompts or set(self.shapes) == {"prompt/completion"}),
             system=self.systems[0] if len(self.systems) == 1 else "",
             has_tools=0 < totals["with tools"] == totals["conversations"],
             switch=self.switch if is_always_switched else None,
             has_reasoning_apart=bool(totals["reasoning apart"]),
             is_preference=is_preference,
+            is_prompts=is_prompts,
         )
 
     def _share(self, what: str) -> str:

@@ -79,6 +79,7 @@ class Answer:
         completion: The reply as it was written.
         loss: The negative log-likelihood of the reference, summed over its `label_tokens`.
         label_count: How many labels a classifier has, of which `picked` is its choice and `right` the row's.
+        tokens: Those of the completion, with its stop token.
     """
 
     completion: str | None = None
@@ -89,6 +90,7 @@ class Answer:
     picked: int | None = None
     right: int | None = None
     label_count: int = 0
+    tokens: Sequence[int] = ()
 
 
 def sound(items: Iterable[tuple[str, Callable[[], T]]], skips_bad: bool) -> Iterator[T]:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from recipe_components.data.preference_rows import PreferenceReader
 from recipe_components.data.prompting import Prompting
 from recipe_components.data.text_files import Encoding
 from recipe_components.evaluation.cases import Answer
@@ -116,10 +115,9 @@ class Evaluator(Callback):
             except RecipeError as error:
                 self._leave_out(error)
         else:
-            wording = (columns or {}, format or {}) if columns or format else (prompting.columns, prompting.format)
             paths = [Path(own) for own in (path if isinstance(path, list) else [path]) if own]
             found = rows_in(
-                paths or GivenRows.of(rows, "rows"), PreferenceReader(*wording), like, processor is not None
+                paths or GivenRows.of(rows, "rows"), prompting.reader(columns, format), like, processor is not None
             )
             self.exam = Exam.of_rows(task, [found], chosen, recipe.seed, max_rows, on_bad_row == "skip")
         if self.exam and recipe.axis_sizes["cp_size"] > 1 and self.exam.reads & {"likelihood", "choices"}:

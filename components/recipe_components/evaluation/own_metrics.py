@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from recipe_components.evaluation.cases import Answer, Case
-from recipe_components.evaluation.list_functions import call_with, lists_of, takes_lists
+from recipe_components.evaluation.list_functions import call_with, lists_of
 from recipe_components.evaluation.metrics import EXTRA, METRICS, Metric
 from recipe_engine import RecipeError
 from recipe_engine.config.targets import Importer, raised_at
@@ -74,11 +74,21 @@ def metric_of(function: Callable[..., Any], name: str, is_classifier: bool = Fal
     source = name
     with suppress(OSError, TypeError):
         source = inspect.getsource(function.func if isinstance(function, partial) else function)
-    if takes_lists(parameters):
+    if takes_lists(function):
         count = partial(_all_at_once, function, name)
     else:
         count = partial(_row_by_row, function, name, _roles(name, list(parameters.values())))
     return Metric(name, "label" if is_classifier else "reply", count, bounds=(-math.inf, math.inf), source=source)
+
+
+def takes_lists(function: Callable[..., Any]) -> bool:
+    """Tell a function in TRL's form: it names one of its lists, or takes any keyword and names no part of one row."""
+    parameters = inspect.signature(function).parameters
+    takes_any = any(own.kind is own.VAR_KEYWORD for own in parameters.values())
+    is_by_row = any(_OTHER_NAMES.get(name, name) in ("reply", "row", "calls") for name in parameters)
+    return not parameters.keys().isdisjoint(("prompts", "completions", "completion_ids")) or (
+        takes_any and not is_by_row
+    )
 
 
 def _roles(name: str, parameters: Sequence[inspect.Parameter]) -> list[tuple[inspect.Parameter, str]]:

@@ -13,6 +13,7 @@ from recipe_components.data.fields import as_text, by_folded_name, folded
 from recipe_components.data.image_rows import IMAGE_FIELDS, MARK, Parted, part
 from recipe_components.data.messages import Tools, as_list
 from recipe_components.data.preference_rows import PreferenceReader
+from recipe_components.data.prompt_rows import PromptReader
 from recipe_components.data.prompter import Prompt, Prompter
 from recipe_components.data.prompting import Prompting
 from recipe_components.data.row_sets import RowSet
@@ -216,7 +217,7 @@ def _as_before_generation(fields: dict[str, Any], shapes: ShapeReader) -> dict[s
 def _shapes_for(fields: dict[str, Any], shapes: ShapeReader) -> ShapeReader:
     """A row may do without the training data's own names, but not without wording that the model was trained on."""
     if shapes.columns and not shapes.formats and not shapes.sources & fields.keys():
-        return PreferenceReader({}, {})
+        return (PromptReader if isinstance(shapes, PromptReader) else PreferenceReader)({}, {})
     return as_prompt_and_completion(shapes) or shapes
 
 

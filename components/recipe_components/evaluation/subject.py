@@ -15,7 +15,6 @@ from torch import nn
 
 from recipe_components.building import BuiltModel
 from recipe_components.checkpoint.stored_run import StoredRun
-from recipe_components.data.preference_rows import PreferenceReader
 from recipe_components.data.row_sets import RowSet
 from recipe_components.evaluation.reading import CaseReader
 from recipe_components.evaluation.sources import Rows, reading_options, rows_in
@@ -79,7 +78,7 @@ class Subject:
             )
         if self.is_classifier:
             like |= {f"{name}_field": columns.pop(name) for name in ("text", "label") if name in columns}
-        shapes = PreferenceReader(columns, {}) if columns else PreferenceReader(prompting.columns, prompting.format)
+        shapes = prompting.reader(columns)
         if not shapes.shapes or (self.is_classifier and columns):
             known = "text and label" if self.is_classifier else "one shape, as in question=title answer=body"
             raise RecipeError(f"--columns: {', '.join(columns)} cannot be made. Name the fields of {known}.")

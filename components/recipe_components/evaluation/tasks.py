@@ -93,10 +93,10 @@ class Writing:
             return Request(prompt.inputs, case.seed)
 
         requests = sound(((case.place, partial(request, number, case)) for number, case in enumerate(cases)), False)
-        for number, reply in decoder.replies(requests, prompter.is_plain, prompter.shown_tokens):
+        for number, text, drawn in decoder.completions(requests, prompter.is_plain, prompter.shown_tokens):
             answer = answers[number]
-            answer.completion, answer.words = read_reply(reply.text, cases[number], prompts.pop(number), prompter)
-            answer.is_cut = reply.is_cut
+            answer.completion, answer.words = read_reply(text, cases[number], prompts.pop(number), prompter)
+            answer.is_cut, answer.tokens = drawn.is_cut, drawn.tokens
             yield number
 
 

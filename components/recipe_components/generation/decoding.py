@@ -30,7 +30,8 @@ class Decoder:
     """Replies to prompts. The tokenizer's own end token also stops a reply.
 
     Attributes:
-        stop_strings: A reply ends before the first of these, or of those in the model's generation config.
+        stop_strings: A reply ends before the first of these, or of those in the model's generation config if its
+            logits processors are applied.
     """
 
     model: nn.Module
@@ -82,7 +83,8 @@ class Decoder:
 
     def _prepared(self, is_plain: bool, shown_tokens: Collection[int]) -> tuple[GenerationSettings, ReplyFormat]:
         stops = stop_tokens_for(self.model, [self.tokenizer.eos_token_id, *self.settings.stop_tokens])
-        given = self.stop_strings, getattr(ModelInfo(self.model).generation_config, "stop_strings", None) or ()
+        config = ModelInfo(self.model).generation_config if self.settings.logits_processors else None
+        given = self.stop_strings, getattr(config, "stop_strings", None) or ()
         strings = [string for own in given for string in ([own] if isinstance(own, str) else own)]
         form = ReplyFormat(self.tokenizer, stops, is_plain, shown_tokens, strings)
         return replace(self.settings, stop_tokens=stops, vocabulary=len(self.tokenizer)), form

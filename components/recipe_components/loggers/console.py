@@ -13,7 +13,7 @@ from recipe_components.report.reading import lines_of
 from recipe_engine import BaseRecipe, Callback, Sample
 from recipe_engine.abilities import reward_of
 from recipe_engine.errors import printable
-from recipe_engine.metric_names import EVALUATION
+from recipe_engine.metric_names import EVALUATION, REWARD
 from recipe_engine.run_records import logs_in
 
 _MOST_SAMPLES = 3
@@ -59,7 +59,7 @@ class Console(Callback):
             seconds=round((monotonic() - self.started) / (step - self.first_step) * (self.total_steps - step))
         )
         status = f"loss {values['loss']:.4f}  {values['tps']:,.0f} tok/s  {values['mem']:.2f} GiB  {left} left"
-        if (reward := values.get("reward/mean")) is not None:
+        if (reward := values.get(REWARD)) is not None:
             status = f"reward {reward:.3f}  {status}"
         if self.bar:
             self.bar.update(step, status)

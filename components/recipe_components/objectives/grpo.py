@@ -1,5 +1,7 @@
 """Group relative policy optimization: learning from the rewards of the model's own samples."""
 
+import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
@@ -12,6 +14,7 @@ from recipe_components.data.examples import Outcome
 from recipe_components.lm import LanguageModel
 from recipe_components.lm.batches import TokenBatch, count_label_tokens, examples_of, halves, label_counts
 from recipe_components.lm.language_model import Reading
+from recipe_components.models.info import ModelInfo
 from recipe_components.models.modes import turn_dropout_off
 from recipe_components.objectives.advantages import Baseline, baselines_of
 from recipe_components.objectives.live_reference import NO_COPY_UNDER_SWAP, LiveReference
@@ -19,6 +22,8 @@ from recipe_components.objectives.next_token import NextToken
 from recipe_components.objectives.reference import ReferenceObjective, reference_problems
 from recipe_components.traits import ADAPTER, REWARDED, ROLLOUTS, SWAPPED, WHOLE_STEPS
 from recipe_engine import BaseRecipe, Callback, Mesh, NoEffect, OptionError, Recipe, RecipeError, WholeStep
+
+log = logging.getLogger(__name__)
 
 _DATASET = "recipe_components.data.PromptDataset"
 
@@ -98,6 +103,14 @@ class GRPO(Callback):
         turn_dropout_off(model)  # Or the loss would not see the model that drew the replies.
         self.lm = LanguageModel(model, mesh, attention_per_example, share_prefixes, chunked_logits)
         self.lm.require_causal()
+        if self.lm.arranger.is_noised:
+            raise OptionError(
+                "", "must see the model that drew the replies, so its embeddings can have no noise. Remove NEFTune."
+            )
+        if getattr(ModelInfo(model).config, "output_router_logits", False):
+            log.warning(
+                "objective: GRPO adds no loss that evens out the experts' load, though the config asks for one."
+            )
         self.attention_per_example = self.lm.arranger.is_unpadded
         self.lowest, self.highest, self.delta = 1 - epsilon, 1 + (epsilon_high or epsilon), delta
         self.scales_rewards, self.is_by_sequence = scale_rewards, importance_sampling_level == "sequence"
@@ -117,7 +130,7 @@ class GRPO(Callback):
         sizes = [(length, self._counts(outcome), outcome["reward"]) for outcome, length in own]
         lengths, are_counted, rewards = zip(*(row for rows in step.gather(sizes).values() for row in rows), strict=True)
         if not (self.lm.model.training or step.is_trial):
-            mean = Baseline.of(rewards).mean
+            mean = math.nan if set(rewards) == {None} else Baseline.of(rewards).mean
             return [self._idle(batch, {"loss": -mean * count_label_tokens(batch)}) for batch in step.batches]
         scale = sum(lengths) / max(sum(size for size, counts in zip(lengths, are_counted, strict=True) if counts), 1)
         baselines = baselines_of(outcome for outcome, _ in own)

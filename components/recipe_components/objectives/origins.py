@@ -46,15 +46,17 @@ def origins_in(batch: TokenBatch, arranged: Arranged) -> Origins | None:
 def counts_in(batch: TokenBatch, arranged: Arranged) -> dict[str, Any]:
     lengths, origins, images = lengths_of(batch), batch.get("example_origins"), batch.get("example_images")
     rows, width = arranged.inputs["input_ids"].shape
+    groups = [own["group"] for own in batch.get("example_outcomes", ())]  # A prompt's replies are one example.
     counts: Counter[str] = Counter(num_tokens=sum(lengths))
     for number, length in enumerate(lengths if origins or images else ()):
-        own = {
+        own: dict[str, Any] = {
             "num_images": images[number]["count"] if images and images[number] else 0,
             "num_padding_tokens": max(width - length, 0) if rows == len(lengths) else 0,
         }
         counts.update({f"data/{key}": amount for key, amount in own.items()})
         if origins:
-            own |= {"num_examples": 1, "num_tokens": length}
-            own |= {} if origins[number].size == ENDLESS else {"num_epochs": 1 / origins[number].size}
+            share = 1 / groups.count(groups[number]) if groups else 1
+            own |= {"num_examples": share, "num_tokens": length}
+            own |= {} if origins[number].size == ENDLESS else {"num_epochs": share / origins[number].size}
             counts.update({f"data/{origins[number].name}/{key}": amount for key, amount in own.items()})
     return dict(counts)

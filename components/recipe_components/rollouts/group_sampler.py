@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import chain, islice
 from statistics import fmean
 from typing import Annotated, Any, ClassVar
@@ -106,7 +106,7 @@ class GroupSampler(Callback):
         )
         self.group_size, self.stop, self.log_samples_every = group_size, stop or (), log_samples_every
         self.positions = model_context.tokens if model_context and model_context.is_strict else None
-        self.watch, self.last_step = Watch(), 0
+        self.watch, self.last_step, self.sources = Watch(), 0, self.rewards.sources()
         # The replies of all ranks that further updates will learn from, each group's with its row's key.
         self.kept: list[tuple[int, list[Reply]]] = []
         self.of_validation: dict[str, float] = {}
@@ -213,14 +213,18 @@ class GroupSampler(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         kept = [[key, list(map(asdict, replies))] for key, replies in self.kept]
-        return {"kept": kept, "sources": self._sources()}
+        return {"kept": kept, "sources": self.sources, "settings": self._digest()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.kept = [(key, [Reply(**own) for own in replies]) for key, replies in state["kept"]]
-        if changed := [name for name, now in self._sources().items() if state["sources"].get(name, now) != now]:
-            log.warning(
-                f"rollouts: the code of {some(changed)} has changed, so rewards differ from the earlier steps'."
-            )
+        changed = [name for name, now in self.sources.items() if state["sources"].get(name, now) != now]
+        if changed:
+            log.warning(f"rollouts: the file of {some(changed)} has changed, so rewards may differ from earlier ones.")
+        if not changed and state["settings"] == self._digest():
+            self.kept = [(key, [Reply(**own) for own in replies]) for key, replies in state["kept"]]
+        elif state["kept"]:
+            log.warning("rollouts: the checkpoint's replies were drawn or scored otherwise, so new ones are sampled.")
 
-    def _sources(self) -> dict[str, int]:
-        return {name: derive_seed(metric.source) for name, metric in self.rewards.metrics.items()}
+    def _digest(self) -> int:
+        """Hash what decides how replies are drawn and scored, besides the rewards' code."""
+        rewards = sorted((name, float(self.rewards.weights.get(name, 1))) for name in self.rewards.named)
+        return derive_seed(replace(self.settings, batch_size=1), self.group_size, self.stop, rewards)

@@ -1,5 +1,6 @@
 """The rewards that a recipe may name, and what `check` refuses beside `rollouts`."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal
@@ -12,7 +13,7 @@ from recipe_components.rollouts.rewards import ModelReward, Reward
 from recipe_components.traits import PROMPTS, REWARDED, SCORER
 from recipe_engine import NoEffect, OptionError, Recipe, RecipeError
 from recipe_engine.config.spec import Spec
-from recipe_engine.errors import suggest
+from recipe_engine.errors import some, suggest
 
 _DATASET = "recipe_components.data.PromptDataset"
 _SCORER = "recipe_components.classification.SequenceScorer"
@@ -26,12 +27,19 @@ else:
 
 def by_name(rewards: Mapping[str, Any] | list[Any] | None) -> dict[str, Any]:
     """Name the rewards of a list after themselves. Beside a function, a `ModelReward` comes as a mapping."""
-    values = rewards.values() if isinstance(rewards, Mapping) else rewards or ()
-    own = [ModelReward(str(item.get("model"))) if isinstance(item, Mapping) else item for item in values]
+    own = list(map(_as_reward, rewards.values() if isinstance(rewards, Mapping) else rewards or ()))
     names = [str(name) for name in rewards] if isinstance(rewards, Mapping) else list(map(_name_of, own))
     for name in (name for name in names if names.count(name) > 1):
         raise OptionError("rewards", f"has two that are named {name}. Write it as a mapping, with a name for each.")
     return dict(zip(names, own, strict=True))
+
+
+def _as_reward(item: Any) -> Any:
+    if not isinstance(item, Mapping):
+        return item
+    if set(item) != {"model"}:
+        raise OptionError("rewards", f"has a mapping of {some(item)}. Write {{model: NAME}}, or add a _target_.")
+    return ModelReward(str(item["model"]))
 
 
 def _name_of(reward: Any) -> str:
@@ -52,6 +60,9 @@ def check_options(options: Mapping[str, Any], recipe: Recipe) -> Iterator[Option
     for name in (name for name in options["reward_weights"] or () if name not in rewards):
         hint = suggest(name, rewards, f"There are {', '.join(rewards) or 'none'}.")
         yield OptionError(f"reward_weights.{name}", f"names no reward.{hint}")
+    used = {own.model for own in rewards.values() if isinstance(own, ModelReward)}
+    for name in (name for name, own in recipe.models.items() if own.provides(SCORER) and name not in used):
+        yield NoEffect("rewards", f"does not name models.{name}, which so has no effect. Add {{model: {name}}}.")
     yield from _objective_problems(options, recipe)
     yield from _data_problems(recipe)
     for axis in (axis for axis in ("pp_size", "cp_size") if recipe.axis_sizes[axis] > 1):
@@ -73,6 +84,10 @@ def _problem_with(name: str, reward: Any, recipe: Recipe) -> str | None:
         )
     if not isinstance(reward, Spec) and reward not in _OF_REPLIES:
         return f"is not a reward.{suggest(str(reward), _OF_REPLIES, f'Use file.py:function, or {_listed()}.')}"
+    if isinstance(reward, Spec) and reward.is_partial and inspect.isclass(reward.target):
+        return (
+            f"is a class. To score with an instance of it, write {{_target_: {reward.target_name}}}, with its options."
+        )
     try:
         if not isinstance(reward, Spec):
             metrics_named([reward], is_classifier=False)

@@ -54,14 +54,18 @@ class Watch:
         if len(self.groups) < _GROUPS_JUDGED and (self.has_judged or not is_last):
             return
         metrics, count, self.groups, self.has_judged = metrics_of(self.groups), len(self.groups), [], True
-        reward = f"The mean reward is {metrics['reward/mean']:.3g}" if "reward/mean" in metrics else "No reward applies"
+        remedy = "No reward applies to any of their replies. Have one return a number."
+        if "reward/mean" in metrics:
+            remedy = (
+                f"The mean reward is {metrics['reward/mean']:.3g}. If that is low, use easier prompts, a reward with "
+                "partial credit, or a higher group_size or temperature. If it is high, the task is learned."
+            )
         complaints = {
-            "rollouts/tied": (
-                f"of the last {count} groups tie, and such a group teaches nothing. {reward}. If that is low, use "
-                "easier prompts, a reward with partial credit, or a higher group_size or temperature. If it is high, "
-                "the task is learned."
+            "rollouts/tied": f"of the last {count} groups tie, and such a group teaches nothing. {remedy}",
+            "rollouts/cut_off": (
+                f"of the replies in the last {count} groups were cut off. Raise max_new_tokens, or shorten the prompts "
+                "if they fill the model's positions."
             ),
-            "rollouts/cut_off": f"of the replies in the last {count} groups were cut off. Raise max_new_tokens.",
         }
         failing = {name for name in complaints if metrics.get(name, 0) >= _NEARLY_ALL}
         for name in sorted(failing - self.warned):

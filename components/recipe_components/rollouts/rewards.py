@@ -5,20 +5,28 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from recipe_components.data.file_rows import hash_file
 from recipe_components.data.info import TokenDatasetInfo
 from recipe_components.data.prompt_encoding import key_of
 from recipe_components.data.prompter import Prompt
 from recipe_components.data.row_sets import RowSet
-from recipe_components.data.shapes import SHAPES_HINT, Conversation
+from recipe_components.data.shapes import Conversation
 from recipe_components.evaluation.cases import Answer, Case, Words, sound
-from recipe_components.evaluation.list_functions import lists_of, takes_lists
+from recipe_components.evaluation.list_functions import fields_of, lists_of
 from recipe_components.evaluation.metrics import Metric
-from recipe_components.evaluation.own_metrics import MetricFailed, metric_of, metrics_named, scores_from_lists
+from recipe_components.evaluation.own_metrics import (
+    MetricFailed,
+    metric_of,
+    metrics_named,
+    scores_from_lists,
+    takes_lists,
+)
 from recipe_components.evaluation.reading import CaseReader, read_reply
 from recipe_components.models.same_tokenizer import own_tokenizer
 from recipe_components.rollouts.groups import Group
@@ -55,9 +63,7 @@ class Rewards:
             for name, own in named.items()
             if not isinstance(own, ModelReward)
         }
-        self.list_functions = {
-            name: own for name, own in named.items() if callable(own) and takes_lists(inspect.signature(own).parameters)
-        }
+        self.list_functions = {name: own for name, own in named.items() if callable(own) and takes_lists(own)}
         self.models: dict[str, RewardModel] = {}
         self.references: dict[int, Words | None] = {}
         self.fields: set[str] = set()
@@ -75,14 +81,16 @@ class Rewards:
                 raise OptionError(f"rewards.{name}", f"takes `{lacking}`, which no row has.{hint}")
 
     def _note(self, row: Any, rows: RowSet) -> None:
-        self.fields.update(row.value)
+        self.fields.update(fields_of(row.value))
         if comparing := [own for name, own in self.metrics.items() if name not in self.list_functions]:
             case = self.reader.read(row, rows)
-            if case.lack.endswith(SHAPES_HINT):  # It is a sound prompt, and lacks only its reply.
-                case.lack = "the row has no reply for a reward to compare with. Add one, as `answer`."
             for metric in comparing:
                 metric.check(case)
             self.references[key_of(row.value)] = case.reference
+
+    def sources(self) -> dict[str, str]:
+        """Hash the file of each function, which also has whatever helpers and constants it uses."""
+        return {name: hash_file(file) for name, own in self.named.items() if callable(own) and (file := _file_of(own))}
 
     def take_models(self, run: BaseRecipe) -> None:
         for name, own in self.named.items():
@@ -108,7 +116,6 @@ class Rewards:
             return {
                 **{name: [None] * len(cases) for name in self.fields},
                 **lists_of(cases, answers),
-                "completion_ids": [list(reply.tokens) for reply in replies],
                 "trainer_state": state,
                 "log_metric": lambda name, value: logged[name].append(float(value)),
                 "log_extra": lambda column, values: None,
@@ -146,10 +153,18 @@ class Rewards:
         request = own if isinstance(own := prompt["request"], str) else Conversation(own, prompt["tools"])
         case = Case(prompt["row"], prompt["place"], request, reference=self.references.get(prompt["key"]))
         shown = Prompt(prompter.tokenizer.decode(prompt["input_ids"]), {})
-        return case, [Answer(*read_reply(own.text, case, shown, prompter), own.is_cut) for own in group.replies]
+        return case, [
+            Answer(*read_reply(own.text, case, shown, prompter), own.is_cut, tokens=own.tokens) for own in group.replies
+        ]
 
 
 def _required_by(function: Callable[..., Any]) -> Iterator[str]:
     for name, own in inspect.signature(function).parameters.items():
         if own.default is own.empty and own.kind not in (own.VAR_KEYWORD, own.VAR_POSITIONAL):
             yield name
+
+
+def _file_of(function: Any) -> Path | None:
+    own = inspect.unwrap(function.func if isinstance(function, partial) else function)
+    code = getattr(own if inspect.isroutine(own) else type(own).__call__, "__code__", None)
+    return file if code and (file := Path(code.co_filename)).is_file() else None

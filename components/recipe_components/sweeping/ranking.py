@@ -8,9 +8,11 @@ from typing import Any
 from rich.cells import cell_len
 
 from recipe_components.sweeping.record import Line, as_text
+from recipe_components.traits import ROLLOUTS
 from recipe_engine import Recipe, RecipeError
 from recipe_engine.config.spec import split_of
 from recipe_engine.errors import printable, suggest
+from recipe_engine.metric_names import REWARD
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,7 @@ def check_metric(metric: str, recipes: Sequence[Recipe]) -> None:
     known, prefix, name = ["loss"], *metric.rpartition("/")[::2]
     may_be_added = False
     for recipe in recipes:
+        known += [REWARD] if recipe.provides(ROLLOUTS) else []
         for split in map(split_of, recipe.validated_slots):
             own = "" if split == "validation" else split
             known += [f"{own}/{name}".lstrip("/") for name in ("val_loss", "val_perplexity")]
@@ -49,7 +52,7 @@ def usual_metric(lines: Sequence[Line], recipes: Sequence[Recipe]) -> str:
     evaluators = [f"{name}/" for recipe in recipes for name in _evaluators(recipe)]
     of_evaluators = (name for prefix in evaluators for name in given if name.startswith(prefix))
     of_validation = (name for name in given if name.endswith("val_loss"))
-    return next(of_evaluators, None) or next(of_validation, "loss")
+    return next(of_evaluators, None) or next(of_validation, REWARD if REWARD in given else "loss")
 
 
 def _evaluators(recipe: Recipe) -> dict[str, Any]:

@@ -11,10 +11,10 @@ from recipe_components.lm import GenerationSettings, LanguageModel
 from recipe_components.models import ByteTokenizer
 from recipe_components.objectives import GRPO
 from recipe_components.rollouts import Group, GroupSampler, Reply, batch_of
-from recipe_engine import BaseRecipe, Callback, TrainingError
+from recipe_engine import BaseRecipe, Callback, RecipeError, TrainingError
 from tests import groups
 from tests.groups import CASES, GROUP_SIZE, ROWS, STOPS, assert_as_plain, plain_loop, talking_model
-from tests.helpers import assert_identical, assert_same_gradients, chat, gradients_of
+from tests.helpers import assert_identical, assert_same_gradients, chat, gradients_of, mixture
 
 LORA = {"peft": {"rank": 2}}
 SIZE = "step_scheduler__local_batch_size"
@@ -175,6 +175,20 @@ def test_a_run_that_stops_after_every_step_ends_with_the_same_weights(learn, tmp
     ]
 
 
+def test_replies_that_were_drawn_under_other_settings_are_not_trained_on(learn, caplog):
+    start = {
+        "checkpoint__restore_from": learn("sequence", step_scheduler__max_steps=1).folder,
+        "step_scheduler__max_steps": 2,
+    }
+    assert not learn("sequence", **start).drawn and "sampled" not in caplog.text
+    assert learn("sequence", rollouts__temperature=0.3, **start).drawn and "new ones are sampled" in caplog.text
+
+
+def test_noise_on_the_embeddings_is_refused(learn):
+    with pytest.raises(RecipeError, match="Remove NEFTune"):
+        learn(transforms__noise={"_target_": "recipe_components.adapters.NEFTune"})
+
+
 def test_the_reference_of_an_earlier_adapter_is_the_base_with_that_adapter(learn, saved_model):
     adapter = learn(**LORA, optimizer={"lr": 0.05, "eps": 1e-8}).folder / "model"
     run = learn("sequence", peft={"adapter_path": adapter})
@@ -244,7 +258,9 @@ def test_the_best_checkpoint_by_a_reward_is_that_with_the_highest(learn):
 def test_distillation_learns_from_the_teacher_on_the_students_own_samples(learn, saved_model, teacher):
     objective = {"_target_": "recipe_components.objectives.Distillation", "kd_ratio": 1, "divergence": "reverse_kl"}
     models = {"teacher": {"pretrained_model_name_or_path": teacher}}
-    run = learn(objective=objective, models=models, dataset___target_=groups.PROMPTS, step_scheduler__max_steps=1)
+    data = mixture({"a": {"_target_": groups.PROMPTS, "rows": ROWS}}) | {"path": None, "rows": None}
+    run = learn(objective=objective, models=models, dataset=data, step_scheduler__max_steps=1)
+    assert run.training[0]["data/a/epochs"] == 4 / 7
     student, wiser = (AutoModelForCausalLM.from_pretrained(own) for own in (saved_model(), teacher))
     losses = []
     for question, reply in run.drawn[0]:

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from recipe_components.diagnostics.batches import read_batches
 from recipe_components.models import ByteTokenizer
 from recipe_components.rollouts import GroupSampler, Reply
+from recipe_components.sweeping.ranking import usual_metric
 from recipe_engine import RecipeError
 from tests import groups
 from tests.groups import ROWS
@@ -49,14 +51,15 @@ def test_a_function_in_trls_form_gets_what_trl_would_give_it(score):
 
     rows = [
         {"prompt": chat("Hi"), "tests": [{"in": 1}], "label": False, "solution": {"x": [1]}},
-        {"prompt": "Once upon", "source": "tales"},
+        {"prompt": "Once upon", "Source ": "tales"},
     ]
     (step,) = score([spy], rows).training
     assert given["prompts"] == [chat("Hi")] * 4 + ["Once upon"] * 4
     assert given["completions"] == [[{"role": "assistant", "content": text}] for text in SAID] + SAID
     assert [ByteTokenizer().decode(own[:-1]) for own in given["completion_ids"]] == SAID * 2
-    for name in ("tests", "label", "solution", "source"):
+    for name in ("tests", "label", "solution", "Source "):
         assert given[name] == [row.get(name) for row in rows for _ in SAID]
+    assert given["source"] == given["Source "]
     assert (given["trainer_state"].global_step, given["trainer_state"].max_steps) == (0, 1)
     assert (step["reward/spy"], step["reward_log/seen"]) == (3.5, 8)
 
@@ -87,6 +90,62 @@ def test_metrics_and_functions_of_every_form_are_weighted_and_each_logged(score)
     assert [line["reward"] for line in run.samples] == [2 + 1 + 1 - 1 + 1, 2 + 1 + 1, 1 + 1, -1]
     assert [(line["prompt"], line["text"]) for line in run.samples] == [("Six and six?", text) for text in SAID]
     assert run.training[0]["reward/mean"] == (9 + 5) / 8
+
+
+def test_wrapped_functions_tensors_and_a_shared_semaphore_work_at_every_step(score):
+    limit = asyncio.Semaphore(1)
+
+    async def judged(completions):
+        async def one():
+            async with limit:
+                return await asyncio.sleep(0, 1.0)
+
+        return await asyncio.gather(*(one() for _ in completions))
+
+    def wrapper(*arguments, **others):
+        return list(torch.ones(len(others["completions"])))
+
+    def by_field(answer, **others):
+        return [1] * len(others["completions"])
+
+    run = score([judged, wrapper, by_field], step_scheduler__max_steps=2)
+    assert [step["reward/mean"] for step in run.training] == [3, 3]
+
+
+@pytest.mark.parametrize(
+    ("row", "reference"),
+    [
+        ({"problem": "P", "solution": "2, since 5", "answer": 2, "messages": chat("P", "So.")}, "2"),
+        ({"prompt": chat("P"), "question": "Q", "solution": "2", "text": "A page.", "input": [1]}, "2"),
+        ({"messages": chat("P", "So.")}, "So."),
+        ({"prompt": "1+1=", "response": "2"}, "2"),
+        ({"question": "P", "answer": {"a": 1}}, '{"a": 1}'),
+        ({"question": "P", "label": 0}, "0"),
+    ],
+)
+def test_a_reward_and_an_evaluator_get_the_same_prompt_and_reference(score, row, reference):
+    seen = []
+
+    def spy(reply, reference, prompt):
+        seen.append((prompt, reference))
+        return 0
+
+    score([spy], [row], evaluators__task={"rows": [row], "metrics": [spy], "max_new_tokens": 1})
+    assert seen == [("1+1=" if "response" in row else "P", reference)] * 6
+
+
+def test_a_function_of_the_tokens_serves_as_a_metric_too(score):
+    def length(completion_ids):
+        return list(map(len, completion_ids))
+
+    run = score([length], evaluators__task={"rows": ASKED, "metrics": [length], "max_new_tokens": 3})
+    assert run.evaluation_task[0]["length"] == 3
+
+
+def test_a_sweep_with_no_validation_goes_by_the_reward(score):
+    metrics = score(["final_number"]).summary["metrics"]
+    assert metrics["reward/mean"] == 0.25
+    assert usual_metric([SimpleNamespace(is_done=True, metrics=metrics)], []) == "reward/mean"
 
 
 def test_a_reward_model_reads_each_conversation_in_its_own_template(score, saved_model, tmp_path):
@@ -129,7 +188,7 @@ def test_a_reward_that_goes_wrong_is_named_with_its_row(score, function, message
 
 
 def test_a_row_that_a_metric_cannot_score_is_refused_before_the_model_is_loaded(score):
-    with pytest.raises(RecipeError, match=r"rows:3: the row has no reply for a reward to compare with"):
+    with pytest.raises(RecipeError, match=r"rows:3: the row has no reference to compare"):
         score(["exact_match"], [*ASKED, {"question": "Why?"}], model__pretrained_model_name_or_path=".")
 
 
@@ -153,7 +212,8 @@ def test_the_report_and_the_saved_batches_have_the_samples(score, cli):
 
 
 def test_a_changed_reward_is_told_on_resume_and_the_result_opens_without_it(cli, recipe):
-    Path("mine.py").write_text("def short(completion_ids):\n    return [-len(own) for own in completion_ids]\n")
+    code = "SIGN = -1\n\ndef short(completion_ids):\n    return [SIGN * len(own) for own in completion_ids]\n"
+    Path("mine.py").write_text(code)
     words = [
         recipe,
         f"objective._target_={groups.GRPO}",
@@ -162,8 +222,8 @@ def test_a_changed_reward_is_told_on_resume_and_the_result_opens_without_it(cli,
     ]
     assert cli(*words, "step_scheduler.max_steps=1").status == 0
     assert "has changed" not in cli(*words, "step_scheduler.max_steps=2").err
-    Path("mine.py").write_text("def short(completion_ids):\n    return [len(own) for own in completion_ids]\n")
-    assert "the code of short has changed" in cli(*words, "step_scheduler.max_steps=3").err
+    Path("mine.py").write_text(code.replace("-1", "1"))
+    assert "the file of short has changed" in cli(*words, "step_scheduler.max_steps=3").err
     Path("mine.py").unlink()
     assert cli("generate", "run", "--prompt", "Hi", "--max-new-tokens", "2").status == 0
     assert cli("export", "run", "--to", "out").status == 0
@@ -177,6 +237,8 @@ def test_a_changed_reward_is_told_on_resume_and_the_result_opens_without_it(cli,
         ("rollouts.rewards.a=exact_mach", "Did you mean exact_match?"),
         ("rollouts.rewards.a=perplexity", "rollouts.rewards.a"),
         ("rollouts.rewards.mean=contains", "needs another name"),
+        ("rollouts.rewards.a=collections.Counter", "write {_target_: collections.Counter}"),
+        ("rollouts.rewards.a.modl=judge", "Write {model: NAME}"),
         ("rollouts.rewards.a.model=judge", "needs models.judge"),
         ("rollouts.reward_weights.digit=2", "Did you mean digits?"),
         ("rollouts.group_size=1", "compared with the others"),
