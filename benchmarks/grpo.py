@@ -1,7 +1,7 @@
 """GRPO with LoRA: recipe-run and TRL take steps in turn, on the same prompts in the same order.
 
     python benchmarks/grpo.py --data GSM8K
-    python benchmarks/grpo.py --model HuggingFaceTB/SmolLM2-1.7B-Instruct --precision bf16 --trl --swap-memory 2
+    python benchmarks/grpo.py --model HuggingFaceTB/SmolLM2-1.7B-Instruct --trl --swap-memory 2 --max-new-tokens 16
 
 With a budget, ours runs with it and without swap, and the two adapters are compared.
 """
