@@ -78,7 +78,7 @@ class Decoder:
         """
         settings, form = self._prepared(is_plain, shown_tokens)
         stream = TextStream(form, inputs["input_ids"][0].tolist(), show)
-        tokens, is_cut, *_ = complete(self.model, self.mesh, Task(inputs, None, stream.put), settings)
+        tokens, is_cut = complete(self.model, self.mesh, Task(inputs, None, stream.put), settings)
         return Reply(stream.end(tokens), is_cut, len(tokens))
 
     def _prepared(self, is_plain: bool, shown_tokens: Collection[int]) -> tuple[GenerationSettings, ReplyFormat]:

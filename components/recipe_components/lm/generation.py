@@ -41,14 +41,17 @@ class Task(NamedTuple):
     is_complete: Callable[[list[int]], bool] | None = None
 
 
-class Completion(NamedTuple):
-    """The new tokens, of which the last is the one that ended the reply, unless it was cut off.
-
-    `logprobs` and `entropies` have a number for each token if the settings ask for them.
-    """
-
+class _Pair(NamedTuple):
     tokens: list[int]
     is_cut: bool
+
+
+class Completion(_Pair):
+    """The new tokens, of which the last is the one that ended the reply, unless it was cut off.
+
+    It unpacks as `tokens, is_cut`. `logprobs` and `entropies` have a number for each token if the settings ask.
+    """
+
     logprobs: Sequence[float] = ()
     entropies: Sequence[float] = ()
 
@@ -110,7 +113,10 @@ def _completed(
     kind = MeasuringSampler if settings.logprobs else Sampler
     sampler = kind(model, mesh, replace(settings, stop_tokens=stop_tokens_for(model, settings.stop_tokens)))
     for row in Scheduler(sampler, generating, are_ranks_alike).finished_rows(rows):
-        yield row.number, Completion(row.tokens, not row.has_stopped, *zip(*row.measures, strict=True))
+        completion = Completion(row.tokens, not row.has_stopped)
+        if row.measures:
+            completion.logprobs, completion.entropies = zip(*row.measures, strict=True)
+        yield row.number, completion
 
 
 def stop_tokens_for(model: nn.Module, further: Collection[int | None]) -> list[int]:

@@ -3,7 +3,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import recipe_engine
-from recipe_components.generation.decoding import Decoder, Reply
+from recipe_components.generation.decoding import Decoder
+from recipe_components.lm import Completion
 from tests.helpers import chat, write_jsonl
 
 TAUGHT = [("one", "1"), ("two", "22"), ("three?", "333"), ("number four", "4444")]
@@ -60,8 +61,8 @@ def scripted(monkeypatch):
     def replies(self, requests, is_plain, shown_tokens=()):
         replies.prompts = [self.tokenizer.decode(request.inputs["input_ids"][0]) for request in requests]
         texts = replies.texts or ["a"] * len(replies.prompts)
-        return reversed([(number, Reply(text, False)) for number, text in enumerate(texts)])
+        return reversed([(number, text, Completion([], False)) for number, text in enumerate(texts)])
 
     replies.texts = []
-    monkeypatch.setattr(Decoder, "replies", replies)
+    monkeypatch.setattr(Decoder, "completions", replies)
     return replies
