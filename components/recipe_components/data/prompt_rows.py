@@ -13,19 +13,9 @@ PROMPTS_HINT = (
     "For another name, set `columns`, as in columns: {question: title}."
 )
 
+_CONVERSATIONS = ("messages", "conversations", "conversation")
 # The first that a row has is taken. A file that was prepared for TRL has `prompt` beside the fields that went into it.
-_PROMPTS = (
-    "prompt",
-    "messages",
-    "conversations",
-    "conversation",
-    "instruction",
-    "question",
-    "problem",
-    "query",
-    "input",
-    "text",
-)
+_PROMPTS = ("prompt", *_CONVERSATIONS, "instruction", "question", "problem", "query", "input", "text")
 _REFERENCES = ("answer", "reference", "target", "completion", "response", "output", "solution")
 _CHAT_EXTRAS = ("system", "tools", "functions")
 
@@ -43,14 +33,13 @@ class PromptReader(ShapeReader):
             is_plain: Whether a `prompt` that is text is to be continued, and not replied to.
         """
         fields, last = self._fields(row, self.reply_fields), None
-        if not (
-            present := sorted((name for name in _PROMPTS if name in fields), key=lambda name: name not in self.made)
-        ):
+        present = sorted((name for name in _PROMPTS if name in fields), key=lambda name: name not in self.made)
+        if not present:
             raise BadRow(f"the row has {', '.join(map(str, row))[:200] or 'no fields'}, and no prompt. {PROMPTS_HINT}")
         key = next((name for name in present if not is_absent(fields[name])), present[0])
         shape, value = next(own for own in SHAPES if own.required[0] == key), as_messages(fields[key])
         extras = {name: fields[name] for name in _CHAT_EXTRAS if not is_absent(fields.get(name))}
-        if key in _PROMPTS[1:4] or (key == "prompt" and isinstance(value, list)):
+        if key in _CONVERSATIONS or (key == "prompt" and isinstance(value, list)):
             messages = read_messages(value, key)
             if messages and messages[-1]["role"] == "assistant":
                 if key == "prompt":

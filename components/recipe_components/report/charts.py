@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recipe_components.report.reading import Run, Series
+from recipe_engine.metric_names import REWARD
 
 COLORS = ("#2563c9", "#d9611c", "#1f9160", "#9a4cc2", "#c93757", "#0f93ab", "#a58200", "#64707f")
 _DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
@@ -26,7 +27,7 @@ class Chart(NamedTuple):
 
 _LOSS = Chart("loss", "Training loss", is_noisy=True)
 _OTHERS = (
-    Chart("reward/mean", "Reward", "the mean over a step's replies", is_noisy=True),
+    Chart(REWARD, "Reward", "the mean over a step's replies", is_noisy=True),
     Chart("rollouts/reply_length", "Reply length", "tokens", is_noisy=True, from_zero=True),
     Chart("rollouts/entropy", "Entropy", "nats a token", is_noisy=True, from_zero=True),
     Chart("rollouts/tied", "Tied groups", "share", is_noisy=True, from_zero=True),

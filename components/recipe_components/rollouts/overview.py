@@ -8,6 +8,7 @@ from recipe_components.objectives.advantages import Baseline
 from recipe_components.rollouts.groups import Group
 from recipe_engine import Sample
 from recipe_engine.abilities import ScoredSample
+from recipe_engine.metric_names import REWARD
 
 log = logging.getLogger(__name__)
 
@@ -55,9 +56,9 @@ class Watch:
             return
         metrics, count, self.groups, self.has_judged = metrics_of(self.groups), len(self.groups), [], True
         remedy = "No reward applies to any of their replies. Have one return a number."
-        if "reward/mean" in metrics:
+        if REWARD in metrics:
             remedy = (
-                f"The mean reward is {metrics['reward/mean']:.3g}. If that is low, use easier prompts, a reward with "
+                f"The mean reward is {metrics[REWARD]:.3g}. If that is low, use easier prompts, a reward with "
                 "partial credit, or a higher group_size or temperature. If it is high, the task is learned."
             )
         complaints = {

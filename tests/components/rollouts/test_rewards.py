@@ -18,6 +18,7 @@ from tests import groups
 from tests.groups import ROWS
 from tests.helpers import ROOT, chat, mixture, write_jsonl
 from tests.pairs import scoring_model
+from tests.trackers import tensorboard_events, tensorboard_texts
 
 SAID = ["12", "It is 12", '{"a": 1}', "no"]
 ASKED = [{"question": "Six and six?", "answer": 12}, {"question": "One and one?", "answer": "2"}]
@@ -209,6 +210,14 @@ def test_the_report_and_the_saved_batches_have_the_samples(score, cli):
     assert all(f"step 1, reward {own}" in Path("page.html").read_text() for own in (0, 1))
     (batch,) = read_batches(run.folder / "diagnostics/batches_step_000001.json")
     assert [own["reward"] for own in batch["example_outcomes"]] == [1, 1, 0, 0, 0, 0, 0, 0]
+
+
+def test_a_tracker_gets_the_reward_and_each_sample_with_its_own(score):
+    events = tensorboard_events(score(["final_number"], loggers__tensorboard=True).folder / "tensorboard")
+    assert [event.value for event in events.Scalars("reward/mean")] == [0.25]
+    for number, (text, reward) in enumerate(zip(SAID, (1, 1, 0, 0), strict=True), 1):
+        (shown,) = tensorboard_texts(events, f"samples/{number}/text")
+        assert shown.endswith(f"    {text}\n    \n    reward: {reward}")
 
 
 def test_a_changed_reward_is_told_on_resume_and_the_result_opens_without_it(cli, recipe):
